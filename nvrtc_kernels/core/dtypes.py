@@ -1,0 +1,62 @@
+"""Element types, and the many ways in which users spell them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from nvrtc_kernels.core.errors import SpecError, suggest
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """An element type. There is one instance of each."""
+
+    name: str
+    numpy: np.dtype[Any]
+    cpp: str
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return parse_dtype, (self.name,)
+
+
+FP64 = DType("fp64", np.dtype(np.float64), "double")
+FP32 = DType("fp32", np.dtype(np.float32), "float")
+FP16 = DType("fp16", np.dtype(np.float16), "nk::fp16")
+BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), "nk::bf16")
+E4M3 = DType("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), "nk::e4m3")
+E5M2 = DType("e5m2", np.dtype(ml_dtypes.float8_e5m2), "nk::e5m2")
+E8M0 = DType("e8m0", np.dtype(ml_dtypes.float8_e8m0fnu), "nk::e8m0")
+INT8 = DType("int8", np.dtype(np.int8), "signed char")
+UINT8 = DType("uint8", np.dtype(np.uint8), "unsigned char")
+INT32 = DType("int32", np.dtype(np.int32), "int")
+INT64 = DType("int64", np.dtype(np.int64), "long long")
+BOOL = DType("bool", np.dtype(np.bool_), "bool")
+
+_ALL = (FP64, FP32, FP16, BF16, E4M3, E5M2, E8M0, INT8, UINT8, INT32, INT64, BOOL)
+_BY_SPELLING = {
+    **{dtype.name: dtype for dtype in _ALL},
+    **{dtype.numpy.name: dtype for dtype in _ALL},
+    **{"double": FP64, "f64": FP64, "f32": FP32, "half": FP16, "f16": FP16},
+}
+
+
+def parse_dtype(given: object, field: str = "dtype") -> DType:
+    """Reads our name for a dtype, or a NumPy, ml_dtypes, JAX or PyTorch dtype or its name."""
+    if isinstance(given, np.dtype):
+        spelling = given.name
+    else:
+        spelling = given.__name__ if isinstance(given, type) else str(given)
+    dtype = _BY_SPELLING.get(spelling.strip().lower().removeprefix("torch."))
+    if dtype is None:
+        remedy = suggest(spelling, (known.name for known in _ALL))
+        raise SpecError(f"{field} is {spelling!r}, which is not a known dtype. {remedy}")
+    return dtype

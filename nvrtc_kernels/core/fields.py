@@ -1,0 +1,66 @@
+"""Validates the fields of specs and configs, and the scalars of calls."""
+
+import operator
+from collections.abc import Sequence
+from math import isinf
+from typing import Any
+
+from nvrtc_kernels.core.dtypes import DType, parse_dtype
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
+from nvrtc_kernels.core.extents import Extent, clamp, format_extent
+
+_FP32_MAX = float.fromhex("0x1.fffffep127")
+
+
+def settle(frozen: object, **values: object) -> None:
+    """Stores normalised fields, so that equal meanings compare and hash equal."""
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)
+
+
+def parse_choice(given: object, field: str, choices: Sequence[str]) -> str:
+    choice = str(given).strip().lower()
+    if choice not in choices:
+        raise SpecError(f"{field} is {given!r}. {suggest(given, choices)}")
+    return choice
+
+
+def parse_supported_dtype(given: object, field: str, supported: Sequence[DType]) -> DType:
+    dtype = parse_dtype(given, field)
+    if dtype not in supported:
+        names = " or ".join(each.name for each in supported)
+        raise UnsupportedError(f"{field} is {dtype}, which has no kernel. Use {names}.")
+    return dtype
+
+
+def parse_count(given: Any, field: str, least: int = 1) -> int:
+    if isinstance(given, bool) or not hasattr(given, "__index__") or given < least:
+        raise SpecError(f"{field} is {given!r}. Give a whole number, {least} or more.")
+    return operator.index(given)
+
+
+def parse_counts(given: object, field: str, lengths: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(given, tuple | list) or len(given) not in lengths:
+        raise SpecError(f"{field} is {given!r}. Give a tuple of {lengths[0]} whole numbers.")
+    return tuple(parse_count(each, f"{field}[{i}]") for i, each in enumerate(given))
+
+
+def parse_fp32(given: Any, field: str) -> float:
+    """A host number that fits fp32. Device scalars are refused: reading one would block."""
+    if type(given) is not float and (isinstance(given, str) or hasattr(given, "__dlpack__")):
+        raise SpecError(f"{field} is a {type(given).__name__}. Give a Python number.")
+    try:
+        value = float(given) + 0.0  # -0.0 would pass for 0.0 when arguments are compared
+    except (TypeError, ValueError, OverflowError):
+        raise SpecError(f"{field} is {given!r}. Give a real number that fits fp32.") from None
+    if abs(value) > _FP32_MAX and not isinf(value):
+        raise SpecError(f"{field} is {given!r}. Give a real number that fits fp32.")
+    return value
+
+
+def require_within(extent: Extent, value: int, field: str) -> None:
+    if clamp(value, extent) != value:
+        raise SpecError(
+            f"The operands have {field} = {value}, but the spec has {format_extent(extent)}. "
+            f"Widen the spec's {field}."
+        )

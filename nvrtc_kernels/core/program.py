@@ -1,0 +1,94 @@
+"""What lowering returns: steps in order, over named buffers and scalars.
+
+A program holds no address and no scalar's value, so one serves every call of the same form.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.extents import round_up
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
+
+SCRATCH_ALIGNMENT = 256
+_TMA_STRIDE_LIMIT = 2**40
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that the call supplies."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor of `tensor`, with 128-byte swizzle. `box` spans its last two axes."""
+
+    tensor: Tensor
+    box: tuple[int, int]
+
+
+def tma_can_read(tensor: Tensor) -> bool:
+    """Whether TMA can address `tensor` with its last axis innermost. Strides of 0 are fine."""
+    outer = zip(tensor.shape[:-1], tensor.byte_strides, strict=False)
+    return (
+        tensor.aligned
+        and (tensor.shape[-1] == 1 or tensor.strides[-1] == 1)
+        and all(n == 1 or (0 <= s < _TMA_STRIDE_LIMIT and s % ALIGNMENT == 0) for n, s in outer)
+    )
+
+
+def tma_can_write(tensor: Tensor) -> bool:
+    """TMA stores whole 16-byte units, so a row must also end on one."""
+    return tma_can_read(tensor) and tensor.shape[-1] * tensor.dtype.size % ALIGNMENT == 0
+
+
+# A Tensor stands for its address, and None for zero bytes.
+Argument = int | float | Shape | Scalar | Tensor | TensorMap | None
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """A launch. Kernels loop over their work, so any grid of whole clusters is correct.
+
+    It may start before the step ahead of it ends: every kernel of ours calls
+    `wait_for_previous_kernel` before it touches global memory.
+    """
+
+    variant: Variant
+    blocks: int
+    arguments: Mapping[str, Argument]
+
+
+@dataclass(frozen=True)
+class MemsetStep:
+    """Zeroes the start of a buffer."""
+
+    buffer: str
+    size: int
+
+
+Step = KernelStep | MemsetStep
+
+
+@dataclass
+class Program:
+    steps: list[Step] = field(default_factory=list)
+    scratch: dict[str, int] = field(default_factory=dict)  # each buffer's offset in the workspace
+    workspace_bytes: int = 0
+
+    def add_scratch(
+        self, name: str, dtype: DType, shape: Shape, order: Sequence[int] | None = None
+    ) -> Tensor:
+        """A new scratch tensor, whose rows are padded so that TMA can address them."""
+        tensor = Tensor.dense(name, dtype, shape, order, row_multiple=ALIGNMENT // dtype.size)
+        self.scratch[name] = self.workspace_bytes
+        self.workspace_bytes += round_up(tensor.span[1], SCRATCH_ALIGNMENT)
+        return tensor
+
+    @property
+    def variants(self) -> list[Variant]:
+        steps = (step for step in self.steps if isinstance(step, KernelStep))
+        return list(dict.fromkeys(step.variant for step in steps))

@@ -1,0 +1,31 @@
+"""Chooses what a check looks at."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvrtc_kernels.core.extents import Extent, bounds, clamp
+
+_EDGE_ROWS = 4
+
+
+def sample_extents(
+    extents: Mapping[str, Extent], reach: Mapping[str, int], rng: np.random.Generator
+) -> list[dict[str, int]]:
+    """The small end of every range, the large end up to `reach`, and a point between."""
+    least = {name: clamp(1, extent) for name, extent in extents.items()}
+    most = {name: min(bounds(extents[name])[1], low + reach[name]) for name, low in least.items()}
+    between = {name: int(rng.integers(low, most[name] + 1)) for name, low in least.items()}
+    points = {tuple(point.items()): point for point in (least, between, most)}
+    return list(points.values())
+
+
+def sample_rows(count: int, budget: int) -> NDArray[np.int64]:
+    """Every row if the budget allows; else the first, the last, and one from each equal run."""
+    if count <= max(budget, 4 * _EDGE_ROWS):
+        return np.arange(count)
+    starts = np.linspace(0, count, max(budget, 2 * _EDGE_ROWS) + 1).astype(np.int64)
+    spread = np.random.default_rng(count).integers(starts[:-1], starts[1:])
+    edges = np.arange(_EDGE_ROWS)
+    return np.unique(np.concatenate([edges, spread, count - 1 - edges]))

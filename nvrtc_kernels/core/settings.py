@@ -1,0 +1,31 @@
+"""Every environment variable that the package reads. Each is read when it is needed."""
+
+import os
+from pathlib import Path
+
+from nvrtc_kernels.core.errors import SpecError
+
+CACHE = "NVRTC_KERNELS_CACHE"
+NO_COMPILE = "NVRTC_KERNELS_NO_COMPILE"
+
+_SWITCH_VALUES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off"), False),
+}
+
+
+def cache_folder() -> Path | None:
+    """Where kernels are kept, or None if that is in a home folder and there is none."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    try:
+        return Path(os.environ.get(CACHE) or f"{user_cache}/nvrtc-kernels").expanduser().absolute()
+    except RuntimeError:
+        return None
+
+
+def compiling_is_off() -> bool:
+    given = os.environ.get(NO_COMPILE, "")
+    switch = _SWITCH_VALUES.get(given.strip().lower())
+    if switch is None:
+        raise SpecError(f"{NO_COMPILE} is {given!r}. Set it to 1 or 0.")
+    return switch

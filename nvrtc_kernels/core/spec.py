@@ -1,0 +1,122 @@
+"""The protocol that every operator's spec meets.
+
+Building, planning and checking are written once against it, and name no operator.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvrtc_kernels.core.errors import SpecError, suggest
+from nvrtc_kernels.core.extents import format_extent
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import Tensor
+
+Tensors = Mapping[str, Tensor]
+
+
+class Call(NamedTuple):
+    """A function's arguments, sorted by what they decide."""
+
+    arrays: dict[str, Any]  # operands, and any results that the caller supplies
+    scalars: dict[str, float]  # launch arguments
+    options: Hashable = None  # whatever else decides the spec
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A problem to check: a spec with exact extents, and the function's keyword arguments."""
+
+    label: str
+    spec: "Spec"
+    arguments: dict[str, Any]
+    exact: bool = False  # every sum is exact, so the result must be too
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What some rows of a result should hold. A row runs along the last axis."""
+
+    rows: NDArray[np.int64]  # counted through all the other axes
+    values: NDArray[np.float64]
+    tolerance: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Spec(ABC):
+    """A frozen, hashable value that holds all that decides which kernels can be used.
+
+    The methods are for this package's own layers, hence the underscores.
+    """
+
+    _operator: ClassVar[str]  # the name of its manifest table, and of its `check` command
+    _config_type: ClassVar[type]
+    _in_place: ClassVar[frozenset[tuple[str, str]]] = frozenset()  # (operand, result) may be one
+
+    @abstractmethod
+    def _candidates(self, target: Target) -> list[Any]:
+        """Complete configs, best first."""
+
+    @abstractmethod
+    def _variants(self, target: Target, config: Any) -> list[Variant]:
+        """Every kernel that `_lower` can pick, for any alignment and any SM count."""
+
+    @abstractmethod
+    def _call(self, *args: Any, **kwargs: Any) -> Call:
+        """Sorts the arguments of a plan's call."""
+
+    @abstractmethod
+    def _results(self, tensors: Tensors) -> list[Tensor]:
+        """Refuses a call outside this spec. Returns its results in order, as we would lay them."""
+
+    @abstractmethod
+    def _lower(self, tensors: Tensors, target: Target, config: Any) -> Program:
+        """The steps of a call that `_results` accepted. Pure."""
+
+    @abstractmethod
+    def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
+        """Problems within this spec, on NumPy operands."""
+
+    @abstractmethod
+    def _reference(self, sample: Sample) -> dict[str, Reference]:
+        """Each result in float64, with its tolerance. Shares no code with the lowering."""
+
+    def _table(self) -> dict[str, Any]:
+        """This spec as a manifest's table, without the fields that have their default."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {
+            field.name: format_extent(value) if isinstance(value, range | None) else value
+            for field, value in values
+            if value != field.default
+        }
+
+    @classmethod
+    def _from_table(cls, table: Mapping[str, Any]) -> Self:
+        known = {field.name: field for field in fields(cls)}
+        for key in table:
+            if key not in known:
+                raise SpecError(f"[[{cls._operator}]] has no key {key!r}. {suggest(key, known)}")
+        for key, field in known.items():
+            if field.default is MISSING and key not in table:
+                raise SpecError(f"[[{cls._operator}]] lacks the key {key!r}. Add it.")
+        return cls(**table)
+
+    def _manifest_entry(self) -> str:
+        lines = (f"{key} = {json.dumps(value)}" for key, value in self._table().items())
+        return "\n".join((f"[[{self._operator}]]", *lines))
+
+    def _check_config(self, config: object) -> None:
+        if config is not None and not isinstance(config, self._config_type):
+            raise SpecError(f"config is {config!r}. Give a {self._config_type.__name__} or None.")
+
+
+def require_spec(spec: object) -> None:
+    if not isinstance(spec, Spec):
+        raise SpecError(f"spec is {spec!r}. Give a spec, such as a GemmSpec.")
