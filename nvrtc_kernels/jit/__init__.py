@@ -1,0 +1,1 @@
+"""From a kernel variant to a cubin: needs NVRTC, and never starts the driver."""

@@ -1,0 +1,63 @@
+"""Turns a variant into a translation unit, and gives that its identity."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import resources
+
+import jinja2
+
+from nvrtc_kernels.core.kernel import Variant
+
+# Without -DNDEBUG, CUTLASS's asserts make ptxas serialise wgmma.
+_OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
+_OWN_INCLUDE = re.compile(r'^#include "(nk/[^"]+)"', re.MULTILINE)
+
+_PACKAGE = resources.files("nvrtc_kernels")
+HEADERS = _PACKAGE / "headers"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """All that NVRTC is given. Our headers travel as text, so what is hashed is what is built."""
+
+    name: str
+    source: str
+    headers: dict[str, str]
+    options: tuple[str, ...]
+    target: str
+
+    @cached_property
+    def id(self) -> str:
+        parts = [self.name, self.source, self.headers, self.options, self.target]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def render(variant: Variant, target: str) -> Unit:
+    template = _environment().get_template(variant.template)
+    source = template.render(kernel=variant, traits=variant.traits)
+    return Unit(variant.name, source, _included_headers(source), _OPTIONS, target)
+
+
+def _included_headers(source: str) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    wanted = _OWN_INCLUDE.findall(source)
+    while wanted:
+        name = wanted.pop()
+        if name not in headers:
+            headers[name] = (HEADERS / name).read_text(encoding="utf-8")
+            wanted += _OWN_INCLUDE.findall(headers[name])
+    return headers
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(str(_PACKAGE / "templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
