@@ -1,0 +1,1 @@
+"""Joins the compiler to the driver, for any spec."""

@@ -1,0 +1,51 @@
+"""All the work of a call that does not depend on its addresses and scalars, done once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nvrtc_kernels.core.spec import Spec, Tensors
+from nvrtc_kernels.plans.build import build_variant
+from nvrtc_kernels.plans.validation import OverlapGuard, checked_results
+from nvrtc_kernels.runtime.arrays.library import Library
+from nvrtc_kernels.runtime.device import Function, get_device
+from nvrtc_kernels.runtime.executable import Executable
+
+
+class Prepared:
+    """Its executable takes the given arrays' addresses, then the new results', then the scalars."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        config: Any,
+        tensors: Tensors,
+        scalars: Sequence[str],
+        library: Library,
+        ordinal: int,
+    ) -> None:
+        spec._check_config(config)
+        results = checked_results(spec, tensors)
+        self.results = [result.buffer for result in results]
+        new = {r.buffer: library.result_layout(r) for r in results if r.buffer not in tensors}
+        self.guard = OverlapGuard(spec, tensors, self.results)
+        self.device = device = get_device(ordinal)
+        self.context = device.context
+        program = spec._lower({**tensors, **new}, device.target, config)
+        with device:
+            for variant in program.variants:
+                if variant not in device.functions:
+                    kernel = build_variant(variant, spec, device.target)
+                    device.functions[variant] = Function(kernel, variant)
+            self._allocators = [(name, library.allocator(t, device)) for name, t in new.items()]
+        self.executable = Executable(program, device, [*tensors, *new, *scalars])
+
+    def complete(self, arrays: dict[str, Any], values: list[Any], scalars: dict[str, float]) -> Any:
+        """Adds the new results and the scalars to a call, and returns what the function will."""
+        if self.guard.pairs:
+            self.guard.check(values)
+        for name, allocate in self._allocators:
+            arrays[name], address = allocate()
+            values.append(address)
+        values += scalars.values()
+        names = self.results
+        return arrays[names[0]] if len(names) == 1 else tuple([arrays[name] for name in names])

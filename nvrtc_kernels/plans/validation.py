@@ -1,0 +1,62 @@
+"""Refuses results that a call cannot write, for any operator."""
+
+from collections.abc import Sequence
+
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.overlap import overlap, overlaps_itself, same_view
+from nvrtc_kernels.core.spec import Spec, Tensors
+from nvrtc_kernels.core.tensor import Tensor
+
+
+def checked_results(spec: Spec, tensors: Tensors) -> list[Tensor]:
+    """The call's results as the spec would lay them out. Any that the caller gave must agree."""
+    results = spec._results(tensors)
+    for wanted in results:
+        given = tensors.get(wanted.buffer)
+        if given is None:
+            continue
+        if given.shape != wanted.shape or given.dtype is not wanted.dtype:
+            raise SpecError(
+                f"{given.buffer} is {given.dtype} of shape {given.shape}. "
+                f"Make it {wanted.dtype} of shape {wanted.shape}, as the result is."
+            )
+        if overlaps_itself(given):
+            raise SpecError(
+                f"{given.buffer} has shape {given.shape} and strides {given.strides}, so it "
+                "overlaps itself. Give each element memory of its own."
+            )
+    return results
+
+
+def require_writable(results: Sequence[str], read_only: set[str]) -> None:
+    for name in read_only.intersection(results):
+        raise SpecError(f"{name} is read-only or immutable. Leave it out, and use what is returned.")
+
+
+class OverlapGuard:
+    """Checks, for each call's addresses, that no result shares memory with another operand."""
+
+    def __init__(self, spec: Spec, tensors: Tensors, results: Sequence[str]) -> None:
+        self._in_place = spec._in_place
+        self._tensors = list(tensors.values())
+        # Two views can meet only if the distance between their addresses lies between two bounds.
+        self.pairs = [
+            (i, j, other.span[0] - result.span[1], other.span[1] - result.span[0])
+            for i, result in enumerate(self._tensors)
+            for j, other in enumerate(self._tensors)
+            if result.buffer in results and i != j and result.size and other.size
+        ]
+
+    def check(self, addresses: Sequence[int]) -> None:
+        for i, j, least, most in self.pairs:
+            if least < addresses[i] - addresses[j] < most:
+                self._look_closer(self._tensors[j], addresses[j], self._tensors[i], addresses[i])
+
+    def _look_closer(self, other: Tensor, other_at: int, result: Tensor, result_at: int) -> None:
+        remedy = "Give it memory of its own."
+        if (other.buffer, result.buffer) in self._in_place:
+            if same_view(other, other_at, result, result_at):
+                return
+            remedy = "Make them the very same view, or give it memory of its own."
+        if overlap(other, other_at, result, result_at):
+            raise SpecError(f"{result.buffer} overlaps {other.buffer}. {remedy}")

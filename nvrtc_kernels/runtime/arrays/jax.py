@@ -1,0 +1,41 @@
+"""JAX arrays. They are read through DLPack."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.runtime.arrays.library import Allocator, Library
+from nvrtc_kernels.runtime.device import Device
+
+
+class Jax(Library):
+    immutable = True
+
+    def require_concrete(self, name: str, array: Any) -> None:
+        if isinstance(array, jax.core.Tracer):
+            raise UnsupportedError(f"{name} is a JAX tracer. Call this outside jit, grad and vmap.")
+        if array.is_deleted():
+            raise SpecError(f"{name} is a JAX array that was deleted or donated. Give a live one.")
+        if len(array.devices()) > 1:
+            raise UnsupportedError(
+                f"{name} is sharded over {len(array.devices())} devices. Put it on one GPU."
+            )
+
+    def result_layout(self, wanted: Tensor) -> Tensor:
+        """JAX arrays are always row-major."""
+        return replace(wanted, strides=Tensor.dense("", wanted.dtype, wanted.shape).strides)
+
+    def allocator(self, tensor: Tensor, device: Device) -> Allocator:
+        gpus = jax.local_devices(backend="gpu")
+        gpu = next(each for each in gpus if each.local_hardware_id == device.ordinal)
+
+        def allocate() -> tuple[Any, int]:
+            # Nobody else has seen this array yet, so it is safe to write.
+            result = jnp.zeros(tensor.shape, tensor.dtype.numpy, device=gpu).block_until_ready()
+            return result, result.unsafe_buffer_pointer()
+
+        return allocate

@@ -1,0 +1,66 @@
+"""What we need from an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.runtime.device import Device
+
+HOST = -1  # in place of a GPU's ordinal
+
+# An operand's name, shape, strides in elements, dtype, GPU, and address modulo ALIGNMENT.
+# It is a bare tuple of the library's own values, because every call builds and hashes these.
+Form = tuple[str, Any, Any, Any, int, int]
+
+# Makes a result, and returns it with its address.
+Allocator = Callable[[], tuple[Any, int]]
+
+
+class Library(ABC):
+    immutable = False
+
+    @abstractmethod
+    def allocator(self, tensor: Tensor, device: Device) -> Allocator:
+        """Makes arrays laid out as `result_layout` said."""
+
+    def require_concrete(self, name: str, array: Any) -> None:  # noqa: B027
+        """Refuses an array that is not simply memory on one device."""
+
+    def result_layout(self, wanted: Tensor) -> Tensor:
+        return wanted
+
+    def allocating_on(self, stream: int, device: Device) -> AbstractContextManager[Any]:
+        """Tells the library's allocator which stream its next arrays are used on."""
+        return nullcontext()
+
+
+class StreamLibrary(Library):
+    """A library with a current stream, in whose order it also frees memory."""
+
+    current_stream: Callable[[int], int]  # from a GPU's ordinal
+
+    @abstractmethod
+    def inspect(self, arrays: dict[str, Any]) -> tuple[list[Any], list[Form]] | None:
+        """The arrays' addresses and forms, or None unless they are all this library's."""
+
+
+def tensor_of(form: Form) -> Tensor:
+    name, shape, strides, given_dtype, _, misalignment = form
+    dtype = parse_dtype(given_dtype, f"The dtype of {name}")
+    if misalignment % dtype.size:
+        raise SpecError(f"{name} starts partway through a {dtype} element. Copy it first.")
+    return Tensor(name, dtype, tuple(shape), tuple(strides), aligned=misalignment == 0)
+
+
+def element_strides(name: str, array: Any) -> tuple[int, ...]:
+    """For libraries that count strides in bytes."""
+    size = array.itemsize
+    if any(stride % size for stride, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        raise SpecError(
+            f"{name} has byte strides {array.strides}, which split its elements. Copy it first."
+        )
+    return tuple([stride // size for stride in array.strides])

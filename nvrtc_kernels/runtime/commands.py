@@ -1,0 +1,70 @@
+"""A program's steps as the driver takes them: packed once, then patched in place."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nvrtc_kernels.core.extents import round_up
+from nvrtc_kernels.core.params import TENSOR_MAP
+from nvrtc_kernels.core.program import KernelStep, MemsetStep, Scalar, TensorMap
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.runtime.device import Function
+from nvrtc_kernels.runtime.driver import cu
+from nvrtc_kernels.runtime.tensor_maps import TensorMapSlot
+
+# Writes a buffer's address, or a scalar, to one place where a step uses it.
+Patch = Callable[[Any], None]
+
+
+class KernelCommand:
+    def __init__(self, step: KernelStep, function: Function) -> None:
+        params = step.variant.params
+        self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
+        base = ctypes.addressof(self._block)
+        start = round_up(base, TENSOR_MAP.alignment)
+        self._pointers = (ctypes.c_void_p * 1)(start)
+
+        self.patches: list[tuple[str, Patch]] = []
+        for field in params.fields:
+            write = partial(field.type.packer.pack_into, self._block, start - base + field.offset)
+            match argument := step.arguments[field.name]:
+                case TensorMap():
+                    slot = TensorMapSlot(argument, start + field.offset)
+                    self.patches.append((argument.tensor.buffer, slot.point_at))
+                case Tensor(buffer=name) | Scalar(name=name):
+                    self.patches.append((name, write))
+                case tuple():
+                    write(*argument)
+                case int() | float():
+                    write(argument)
+
+        early_start = cu.CUlaunchAttribute()
+        early_start.id = (
+            cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        )
+        early_start.value.programmaticStreamSerializationAllowed = 1
+        self._config = function.launch_config(function.fit_grid(step.blocks))
+        self._config.attrs, self._config.numAttrs = [early_start], 1
+        self.enqueue: Callable[[], tuple[Any, ...]] = partial(
+            cu.cuLaunchKernelEx, self._config, function.handle, ctypes.addressof(self._pointers), 0
+        )
+
+    def set_stream(self, stream: int) -> None:
+        self._config.hStream = stream
+
+
+class MemsetCommand:
+    def __init__(self, step: MemsetStep) -> None:
+        self._size = step.size
+        self._address = self._stream = 0
+        self.patches: list[tuple[str, Patch]] = [(step.buffer, partial(setattr, self, "_address"))]
+
+    def set_stream(self, stream: int) -> None:
+        self._stream = stream
+
+    def enqueue(self) -> Any:
+        return cu.cuMemsetD8Async(self._address, 0, self._size, self._stream)
+
+
+Command = KernelCommand | MemsetCommand

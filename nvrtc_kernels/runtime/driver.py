@@ -1,0 +1,75 @@
+"""Starts the driver, and turns its status codes into errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from nvrtc_kernels.core.errors import DeviceError, NoDeviceError
+
+__all__ = ["bindings_version", "check", "cu", "driver_version", "outside_capture", "require_driver_for"]
+
+_OLD_DRIVER_REMEDY = (
+    "Install a newer driver (580 or later for CUDA 13), or use the CUDA 12 packages: install "
+    "nvrtc-kernels with its cu12 extra, and uninstall nvidia-cuda-nvrtc."
+)
+
+
+def check(reply: tuple[Any, ...]) -> Any:
+    """The value in a driver call's reply, or a tuple of them, or None."""
+    if reply[0]:
+        raise DeviceError(f"The CUDA driver reported {_describe(reply[0])}.")
+    return reply[1:] if len(reply) > 2 else reply[1] if len(reply) == 2 else None
+
+
+@cache
+def driver_version() -> tuple[int, int]:
+    """Starts the driver, and returns the CUDA version that it supports."""
+    try:
+        (status,) = cu.cuInit(0)
+    except (OSError, RuntimeError) as error:
+        raise NoDeviceError(
+            "The NVIDIA driver (libcuda.so.1) was not found. Install it to run kernels; "
+            'building needs only a target, such as target="sm_90a".'
+        ) from error
+    if status:
+        raise NoDeviceError(
+            f"The NVIDIA driver did not start: {_describe(status)}. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES. A process forked after its parent used the GPU cannot use it."
+        )
+    version = check(cu.cuDriverGetVersion())
+    return version // 1000, version % 1000 // 10
+
+
+def bindings_version() -> tuple[int, int]:
+    major, minor, *_ = metadata.version("cuda-bindings").split(".")
+    return int(major), int(minor)
+
+
+def require_driver_for(what: str, version: tuple[int, int]) -> None:
+    """Cubins and the driver's API carry across minor versions of CUDA, but not major ones."""
+    supported = driver_version()
+    if version[0] > supported[0]:
+        raise NoDeviceError(
+            f"{what} is {version[0]}.{version[1]}, but the driver supports only CUDA "
+            f"{supported[0]}.{supported[1]}. {_OLD_DRIVER_REMEDY}"
+        )
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """For calls, such as allocations, that would otherwise ruin any stream capture under way."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(previous)
+
+
+def _describe(status: Any) -> str:
+    failed, text = cu.cuGetErrorString(status)
+    return str(status.name) if failed else f"{status.name} ({text.decode()})"
