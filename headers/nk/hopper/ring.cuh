@@ -1,0 +1,91 @@
+// A ring of shared-memory slots that one producer thread fills and whole warps drain.
+#pragma once
+
+#include "nk/primitives/barrier.cuh"
+
+namespace nk {
+
+// Each slot has two barriers. `full` ends a phase when the producer has arrived and its bytes have
+// landed. `empty` ends one when every consumer warp has let the slot go, in every block of the
+// cluster, because any of those blocks may multicast into it.
+//
+// Each thread has its own copy of this cursor, and all of them visit the slots in the same order.
+template <int Slots, int SlotBytes, int ClusterSize = 1>
+class Ring {
+ public:
+  static constexpr int kDataBytes = Slots * SlotBytes;
+  static constexpr int kBarrierBytes = 2 * Slots * Barrier::kBytes;
+
+  struct Slot {
+    uint32_t data;
+    Barrier full;
+
+    NK_DEVICE Barrier empty() const { return {full.address + Slots * Barrier::kBytes}; }
+  };
+
+  NK_DEVICE Ring(uint32_t data, uint32_t barriers) : data_(data), barriers_(barriers) {}
+
+  NK_DEVICE void init(int consumer_warps) const {
+#pragma unroll
+    for (int i = 0; i < Slots; ++i) {
+      slot(i).full.init(1);
+      slot(i).empty().init(consumer_warps * ClusterSize);
+    }
+  }
+
+  // Producer: waits until the next slot is free, and announces the bytes that will land in it.
+  NK_DEVICE Slot acquire(int bytes = SlotBytes) {
+    const Slot next = wait_until_free();
+    next.full.arrive_expecting(bytes);
+    return next;
+  }
+
+  // Producer: a block must outlive the other blocks' last arrivals at its barriers.
+  NK_DEVICE void close() {
+    if constexpr (ClusterSize > 1) {
+#pragma unroll 1
+      for (int i = 0; i < Slots; ++i) wait_until_free();
+    }
+  }
+
+  // Consumer: waits until the next slot is filled.
+  NK_DEVICE Slot take() {
+    const Slot next = slot(index_);
+    next.full.wait(lap_);
+    advance();
+    return next;
+  }
+
+  // Consumer: the whole warp has finished with the slot.
+  static NK_DEVICE void release(Slot used) {
+    if constexpr (ClusterSize > 1) {
+      if (lane_index() < ClusterSize) used.empty().arrive_in_block(lane_index());
+    } else {
+      if (lane_index() == 0) used.empty().arrive();
+    }
+  }
+
+ private:
+  NK_DEVICE Slot slot(uint32_t i) const {
+    return {data_ + i * SlotBytes, {barriers_ + i * Barrier::kBytes}};
+  }
+
+  NK_DEVICE Slot wait_until_free() {
+    const Slot next = slot(index_);
+    next.empty().wait(lap_ ^ 1);
+    advance();
+    return next;
+  }
+
+  NK_DEVICE void advance() {
+    if (++index_ == Slots) {
+      index_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+  uint32_t data_, barriers_;
+  uint32_t index_ = 0, lap_ = 0;
+};
+
+}  // namespace nk

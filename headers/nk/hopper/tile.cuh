@@ -1,0 +1,68 @@
+// A tile in shared memory, as TMA writes it and wgmma reads it.
+#pragma once
+
+#include "nk/primitives/tma.cuh"
+#include "nk/primitives/wgmma.cuh"
+
+namespace nk {
+
+constexpr int kSlabRowBytes = 128;
+
+// Columns are the axis that is contiguous in global memory. They are cut into slabs 128 bytes
+// wide, which follow one another. Within a slab, row r's 16-byte unit u lies at unit u ^ (r % 8).
+NK_DEVICE uint32_t slab_offset(int row, int unit) {
+  return row * kSlabRowBytes + (unit ^ row % 8) * 16;
+}
+
+// An MMA operand of `Span` rows of A, or columns of B, by `Depth` along the summed axis.
+// `Sharers` blocks of a cluster need the same tile: each loads a part and multicasts it.
+template <class Element, Major Order, int Span, int Depth, int Sharers = 1>
+struct OperandTile {
+  static constexpr bool kDepthIsContiguous = Order == Major::K;
+  static constexpr int kRows = kDepthIsContiguous ? Span : Depth;
+  static constexpr int kColumns = kDepthIsContiguous ? Depth : Span;
+  static constexpr int kSlabColumns = kSlabRowBytes / sizeof(Element);
+  static constexpr int kSlabs = kColumns / kSlabColumns;
+  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+  static constexpr int kBytes = kSlabs * kSlabBytes;
+
+  // Sharers take whole slabs where those divide evenly, and otherwise some rows of every slab.
+  static constexpr bool kShareBySlabs = kSlabs % Sharers == 0;
+  static constexpr int kBoxes = kShareBySlabs ? kSlabs / Sharers : kSlabs;
+  static constexpr int kBoxRows = kShareBySlabs ? kRows : kRows / Sharers;
+  static_assert(kColumns % kSlabColumns == 0 && kBoxRows % 8 == 0 && kBoxRows <= 256);
+
+  // Loads this block's part. `landed` receives kBytes in all, from all the sharers.
+  static NK_DEVICE void load(uint32_t tile, const TensorMap& map, int span_start, int depth_start,
+                             int inner_batch, int outer_batch, Barrier landed, int sharer = 0,
+                             uint16_t sharer_mask = 0) {
+    const int row = kShareBySlabs ? 0 : sharer * kBoxRows;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const int slab = kShareBySlabs ? sharer * kBoxes + box : box;
+      const uint32_t to = tile + slab * kSlabBytes + row * kSlabRowBytes;
+      const BoxOrigin at = {(kDepthIsContiguous ? depth_start : span_start) + slab * kSlabColumns,
+                            (kDepthIsContiguous ? span_start : depth_start) + row, inner_batch,
+                            outer_batch};
+      if constexpr (Sharers > 1) {
+        tma_multicast(to, map, at, landed, sharer_mask);
+      } else {
+        tma_load(to, map, at, landed);
+      }
+    }
+  }
+
+  // The byte offset of an MMA's operand. `span` is a multiple of 64, and `depth` of 16.
+  static NK_DEVICE int offset(uint32_t span, uint32_t depth) {
+    const uint32_t row = kDepthIsContiguous ? span : depth;
+    const uint32_t column = kDepthIsContiguous ? depth : span;
+    return column / kSlabColumns * kSlabBytes + row * kSlabRowBytes +
+           column % kSlabColumns * sizeof(Element);
+  }
+
+  static NK_DEVICE uint64_t descriptor(uint32_t tile, int span, int depth) {
+    return mma_descriptor<kSlabBytes>(tile, offset(span, depth));
+  }
+};
+
+}  // namespace nk

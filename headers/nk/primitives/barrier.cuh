@@ -1,0 +1,45 @@
+// Barriers in shared memory.
+#pragma once
+
+#include "nk/primitives/base.cuh"
+
+namespace nk {
+
+// An mbarrier. A phase ends when all its arrivals, and all the bytes that they announced, are in.
+struct Barrier {
+  static constexpr int kBytes = 8;
+  uint32_t address;
+
+  NK_DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
+  }
+
+  NK_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  NK_DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives at this barrier's twin in the cluster's block `rank`.
+  NK_DEVICE void arrive_in_block(int rank) const {
+    uint32_t twin;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address), "r"(rank));
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
+  NK_DEVICE void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra retry; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+}  // namespace nk

@@ -1,0 +1,47 @@
+// Types and helpers for every header. NVRTC has no standard library, and CUDA's is slow to parse.
+#pragma once
+
+#define NK_DEVICE __device__ __forceinline__
+
+namespace nk {
+
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+
+constexpr int kWarpSize = 32;
+constexpr int kWarpsPerGroup = 4;
+constexpr int kWarpgroupSize = kWarpSize * kWarpsPerGroup;
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+// Unpacks a register array into an instruction's operands.
+template <int... I>
+struct Indices {};
+template <int Count, int... I>
+struct CountUp : CountUp<Count - 1, Count - 1, I...> {};
+template <int... I>
+struct CountUp<0, I...> {
+  using type = Indices<I...>;
+};
+template <int Count>
+using IndicesBelow = typename CountUp<Count>::type;
+
+NK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// The shuffle tells the compiler that the whole warp agrees, which keeps what is derived from the
+// index in uniform registers.
+NK_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+// The start of dynamic shared memory, as the 32-bit address that instructions take.
+NK_DEVICE uint32_t shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return static_cast<uint32_t>(__cvta_generic_to_shared(dynamic_shared));
+}
+
+}  // namespace nk

@@ -1,0 +1,45 @@
+// Clusters, register budgets, and the hand-over from one kernel to the next.
+#pragma once
+
+#include "nk/primitives/base.cuh"
+
+namespace nk {
+
+// A kernel may start while the one before it still runs, and must not touch global memory until
+// this returns.
+NK_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Once every block has said this, the next kernel's blocks may take each SM that comes free.
+NK_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Every thread of the cluster meets here, and then sees the barriers that any of them set up.
+template <int ClusterSize>
+NK_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (ClusterSize > 1) {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
+}
+
+// True in one lane of a converged warp, and always the same lane.
+NK_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+template <int Registers>
+NK_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+NK_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+}  // namespace nk

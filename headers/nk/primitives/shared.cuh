@@ -1,0 +1,35 @@
+// Moves registers to and from shared memory.
+#pragma once
+
+#include "nk/primitives/base.cuh"
+
+namespace nk {
+
+// Four 8 x 8 matrices of 16-bit values. Lane i addresses row i % 8 of matrix i / 8.
+NK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   row_address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+NK_DEVICE void load_matrices(uint32_t* words, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+NK_DEVICE void store_two_words(uint32_t address, const uint32_t* words) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words[0]), "r"(words[1])
+               : "memory");
+}
+
+NK_DEVICE void load_two_words(uint32_t* words, uint32_t address) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace nk

@@ -1,0 +1,76 @@
+// Warpgroup MMA, on CUTLASS's atoms.
+#pragma once
+
+#include <cute/arch/mma_sm90_gmma.hpp>
+
+#include "nk/primitives/numeric.cuh"
+
+namespace nk {
+
+namespace gmma = cute::SM90::GMMA;
+using gmma::Major;
+
+constexpr int kMmaRows = 64;
+constexpr int kMmaDepth = 16;
+constexpr int kWarpRows = kMmaRows / kWarpsPerGroup;
+
+// A thread's share of a 64 x Columns result. Each warp has 16 rows. In every block of 8 columns,
+// a lane has two neighbours in row lane / 4, then the same two in the row 8 below.
+template <int Columns>
+struct Accumulator {
+  static constexpr int kSize = Columns / 2;
+  float values[kSize];
+
+  NK_DEVICE float& operator[](int i) { return values[i]; }
+  NK_DEVICE float operator[](int i) const { return values[i]; }
+
+  // Where value i lies within the warp's rows.
+  static NK_DEVICE int row(int i) { return lane_index() / 4 + i / 2 % 2 * 8; }
+  static NK_DEVICE int column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+  // The compiler cannot see that wgmma is asynchronous. This keeps it from moving ordinary uses of
+  // the values across a wait.
+  NK_DEVICE void pin() {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) cute::warpgroup_fence_operand(values[i]);
+  }
+};
+
+// Describes an operand in shared memory with 128-byte swizzle, whose groups of 8 rows lie 1,024
+// bytes apart. It starts `offset` bytes into its tile. `SlabBytes` is the step to the next 64
+// columns, which matters only if it is MN-major.
+template <int SlabBytes>
+NK_DEVICE uint64_t mma_descriptor(uint32_t tile, int offset) {
+  constexpr int kUnit = 16;
+  constexpr uint64_t kSwizzle128 = 1, kRowGroupStep = 1024 / kUnit;
+  // In a cluster, the high bits of a shared address hold the block's rank.
+  const uint32_t start = (tile & 0x3ffff) / kUnit + (SlabBytes / kUnit << 16);
+  return kSwizzle128 << 62 | kRowGroupStep << 32 | (start + offset / kUnit);
+}
+
+namespace detail {
+
+template <class Atom, int Columns, int... I, class... Operands>
+NK_DEVICE void mma(Accumulator<Columns>& sum, bool accumulate, Indices<I...>,
+                   Operands... operands) {
+  Atom::fma(operands..., sum.values[I]..., static_cast<gmma::ScaleOut>(accumulate));
+}
+
+}  // namespace detail
+
+// Starts sum = a @ b, or sum += a @ b, with both operands in shared memory.
+template <class Atom, int Columns>
+NK_DEVICE void mma(Accumulator<Columns>& sum, uint64_t a, uint64_t b, bool accumulate) {
+  detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a, b);
+}
+
+NK_DEVICE void mma_begin() { cute::warpgroup_arrive(); }
+NK_DEVICE void mma_commit() { cute::warpgroup_commit_batch(); }
+
+// Waits until at most `Pending` committed batches are still running.
+template <int Pending>
+NK_DEVICE void mma_wait() {
+  cute::warpgroup_wait<Pending>();
+}
+
+}  // namespace nk

@@ -1,0 +1,41 @@
+"""GPU kernels generated from a problem spec in about a second, with no CUDA toolkit.
+
+The names here are the public interface. Every submodule is private.
+"""
+
+from nvrtc_kernels.core.errors import (
+    CacheMissError,
+    CompileError,
+    DeviceError,
+    Error,
+    SpecError,
+    UnsupportedError,
+)
+from nvrtc_kernels.core.kernel import Kernel
+from nvrtc_kernels.jit.stats import stats
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.function import gemm
+from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.plans.build import build, candidates
+from nvrtc_kernels.plans.launch import Launch
+from nvrtc_kernels.plans.plan import Plan
+from nvrtc_kernels.testbed.check import check
+
+__all__ = [
+    "CacheMissError",
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "GemmConfig",
+    "GemmSpec",
+    "Kernel",
+    "Launch",
+    "Plan",
+    "SpecError",
+    "UnsupportedError",
+    "build",
+    "candidates",
+    "check",
+    "gemm",
+    "stats",
+]

@@ -1,0 +1,1 @@
+"""A strided copy, which other operators use as a step."""

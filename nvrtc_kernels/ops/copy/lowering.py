@@ -1,0 +1,82 @@
+"""Adds copies to a program, for the views that TMA cannot address."""
+
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.errors import UnsupportedError
+from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.params import INT, LONG, declare_params, pointer_to
+from nvrtc_kernels.core.program import Argument, KernelStep, Program
+from nvrtc_kernels.core.tensor import Tensor, merge_axes
+
+MAX_RANK = 8
+_WARPS = 8
+_MOST_BLOCKS = 2**16
+_BITS = {1: "unsigned char", 2: "nk::uint16_t", 4: "nk::uint32_t", 8: "nk::uint64_t"}
+
+
+@dataclass(frozen=True)
+class CopyTraits:
+    source: str
+    destination: str
+    run_length: int = 512
+
+
+@cache
+def copy_variant(source: DType, destination: DType) -> Variant:
+    """A plain copy moves bits, so dtypes of one size share it. The other kind widens to fp32."""
+    if source is destination:
+        name = f"nk_copy_{8 * source.size}bit"
+        traits = CopyTraits(_BITS[source.size], _BITS[source.size])
+    else:
+        name = f"nk_copy_{source}_to_{destination}"
+        traits = CopyTraits(source.cpp, destination.cpp)
+    params = declare_params(
+        source=pointer_to(f"const {traits.source}"),
+        destination=pointer_to(traits.destination),
+        shape=LONG.array(MAX_RANK),
+        source_strides=LONG.array(MAX_RANK),
+        destination_strides=LONG.array(MAX_RANK),
+        runs=LONG,
+        rank=INT,
+    )
+    return Variant(name, "copy.cu.jinja", traits, params, threads=32 * _WARPS)
+
+
+def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
+    """`source` broadcasts to the shape of `destination`, which is not empty."""
+    views = [v.permuted(destination.order) for v in (source.broadcast_to(destination.shape), destination)]
+    shape, strides = merge_axes(views[0].shape, [view.strides for view in views])
+    if len(shape) > MAX_RANK:
+        raise UnsupportedError(
+            f"Copying {source.buffer} to {destination.buffer} takes {len(shape)} separate axes, "
+            f"and {MAX_RANK} is the limit. Make the operands contiguous."
+        )
+    # The kernel wants the innermost axis first.
+    spare = MAX_RANK - len(shape)
+    extents = shape[::-1] + (1,) * spare
+    runs = ceil_div(extents[0], CopyTraits.run_length) * prod(extents[1:])
+    arguments: dict[str, Argument] = {
+        "source": source,
+        "destination": destination,
+        "shape": extents,
+        "source_strides": strides[0][::-1] + (0,) * spare,
+        "destination_strides": strides[1][::-1] + (0,) * spare,
+        "runs": runs,
+        "rank": len(shape),
+    }
+    blocks = min(ceil_div(runs, _WARPS), _MOST_BLOCKS)
+    program.steps.append(
+        KernelStep(copy_variant(source.dtype, destination.dtype), blocks, arguments)
+    )
+
+
+def add_repack(program: Program, tensor: Tensor, expand: bool = False) -> Tensor:
+    """A copy in scratch memory that TMA can read. Broadcast outer axes stay so, unless `expand`."""
+    shape = tensor.shape if expand else (*tensor.without_repeats().shape[:-1], tensor.shape[-1])
+    packed = program.add_scratch(f"packed {tensor.buffer}", tensor.dtype, shape)
+    add_copy(program, tensor.with_axes(shape, tensor.strides), packed)
+    return packed.broadcast_to(tensor.shape)

@@ -1,0 +1,1 @@
+"""Checks results against host references, and times kernels."""

@@ -1,0 +1,87 @@
+"""Runs a spec on random problems, and compares the results with its host reference."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from nvrtc_kernels.core.fields import parse_count
+from nvrtc_kernels.core.spec import Spec, require_spec
+from nvrtc_kernels.plans.plan import Plan
+from nvrtc_kernels.runtime.device import current_device
+from nvrtc_kernels.testbed.compare import Comparison, compare
+from nvrtc_kernels.testbed.staging import stage
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    results: tuple[Comparison, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(result.passed for result in self.results)
+
+    def __str__(self) -> str:
+        if not self.passed:
+            faults = (f"\n    {line}" for result in self.results for line in result.faults())
+            return f"Failed  {self.label}{''.join(faults)}"
+        error = max(result.largest_error for result in self.results)
+        detail = f"largest error {error:.0%} of the tolerance" if error else "exact"
+        return f"Passed  {self.label}: {detail}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """True if every case passed. Print it for the details."""
+
+    cases: tuple[Case, ...]
+    command: str  # repeats this check
+
+    @property
+    def passed(self) -> bool:
+        return all(case.passed for case in self.cases)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        repeat = [] if self.passed else [f"To repeat: {self.command}"]
+        return "\n".join([*map(str, self.cases), *repeat])
+
+
+def check(spec: Spec, config: Any = None, *, seed: int = 0, **options: Any) -> Report:
+    """Checks the spec's kernels on the current GPU, at a few points of any range.
+
+    `options` are the operator's launch arguments: for a GEMM, `alpha`, `beta` and `layout_c`.
+    """
+    require_spec(spec)
+    plan = Plan(spec, config)
+    rng = np.random.default_rng(parse_count(seed, "seed", least=0))
+    device = current_device()
+    cases = []
+    for sample in spec._samples(rng, **options):
+        launch, results = stage(sample, plan, device)
+        launch()
+        references = spec._reference(sample)
+        comparisons = (
+            compare(name, result.read(), references[name], result.guards_intact())
+            for name, result in results.items()
+        )
+        cases.append(Case(sample.label, tuple(comparisons)))
+    return Report(tuple(cases), check_command(spec, config, seed=seed, **options))
+
+
+def check_command(spec: Spec, config: Any, **options: Any) -> str:
+    flags = {**spec._table(), **(asdict(config) if config else {}), **options}
+    words = ["nvrtc-kernels", "check", spec._operator]
+    for name, value in flags.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, tuple):
+            words.append(f"{flag}={'x'.join(map(str, value))}")
+        elif value is not None and value is not False:
+            words.append(f"{flag}={value}")
+    return shlex.join(words)

@@ -1,0 +1,50 @@
+"""Puts a sample on the GPU, with its results poisoned and fenced by guard bytes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvrtc_kernels.core.dtypes import UINT8
+from nvrtc_kernels.core.spec import Sample
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.plans.launch import Launch
+from nvrtc_kernels.plans.plan import Plan
+from nvrtc_kernels.runtime import memory, streams
+from nvrtc_kernels.runtime.arrays import host
+from nvrtc_kernels.runtime.arrays.plain import DeviceArray
+from nvrtc_kernels.runtime.device import Device
+
+_GUARD_BYTES = 4096
+_POISON = 0xFF  # all ones is a NaN in every float dtype
+
+
+class GuardedResult:
+    def __init__(self, tensor: Tensor, device: Device) -> None:
+        self._end = _GUARD_BYTES + tensor.span[1]
+        self._allocation = memory.Allocation(device, self._end + _GUARD_BYTES)
+        self.array = DeviceArray(tensor, self._allocation, _GUARD_BYTES)
+        with device:
+            stream = streams.DEFAULT_STREAM
+            memory.fill(self._allocation.address, _POISON, self._allocation.size, stream)
+            streams.synchronize(stream)
+
+    def read(self) -> NDArray[Any]:
+        return self.array._read()
+
+    def guards_intact(self) -> bool:
+        guard = Tensor.dense("guard", UINT8, (_GUARD_BYTES,))
+        guards = (DeviceArray(guard, self._allocation, start)._read() for start in (0, self._end))
+        return all((each == _POISON).all() for each in guards)
+
+
+def stage(sample: Sample, plan: Plan, device: Device) -> tuple[Launch, dict[str, GuardedResult]]:
+    call = sample.spec._call(**sample.arguments)
+    tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
+    results = {t.buffer: GuardedResult(t, device) for t in sample.spec._results(tensors)}
+    arguments = {
+        name: host.to_device(value, device) if isinstance(value, np.ndarray) else value
+        for name, value in sample.arguments.items()
+    }
+    out = tuple(result.array for result in results.values())
+    return plan.bind(**arguments, out=out[0] if len(out) == 1 else out), results
