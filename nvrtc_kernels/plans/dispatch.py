@@ -90,7 +90,9 @@ class Dispatcher:
         spec = next(iter(self._find_specs(tensors, call.options)))
         spec._check_config(config)
         names = [result.buffer for result in checked_results(spec, tensors)]
-        require_writable(names, {n for n, array in call.arrays.items() if not array.flags.writeable})
+        require_writable(
+            names, {n for n, array in call.arrays.items() if not array.flags.writeable}
+        )
         OverlapGuard(spec, tensors, names).check([x.ctypes.data for x in call.arrays.values()])
 
         device = current_device()
@@ -112,7 +114,12 @@ class Dispatcher:
         for spec in self._find_specs(tensors, call.options):
             try:
                 prepared = Prepared(
-                    spec, config, tensors, list(call.scalars), operands.library, operands.forms[0][4]
+                    spec,
+                    config,
+                    tensors,
+                    list(call.scalars),
+                    operands.library,
+                    operands.forms[0][4],
                 )
             except CacheMissError as miss:
                 misses.append(miss)

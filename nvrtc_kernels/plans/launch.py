@@ -11,6 +11,7 @@ from nvrtc_kernels.runtime import streams
 from nvrtc_kernels.runtime.arrays.intake import Operands, default_stream
 from nvrtc_kernels.runtime.arrays.plain import DeviceArray
 from nvrtc_kernels.runtime.device import current_context
+from nvrtc_kernels.runtime.executable import Frame
 
 
 class Launch(ABC):
@@ -58,6 +59,12 @@ class DeviceLaunch(Launch):
         with self._prepared.device:
             self._run_and_guard_operands(stream)
         return self._results
+
+    def _frame(self) -> Frame:
+        """This launch's commands, to keep."""
+        frame = self._prepared.executable.new_frame()
+        frame.load(self._values)
+        return frame
 
     def _run_and_guard_operands(self, stream: Any) -> None:
         usual = default_stream(self._operands.library, self._ordinal)

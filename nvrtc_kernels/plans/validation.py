@@ -30,7 +30,9 @@ def checked_results(spec: Spec, tensors: Tensors) -> list[Tensor]:
 
 def require_writable(results: Sequence[str], read_only: set[str]) -> None:
     for name in read_only.intersection(results):
-        raise SpecError(f"{name} is read-only or immutable. Leave it out, and use what is returned.")
+        raise SpecError(
+            f"{name} is read-only or immutable. Leave it out, and use what is returned."
+        )
 
 
 class OverlapGuard:

@@ -19,6 +19,7 @@ Patch = Callable[[Any], None]
 
 class KernelCommand:
     def __init__(self, step: KernelStep, function: Function) -> None:
+        self._function = function
         params = step.variant.params
         self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
         base = ctypes.addressof(self._block)
@@ -52,6 +53,12 @@ class KernelCommand:
 
     def set_stream(self, stream: int) -> None:
         self._config.hStream = stream
+
+    def bare_launch(self) -> Callable[[], object]:
+        """The least that launching this kernel from Python can cost, for benchmarks."""
+        config, arguments = self._config, ctypes.addressof(self._pointers)
+        shape = (config.gridDimX, 1, 1, config.blockDimX, 1, 1, config.sharedMemBytes)
+        return lambda: cu.cuLaunchKernel(self._function.handle, *shape, 0, arguments, 0)
 
 
 class MemsetCommand:

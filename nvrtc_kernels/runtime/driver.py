@@ -10,7 +10,14 @@ from cuda.bindings import driver as cu
 
 from nvrtc_kernels.core.errors import DeviceError, NoDeviceError
 
-__all__ = ["bindings_version", "check", "cu", "driver_version", "outside_capture", "require_driver_for"]
+__all__ = [
+    "bindings_version",
+    "check",
+    "cu",
+    "driver_version",
+    "outside_capture",
+    "require_driver_for",
+]
 
 _OLD_DRIVER_REMEDY = (
     "Install a newer driver (580 or later for CUDA 13), or use the CUDA 12 packages: install "

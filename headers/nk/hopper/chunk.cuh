@@ -62,7 +62,8 @@ struct Chunk {
   }
 };
 
-// Sends a warp's chunks out through two buffers of its own, so that warps never wait for each other.
+// Sends a warp's chunks out through two buffers of its own, so that warps never wait for each
+// other.
 template <class Element>
 class ChunkWriter {
  public:

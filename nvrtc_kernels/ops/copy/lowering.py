@@ -48,7 +48,9 @@ def copy_variant(source: DType, destination: DType) -> Variant:
 
 def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
     """`source` broadcasts to the shape of `destination`, which is not empty."""
-    views = [v.permuted(destination.order) for v in (source.broadcast_to(destination.shape), destination)]
+    views = [
+        v.permuted(destination.order) for v in (source.broadcast_to(destination.shape), destination)
+    ]
     shape, strides = merge_axes(views[0].shape, [view.strides for view in views])
     if len(shape) > MAX_RANK:
         raise UnsupportedError(

@@ -16,7 +16,12 @@ from nvrtc_kernels.ops import hopper
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 
 # For each tile height, the widths whose sums fit in registers.
-TILE_WIDTHS = {64: (64, 128, 192, 256), 128: (64, 128, 192, 256), 192: (64, 128, 192), 256: (64, 128)}
+TILE_WIDTHS = {
+    64: (64, 128, 192, 256),
+    128: (64, 128, 192, 256),
+    192: (64, 128, 192),
+    256: (64, 128),
+}
 TILE_DEPTHS = (64, 128)
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 
@@ -125,7 +130,9 @@ def configure(
     """Refuses what the kernel cannot do, and fills shared memory if `stages` is unset."""
     if tile[1] not in TILE_WIDTHS.get(tile[0], ()) or tile[2] not in TILE_DEPTHS:
         shapes = "; ".join(f"M = {m} with N in {widths}" for m, widths in TILE_WIDTHS.items())
-        raise SpecError(f"tile is {tile}, which has no kernel. Use K in {TILE_DEPTHS}, and {shapes}.")
+        raise SpecError(
+            f"tile is {tile}, which has no kernel. Use K in {TILE_DEPTHS}, and {shapes}."
+        )
     if cluster not in CLUSTERS:
         raise SpecError(f"cluster is {cluster}, which has no kernel. Use one of {CLUSTERS}.")
     bare = HopperGemm(operands, tile, cluster, stages=0)

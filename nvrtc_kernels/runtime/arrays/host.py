@@ -13,7 +13,9 @@ from nvrtc_kernels.runtime.device import Device
 def describe(name: str, array: NDArray[Any]) -> Tensor:
     dtype = parse_dtype(array.dtype, f"The dtype of {name}")
     # Rounded away from zero, so that only a broadcast axis gets a stride of 0.
-    strides = [-(-stride // dtype.size) if stride > 0 else stride // dtype.size for stride in array.strides]
+    strides = [
+        -(-stride // dtype.size) if stride > 0 else stride // dtype.size for stride in array.strides
+    ]
     return Tensor(name, dtype, array.shape, tuple(strides))
 
 

@@ -56,7 +56,8 @@ class DeviceArray:
     def _write(self, values: NDArray[Any], stream: int = DEFAULT_STREAM) -> None:
         """For a dense array, which may have broadcast axes."""
         tensor = self._tensor.without_repeats()
-        unique = values[(..., *map(slice, tensor.shape))].transpose(tensor.order)
+        corner: Any = (..., *map(slice, tensor.shape))
+        unique = values[corner].transpose(tensor.order)
         with self._allocation.device:
             memory.copy_to_device(self._address, np.ascontiguousarray(unique, self.dtype), stream)
 

@@ -1,0 +1,36 @@
+"""The `nvrtc-kernels` command."""
+
+import sys
+
+import typer
+
+from nvrtc_kernels.cli import bench, check, demo, doctor, render
+from nvrtc_kernels.cli.output import Exit, complain
+from nvrtc_kernels.core.errors import Error, NoDeviceError, SpecError, UnsupportedError
+
+app = typer.Typer(
+    help="GPU kernels generated from a problem spec. "
+    "Exits with 0 if passed, 1 if failed, 2 for bad usage or input, and 3 with no usable GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.add_typer(check.app, name="check")
+app.add_typer(render.app, name="render")
+app.command()(bench.bench)
+app.command()(doctor.doctor)
+
+
+def main() -> None:
+    try:
+        app(prog_name="nvrtc-kernels")
+    except Error as error:
+        complain(str(error))
+        if isinstance(error, NoDeviceError):
+            sys.exit(Exit.NO_GPU)
+        sys.exit(Exit.BAD_INPUT if isinstance(error, SpecError | UnsupportedError) else Exit.FAILED)
+    except MemoryError:
+        complain("The host has too little memory for this problem. Use a smaller one.")
+        sys.exit(Exit.BAD_INPUT)

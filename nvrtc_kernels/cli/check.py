@@ -1,0 +1,91 @@
+"""`check`: the testbed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from nvrtc_kernels.cli.gpu import TargetOption, usable_device
+from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
+from nvrtc_kernels.cli.problems import add_operators
+from nvrtc_kernels.core.errors import NoDeviceError, SpecError
+from nvrtc_kernels.core.targets import HOPPER, parse_target
+from nvrtc_kernels.plans.build import build
+from nvrtc_kernels.testbed.check import check, check_command
+from nvrtc_kernels.testbed.suite import Problem, built_in_suite
+
+app = typer.Typer(rich_markup_mode=None)
+
+Seed = Annotated[int, typer.Option(min=0, help="Of the random data.")]
+CompileOnly = Annotated[bool, typer.Option("--compile-only", help="Build, and run nothing.")]
+
+# Whether a problem passed, with its details as JSON and as text.
+Outcome = tuple[bool, dict[str, Any], str]
+
+
+@app.callback(invoke_without_command=True)
+def check_suite(
+    context: typer.Context,
+    seed: Seed = 0,
+    compile_only: CompileOnly = False,
+    target: TargetOption = HOPPER.name,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare results with the host reference: for one problem, or else a built-in suite."""
+    if context.invoked_subcommand is None:
+        _check_all(built_in_suite(), seed, compile_only, target, as_json)
+    elif seed or compile_only or as_json or target != HOPPER.name:
+        raise SpecError(f"A flag stands before {context.invoked_subcommand!r}. Put it after.")
+
+
+def check_one(
+    problem: Problem,
+    seed: Seed = 0,
+    compile_only: CompileOnly = False,
+    target: TargetOption = HOPPER.name,
+    as_json: JsonFlag = False,
+) -> None:
+    _check_all([problem], seed, compile_only, target, as_json)
+
+
+add_operators(app, check_one)
+
+
+def _check_all(
+    problems: Sequence[Problem], seed: int, compile_only: bool, target: str, as_json: bool
+) -> None:
+    for problem in problems:  # a config that does not fit is bad input, with a GPU or without
+        problem.spec._variants(parse_target(target), problem.config)
+    run: Callable[[Problem], Outcome] = partial(_compile, target=target)
+    if not compile_only:
+        run = partial(_run, seed=seed)
+        try:
+            usable_device()
+        except NoDeviceError as error:
+            raise NoDeviceError(f"{error} --compile-only builds without a GPU.") from None
+    reports = []
+    for problem in problems:
+        passed, details, text = run(problem)
+        command = check_command(problem.spec, problem.config, seed=seed, **problem.options)
+        reports.append({"command": command, "passed": passed, **details})
+        if not as_json:
+            say(command + "".join(f"\n  {line}" for line in text.splitlines()))
+    all_passed = all(report["passed"] for report in reports)
+    if as_json:
+        print_json({"passed": all_passed, "launched": not compile_only, "problems": reports})
+    elif compile_only:
+        say("Everything compiled. Nothing was launched.")
+    finish(all_passed)
+
+
+def _run(problem: Problem, seed: int) -> Outcome:
+    report = check(problem.spec, problem.config, seed=seed, **problem.options)
+    cases = [{"passed": case.passed, **asdict(case)} for case in report.cases]
+    return report.passed, {"cases": cases}, str(report)
+
+
+def _compile(problem: Problem, target: str) -> Outcome:
+    names = [kernel.name for kernel in build(problem.spec, target, problem.config)]
+    return True, {"kernels": names}, "\n".join(f"Built   {name}" for name in names)

@@ -1,0 +1,69 @@
+"""`demo`: the whole pipeline on one problem."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from nvrtc_kernels.cli.gpu import usable_device
+from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
+from nvrtc_kernels.core.errors import NoDeviceError
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.jit.stats import stats
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.plans.build import build_variant, candidates
+from nvrtc_kernels.plans.plan import Plan
+from nvrtc_kernels.testbed.check import check
+from nvrtc_kernels.testbed.staging import stage
+from nvrtc_kernels.testbed.timing import time_launch
+
+_SIDE = 4096
+_SPEC = GemmSpec(_SIDE, _SIDE, _SIDE)
+
+
+def demo(as_json: JsonFlag = False) -> None:
+    """Generate, compile, cache, launch and check one GEMM. With no GPU, stop before the launch."""
+    report: dict[str, Any] = {}
+
+    def step(label: str, text: str, **facts: Any) -> None:
+        report.update(facts)
+        if not as_json:
+            say(text, label=label)
+
+    config: GemmConfig = candidates(_SPEC, HOPPER.name)[0]
+    step("Spec", repr(_SPEC), spec=_SPEC._table())
+    step("Config", repr(config), config=vars(config))
+
+    compiles, started = stats().compiles, time.perf_counter()
+    kernel = build_variant(_SPEC._variants(HOPPER, config)[0], _SPEC, HOPPER)
+    seconds, cached = time.perf_counter() - started, stats().compiles == compiles
+    source = "".join(f"\n    {line}".rstrip(" ") for line in kernel.source.splitlines())
+    step("Source", f"{kernel.name}\n{source}\n", kernel=kernel.name)
+    how = (
+        "found in the cache" if cached else "compiled by NVRTC {}.{}".format(*kernel.nvrtc_version)
+    )
+    step(
+        "Build",
+        f"{seconds:.3f} s, {how}: {len(kernel.cubin):,} bytes for {kernel.target}, "
+        f"{kernel.registers} registers, {kernel.spill_bytes} bytes spilled",
+        build_seconds=seconds,
+        from_cache=cached,
+    )
+    step("Cache", str(kernel.path or "not writable"), path=kernel.path)
+
+    try:
+        device = usable_device()
+    except NoDeviceError as error:
+        step("Launch", f"Nothing was launched. {error}", launched=False, reason=str(error))
+    else:
+        step("Launch", device.name, launched=True, gpu=device.name)
+        checked = check(_SPEC, config)
+        step("Check", str(checked).replace("\n", "\n" + " " * 10), passed=checked.passed)
+        sample = next(_SPEC._samples(np.random.default_rng(0)))
+        seconds = time_launch(stage(sample, Plan(_SPEC, config), device)[0], device)
+        tflops = 2 * _SIDE**3 / seconds / 1e12
+        step("Speed", f"{seconds * 1e6:.1f} us, {tflops:.0f} TFLOP/s", tflops=tflops)
+    if as_json:
+        print_json(report)
+    finish(report.get("passed", True))

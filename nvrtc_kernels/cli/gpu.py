@@ -1,0 +1,26 @@
+"""The GPU that a command runs on, or builds for."""
+
+from typing import Annotated
+
+import typer
+
+from nvrtc_kernels.core.errors import NoDeviceError
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.jit.toolchain import nvrtc_version
+from nvrtc_kernels.runtime.device import Device, current_device
+from nvrtc_kernels.runtime.driver import bindings_version, require_driver_for
+
+TargetOption = Annotated[str, typer.Option(help="The architecture to build for.")]
+
+
+def usable_device() -> Device:
+    """Raises NoDeviceError unless our kernels can run here."""
+    device = current_device()
+    if device.target.name != HOPPER.name:
+        raise NoDeviceError(
+            f"The GPU is {device.name} ({device.target.name}), but the kernels need Hopper "
+            f"({HOPPER.name}). Use an H100 or H200."
+        )
+    require_driver_for("cuda-bindings", bindings_version())
+    require_driver_for("NVRTC", nvrtc_version())
+    return device

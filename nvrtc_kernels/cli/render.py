@@ -1,0 +1,34 @@
+"""`render`: prints what a problem generates."""
+
+from typing import Annotated
+
+import typer
+
+from nvrtc_kernels.cli.gpu import TargetOption
+from nvrtc_kernels.cli.problems import add_operators
+from nvrtc_kernels.core.targets import HOPPER, parse_target
+from nvrtc_kernels.jit.render import render
+from nvrtc_kernels.plans.build import build_variant
+from nvrtc_kernels.testbed.suite import Problem
+
+app = typer.Typer(
+    help="Print a problem's main kernel as CUDA C++ or PTX.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+def render_one(
+    problem: Problem,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Compile, and print the PTX.")] = False,
+    target: TargetOption = HOPPER.name,
+) -> None:
+    resolved = parse_target(target)
+    variant = problem.spec._variants(resolved, problem.config)[0]
+    if ptx:
+        print(build_variant(variant, problem.spec, resolved).ptx)
+    else:
+        print(render(variant, resolved.name).source, end="")
+
+
+add_operators(app, render_one)

@@ -1,0 +1,29 @@
+"""The benchmark groups, by name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+
+from nvrtc_kernels.testbed.bench.results import Row
+
+
+@dataclass(frozen=True)
+class Group:
+    peer: str
+    module: str
+    function: str
+    needs_gpu: bool = True  # and PyTorch
+
+    def run(self) -> Iterator[Row]:
+        rows: Iterator[Row] = getattr(
+            import_module(f".{self.module}", __package__), self.function
+        )()
+        return rows
+
+
+GROUPS = {
+    "gemm-large": Group("cuBLAS", "gemm", "large"),
+    "host": Group("torch.mm's host time", "host", "call"),
+    "launch": Group("a bare cuLaunchKernel", "host", "bound_launch"),
+    "compile": Group("compiling cute/tensor.hpp", "building", "cold_and_cached", needs_gpu=False),
+}

@@ -1,0 +1,77 @@
+"""The method: both sides are captured, checked, and then replayed in turn on one stream.
+
+A card's speed drifts with its power state, so only times taken side by side can be compared.
+"""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.runtime.timing import time_in_turn
+from nvrtc_kernels.testbed.bench.results import Row
+from nvrtc_kernels.testbed.timing import REPLAYS, calls_per_graph
+
+_ROTATED_BYTES = 200e6  # four times L2
+_WARM_UP_ROUNDS = 4
+_ROW_ERROR = 4  # in epsilons of the row's largest value: both sides round
+
+Call = Callable[[], Any]  # returns its result
+
+
+class Entrants(NamedTuple):
+    """The two sides, on one set of inputs."""
+
+    ours: Call
+    peer: Call
+    inputs: Sequence[Any]
+
+
+def race(case: str, flops: float, make_entrants: Callable[[], Entrants]) -> Row:
+    torch.manual_seed(0)
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        sets = [make_entrants()]
+        input_bytes = sum(tensor.nbytes for tensor in sets[0].inputs)
+        sets += [make_entrants() for _ in range(ceil_div(int(_ROTATED_BYTES), input_bytes) - 1)]
+        once = time_in_turn(stream.cuda_stream, [sets[0].ours, sets[0].peer] * 2)[-1]
+        order = sets * ceil_div(calls_per_graph(once), len(sets))
+        ours, our_result = _capture([each.ours for each in order], stream)
+        peer, peer_result = _capture([each.peer for each in order], stream)
+
+        # An empty graph would be very fast.
+        our_result.fill_(float("nan"))
+        ours.replay()
+        peer.replay()
+        correct = _agree(our_result, peer_result) and _agree(order[-1].ours(), peer_result)
+
+        turns = [ours.replay, peer.replay, peer.replay, ours.replay]
+        times = time_in_turn(stream.cuda_stream, turns * (_WARM_UP_ROUNDS + REPLAYS))
+    rounds = [times[i : i + 4] for i in range(4 * _WARM_UP_ROUNDS, len(times), 4)]
+    calls = 2 * len(order)
+    pairs = [((a + d) / calls, (b + c) / calls) for a, b, c, d in rounds]
+    return paired_row(case, pairs, flops, correct)
+
+
+def paired_row(
+    case: str, pairs: Sequence[tuple[float, float]], flops: float = 0, correct: bool = True
+) -> Row:
+    """From our time and the peer's, round by round."""
+    ours, peer = (median(side) for side in zip(*pairs, strict=True))
+    return Row(case, ours, peer, median(b / a for a, b in pairs), flops, correct)
+
+
+def _capture(calls: Sequence[Call], stream: Any) -> tuple[Any, Any]:
+    """The graph, and its last call's result."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        for call in calls:
+            result = call()
+    return graph, result
+
+
+def _agree(ours: Any, peer: Any) -> bool:
+    allowed = _ROW_ERROR * torch.finfo(ours.dtype).eps * peer.abs().amax(-1).float()
+    return bool(((ours.float() - peer).abs().amax(-1) <= allowed).all())
