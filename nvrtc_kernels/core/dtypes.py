@@ -45,7 +45,11 @@ _ALL = (FP64, FP32, FP16, BF16, E4M3, E5M2, E8M0, INT8, UINT8, INT32, INT64, BOO
 _BY_SPELLING = {
     **{dtype.name: dtype for dtype in _ALL},
     **{dtype.numpy.name: dtype for dtype in _ALL},
-    "double": FP64, "f64": FP64, "f32": FP32, "half": FP16, "f16": FP16,
+    "double": FP64,
+    "f64": FP64,
+    "f32": FP32,
+    "half": FP16,
+    "f16": FP16,
 }
 
 

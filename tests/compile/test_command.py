@@ -1,0 +1,35 @@
+import json
+import shlex
+from pathlib import Path
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.testbed.check import check_command
+from tests.support.processes import NO_GPU, run_command
+
+
+def test_demo_without_a_gpu_builds_caches_and_says_so(empty_cache):
+    first = run_command("demo", **NO_GPU)
+    assert first.returncode == 0
+    assert "compiled by NVRTC" in first.stdout
+    assert "Nothing was launched" in first.stdout
+    second = json.loads(run_command("demo", "--json", **NO_GPU).stdout)
+    assert (second["from_cache"], second["launched"]) == (True, False)
+    assert Path(second["path"]).is_relative_to(empty_cache)
+
+
+def test_the_command_in_a_report_asks_for_the_same_problem():
+    spec = nk.GemmSpec(range(1, 9), 64, 72, batch=2, dtype="fp16", layout_a="col", layout_d="col")
+    config = nk.GemmConfig(family="hopper", tile=(64, 128, 64), stages=3, cluster=(1, 2))
+    command = check_command(spec, config, seed=7, alpha=-0.5, beta=2.0, layout_c="row")
+    result = run_command(*shlex.split(command)[1:], "--compile-only", "--json", **NO_GPU)
+    (problem,) = json.loads(result.stdout)["problems"]
+    assert result.returncode == 0
+    assert problem["command"] == command
+    assert problem["kernels"] == [kernel.name for kernel in nk.build(spec, "sm_90a", config)]
+
+
+def test_render_prints_the_source_or_the_ptx():
+    kernel = nk.build(nk.GemmSpec(4096, 4096, 4096), "sm_90a")[0]
+    arguments = ("render", "gemm", "--m=4096", "--n=4096", "--k=4096")
+    assert run_command(*arguments, **NO_GPU).stdout == kernel.source
+    assert run_command(*arguments, "--ptx", **NO_GPU).stdout.strip() == kernel.ptx.strip()

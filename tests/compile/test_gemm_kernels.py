@@ -1,0 +1,67 @@
+"""What ptxas and the PTX say of the kernels."""
+
+import pytest
+
+import nvrtc_kernels as nk
+from tests.support.processes import run_script
+
+
+def assert_fast_hopper_kernel(kernel):
+    assert kernel.cubin.startswith(b"\x7fELF")
+    assert "wgmma.mma_async" in kernel.ptx
+    assert "cp.async.bulk.tensor.4d.shared::cluster.global" in kernel.ptx
+    assert "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx
+    assert "bytes spill stores" in kernel.log
+    assert kernel.spill_bytes == 0
+    assert kernel.registers > 0
+    assert "C75" not in kernel.log  # the notes that wgmma was serialised or setmaxnreg ignored
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"dtype": "fp16", "layout_a": "col", "layout_b": "row"},
+        {"out_dtype": "fp32", "layout_b": "row"},
+        {"dtype": "fp16", "out_dtype": "bf16", "layout_b": "row", "layout_d": "col"},
+    ],
+    ids=str,
+)
+def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
+    kernels = nk.build(nk.GemmSpec(**fields), "sm_90a")
+    gemms = [kernel for kernel in kernels if kernel.name.startswith("nk_gemm")]
+    assert len(gemms) == len(nk.candidates(nk.GemmSpec(**fields), "sm_90a"))
+    for kernel in gemms:
+        assert_fast_hopper_kernel(kernel)
+    assert all(kernel.spill_bytes == 0 for kernel in kernels)
+
+
+def test_a_large_problem_gets_clusters_and_specialised_warps():
+    ptx = nk.build(nk.GemmSpec(4096, 4096, 4096), "sm_90a")[0].ptx
+    assert "multicast::cluster" in ptx
+    assert "setmaxnreg.inc" in ptx
+
+
+@pytest.mark.parametrize(
+    ("tile", "cluster", "stages"),
+    [((192, 192, 64), (1, 2), 3), ((256, 128, 64), (2, 2), 4), ((64, 256, 128), (4, 1), 2)],
+)
+def test_a_config_reaches_the_kernel(tile, cluster, stages):
+    config = nk.GemmConfig(tile=tile, cluster=cluster, stages=stages)
+    kernel = nk.build(nk.GemmSpec(), "sm_90a", config)[0]
+    assert_fast_hopper_kernel(kernel)
+    assert f"m64n{tile[1]}k16" in kernel.ptx
+    assert f".reqnctapercluster {cluster[0] * cluster[1]}, 1, 1" in kernel.ptx
+    assert f"kStages = {stages};" in kernel.source
+
+
+def test_building_takes_under_500_mb(empty_cache):
+    script = """
+        import re, nvrtc_kernels as nk
+        nk.build(nk.GemmSpec(), "sm_90a", nk.GemmConfig(tile=(128, 256, 64)))
+        status = open("/proc/self/status").read()
+        print(nk.stats().compiles, re.search(r"VmHWM:\\s*(\\d+)", status)[1])
+    """
+    compiles, kibibytes = map(int, run_script(script).split())
+    assert compiles == 2
+    assert kibibytes * 1024 < 500e6

@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+import nvrtc_kernels as nk
+from tests.support.processes import ROOT, finish, run_command, start
+
+
+def test_demo_launches_checks_and_times():
+    result = run_command("demo", "--json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["launched"], report["passed"]) == (0, True, True)
+    assert 0 < report["tflops"] < 1100
+
+
+def test_check_gemm():
+    flags = "--m=2048 --n=2048 --k=2048 --l=2 --alpha=1 --beta=0"
+    result = run_command("check", "gemm", *flags.split())
+    assert result.returncode == 0
+    assert result.stdout.count("Passed") == 2
+
+
+def test_doctor_is_content():
+    assert run_command("doctor").returncode == 0
+
+
+def test_check_notices_a_kernel_that_never_ran(monkeypatch):
+    monkeypatch.setattr("nvrtc_kernels.runtime.executable.Executable.run", lambda *_: None)
+    report = nk.check(nk.GemmSpec(64, 64, 64))
+    assert not report
+    assert "4,096 of 4,096 elements are wrong" in str(report)
+    assert "To repeat: nvrtc-kernels check gemm --m=64" in str(report)
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example(example, request):
+    if "import torch" in example.read_text():
+        request.getfixturevalue("torch")
+    result = finish(start(example))
+    assert result.returncode == 0, result.stderr

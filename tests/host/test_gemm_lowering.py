@@ -1,0 +1,89 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.core.dtypes import BF16
+from nvrtc_kernels.core.targets import HOPPER, HOPPER_MOST_SMS
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.gemm.function import implied_specs
+from nvrtc_kernels.plans.validation import checked_results
+from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
+from tests.support.interpreter import Interpreter
+
+cards = st.integers(1, HOPPER_MOST_SMS).map(lambda sms: replace(HOPPER, sm_count=sms))
+
+
+def linear_layer(m, n, k, **changes):
+    tensors = {
+        "a": Tensor.dense("a", BF16, (m, k)),
+        "b": Tensor.dense("b", BF16, (k, n), order=(1, 0)),
+        "out": Tensor.dense("out", BF16, (m, n)),
+    }
+    return {name: replace(t, **changes.get(name, {})) for name, t in tensors.items()}
+
+
+def lower(tensors, target=HOPPER):
+    return next(implied_specs(tensors, None))._lower(tensors, target, None)
+
+
+@pytest.mark.parametrize(("dtype", "out_dtype"), DTYPE_PAIRS)
+@settings(max_examples=150)
+@given(data=st.data(), card=cards)
+def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out_dtype, data, card):
+    call = data.draw(gemm_calls(dtype, out_dtype, largest=72))
+    spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, None))))
+    checked_results(spec, call.tensors)
+    program = spec._lower(call.tensors, card, None)
+    Interpreter(program, call.operands, call.scalars).run()
+    call.assert_done()
+    assert set(program.variants) <= set(spec._variants(HOPPER, None))
+
+
+@given(
+    extents=st.tuples(*[st.integers(1, 40_000)] * 3),
+    loose=st.sets(st.sampled_from("mnk")),
+    misaligned=st.sets(st.sampled_from(["a", "b", "out"])),
+    config=st.sampled_from([None, nk.GemmConfig(stages=3), nk.GemmConfig(tile=(256, 128, 64))]),
+    card=cards,
+)
+def test_a_spec_lists_every_kernel_that_a_call_can_pick(extents, loose, misaligned, config, card):
+    fields = {x: None if x in loose else n for x, n in zip("mnk", extents, strict=True)}
+    spec = nk.GemmSpec(**fields)
+    tensors = linear_layer(*extents, **{name: {"aligned": False} for name in misaligned})
+    assert set(spec._lower(tensors, card, config).variants) <= set(spec._variants(HOPPER, config))
+
+
+@given(extents=st.tuples(*[st.integers(1, 5000).map(lambda n: 8 * n)] * 3), card=cards)
+def test_an_aligned_call_is_one_persistent_kernel_and_the_first_candidate(extents, card):
+    program = lower(linear_layer(*extents), card)
+    (step,) = program.steps
+    assert program.workspace_bytes == 0
+    assert step.blocks <= max(card.sm_count, step.variant.cluster_size)
+    assert step.variant.shared_bytes <= card.shared_bytes
+    assert step.variant.traits.config == nk.GemmSpec(*extents)._candidates(card)[0]
+
+
+@pytest.mark.parametrize("stride", [1, 4609])
+def test_the_stride_of_an_axis_of_size_one_causes_no_copy(stride):
+    odd = {"strides": (stride, 1)}
+    assert len(lower(linear_layer(1, 64, 64, a=odd, out=odd)).steps) == 1
+
+
+def test_a_broadcast_operand_is_read_in_place():
+    assert len(lower(linear_layer(64, 64, 64, a={"strides": (0, 1)})).steps) == 1
+
+
+@pytest.mark.parametrize("extents", [(0, 8, 8), (8, 0, 8)])
+def test_an_empty_result_launches_nothing(extents):
+    assert lower(linear_layer(*extents)).steps == []
+
+
+def test_small_problems_get_small_tiles_and_large_ones_large():
+    def area(side):
+        tile = nk.candidates(nk.GemmSpec(side, side, side), "sm_90a")[0].tile
+        return tile[0] * tile[1]
+
+    assert area(256) < area(1024) < area(8192)

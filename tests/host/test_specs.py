@@ -1,0 +1,52 @@
+import dataclasses
+import pickle
+import tomllib
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nvrtc_kernels as nk
+
+SPECS = [
+    nk.GemmSpec(),
+    nk.GemmSpec(range(1, 4097), 4096, 0, batch=None, dtype="fp16", out_dtype="fp32"),
+    nk.GemmSpec(1, 2, 3, layout_a="col", layout_b="row", layout_d="col"),
+]
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=repr)
+def test_a_spec_is_a_frozen_value_that_survives_its_manifest_entry(spec):
+    (table,) = tomllib.loads(spec._manifest_entry())[spec._operator]
+    assert {spec, type(spec)._from_table(table), pickle.loads(pickle.dumps(spec))} == {spec}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        spec.dtype = "fp16"
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    ["BF16", " bfloat16", "torch.bfloat16", ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)],
+)
+def test_spellings_of_a_dtype_make_one_spec(spelling):
+    assert nk.GemmSpec(dtype=spelling) == nk.GemmSpec(dtype="bf16")
+
+
+def test_spellings_of_an_extent_make_one_spec():
+    assert nk.GemmSpec("1..8", np.int64(4), "any") == nk.GemmSpec(range(1, 9), range(4, 5), None)
+
+
+@pytest.mark.parametrize("extent", [-1, 2**31, 1.5, True, range(0), range(1, 9, 2), "8..1", "1-8"])
+def test_a_bad_extent_is_named(extent):
+    with pytest.raises(nk.SpecError, match=r"^n is "):
+        nk.GemmSpec(n=extent)
+
+
+def test_an_unknown_manifest_key_gets_the_nearest_known_one():
+    with pytest.raises(nk.SpecError, match="Did you mean 'dtype'"):
+        nk.GemmSpec._from_table({"dtyp": "fp16"})
+
+
+def test_errors_share_a_base():
+    kinds = (nk.SpecError, nk.UnsupportedError, nk.CompileError, nk.CacheMissError, nk.DeviceError)
+    assert all(issubclass(kind, nk.Error) for kind in kinds)
+    assert issubclass(nk.SpecError, ValueError)

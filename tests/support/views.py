@@ -1,0 +1,72 @@
+"""Values laid out in memory in every way that users' arrays can be."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import strategies as st
+
+from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
+
+MARGIN = 64  # elements on each side of a view
+
+
+@dataclass
+class Placed:
+    """A view of `storage`, which is NaN wherever the view is not."""
+
+    storage: np.ndarray
+    offset: int
+    shape: tuple
+    strides: tuple
+
+    def _repr_pretty_(self, printer, cycle):
+        printer.text(f"Placed({self.storage.dtype}, {self.offset}, {self.shape}, {self.strides})")
+
+    @property
+    def byte_offset(self):
+        return self.offset * self.storage.itemsize
+
+    @property
+    def view(self):
+        strides = [stride * self.storage.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.storage.dtype, self.storage, self.byte_offset, strides)
+
+    def tensor(self, name):
+        aligned = self.byte_offset % ALIGNMENT == 0
+        return Tensor(name, parse_dtype(self.storage.dtype), self.shape, self.strides, aligned)
+
+    def untouched_outside_view(self):
+        rest = Placed(self.storage.copy(), self.offset, self.shape, self.strides)
+        rest.view[...] = np.nan
+        return bool(np.isnan(rest.storage).all())
+
+
+@st.composite
+def placements(draw, shape, dtype, writable=False):
+    """Half are as TMA likes them. The rest may be shifted, padded, stepped, flipped or repeated."""
+    dtype, rank = parse_dtype(dtype).numpy, len(shape)
+    awkward = draw(st.booleans())
+
+    def sometimes(*oddities):
+        return draw(st.sampled_from([0] * 2 * len(oddities) + list(oddities))) if awkward else 0
+
+    order = list(range(rank))
+    if sometimes(True):
+        order = draw(st.permutations(order))
+    elif draw(st.booleans()):
+        order[-2:] = order[-2:][::-1]
+    strides, stride = [0] * rank, sometimes(2) or 1
+    for depth, axis in enumerate(reversed(order)):
+        strides[axis] = stride * (sometimes(-1) or 1)
+        if shape[axis] == 1:
+            strides[axis] = sometimes(1, 4609) or stride
+        elif not writable and sometimes(True) and sometimes(True):
+            strides[axis] = 0
+        stride *= max(shape[axis], 1)
+        stride += sometimes(1, 3) or (-stride % 8 if depth == 0 else 0)
+    reach = [max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True)]
+    below = -sum(r for r in reach if r < 0)
+    offset = MARGIN + below + -below % 8 + sometimes(1, 4)
+    size = offset + sum(r for r in reach if r > 0) + 1 + MARGIN
+    return Placed(np.full(size, np.nan, dtype), offset, tuple(shape), tuple(strides))
