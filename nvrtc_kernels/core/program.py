@@ -41,7 +41,7 @@ def tma_can_read(tensor: Tensor) -> bool:
 
 
 def tma_can_write(tensor: Tensor) -> bool:
-    """TMA stores whole 16-byte units, so a row must also end on one."""
+    """TMA fills a row's last 16-byte unit with zeros, so a row must also end on one."""
     return tma_can_read(tensor) and tensor.shape[-1] * tensor.dtype.size % ALIGNMENT == 0
 
 

@@ -98,8 +98,8 @@ def get_device(ordinal: int) -> Device:
 def current_device() -> Device:
     """The GPU of this thread's current context, or else the first."""
     driver_version()
-    no_context, handle = cu.cuCtxGetDevice()
-    return get_device(0 if no_context else int(handle))
+    has_context = int(check(cu.cuCtxGetCurrent()))
+    return get_device(int(check(cu.cuCtxGetDevice())) if has_context else 0)
 
 
 # Returns (status, context). Named here so that warm paths call the driver with no wrapper between.

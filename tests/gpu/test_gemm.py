@@ -51,7 +51,8 @@ def test_every_tile_and_cluster(index):
     spec = nk.GemmSpec(
         1100, 1320, 330, batch=3, dtype=dtype, out_dtype=out_dtype, **LAYOUTS[index // 3 % 4]
     )
-    tile = (*TILES[index // 2], 128 if index % 2 else 64)
+    deep = index % 2 and TILES[index // 2] != (192, 192)  # which would not fit
+    tile = (*TILES[index // 2], 128 if deep else 64)
     config = nk.GemmConfig(
         tile=tile, cluster=CLUSTERS[index % 5 + 1], stages=2 if index % 2 else None
     )

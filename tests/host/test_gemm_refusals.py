@@ -65,6 +65,7 @@ def test_a_plan_refuses_a_call_outside_its_spec(fields, words):
     ("fields", "words"),
     [
         ({"tile": (128, 256, 64), "stages": 5}, "Use at most 4"),
+        ({"tile": (192, 192, 128)}, "cannot hold two"),
         ({"tile": (100, 256, 64)}, "no kernel"),
         ({"tile": (128, 256)}, "tuple of 3"),
         ({"cluster": (3, 1)}, "no kernel"),

@@ -137,6 +137,8 @@ def configure(
         raise SpecError(f"cluster is {cluster}, which has no kernel. Use one of {CLUSTERS}.")
     bare = HopperGemm(operands, tile, cluster, stages=0)
     most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
+    if most < 2:  # a slot is released only once the next one is in use
+        raise SpecError(f"tile is {tile}, and shared memory cannot hold two. Use a smaller one.")
     kernel = replace(bare, stages=stages or min(most, _MOST_DEFAULT_STAGES))
     if kernel.stages > most:
         raise SpecError(
