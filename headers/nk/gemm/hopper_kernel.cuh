@@ -61,8 +61,9 @@ class HopperKernel {
 
   static NK_DEVICE void consume(const Params& p, Stages& stages, int warp) {
     Epilogue epilogue(p, shared_memory() + kBuffersAt, warp);
+    // The first MMA of a tile overwrites these, but NVRTC 12.8 serialises wgmma if they are unset.
+    typename Mainloop::Sums sums = {};
     for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) {
-      typename Mainloop::Sums sums;
       TileOrigin tile;
       Mainloop::multiply(p, stages, warp / kWarpsPerGroup, sums, [&](int step) {
         if (step == 0) tile = work.tile();  // its divisions are free here
