@@ -13,26 +13,34 @@ from nvrtc_kernels.core.errors import (
 )
 from nvrtc_kernels.core.kernel import Kernel
 from nvrtc_kernels.jit.stats import stats
+from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.function import attention
+from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.plans.build import build, candidates
+from nvrtc_kernels.plans.graph import Graph
 from nvrtc_kernels.plans.launch import Launch
 from nvrtc_kernels.plans.plan import Plan
 from nvrtc_kernels.testbed.check import check
 
 __all__ = [
+    "AttentionConfig",
+    "AttentionSpec",
     "CacheMissError",
     "CompileError",
     "DeviceError",
     "Error",
     "GemmConfig",
     "GemmSpec",
+    "Graph",
     "Kernel",
     "Launch",
     "Plan",
     "SpecError",
     "UnsupportedError",
+    "attention",
     "build",
     "candidates",
     "check",

@@ -24,8 +24,8 @@ def bench(groups: GroupNames = None, as_json: JsonFlag = False) -> None:
     """Race the peer on the same GPU. A ratio is the peer's time over ours, so more is better."""
     names = [parse_choice(name, "The group", list(GROUPS)) for name in groups or GROUPS]
     report: dict[str, Any] = {"nvrtc": toolchain.versions()["nvrtc"]}
-    if any(GROUPS[name].needs_gpu for name in names):
-        report |= _gpu_and_peers()
+    if modules := {module for name in names for module in GROUPS[name].needs}:
+        report |= _gpu_and_peers(modules)
     if not as_json:
         say(", ".join(f"{key} {value}" for key, value in report.items()))
     report["groups"] = {name: _run_group(name, quiet=as_json) for name in names}
@@ -34,11 +34,11 @@ def bench(groups: GroupNames = None, as_json: JsonFlag = False) -> None:
     finish(all(row["correct"] for group in report["groups"].values() for row in group["rows"]))
 
 
-def _gpu_and_peers() -> dict[str, Any]:
+def _gpu_and_peers(modules: set[str]) -> dict[str, Any]:
     device = usable_device()
-    remedy = "Install PyTorch for CUDA: pip install torch"
-    if find_spec("torch") is None:
-        raise UnsupportedError(f"The peers come from PyTorch, which is not installed. {remedy}")
+    remedy = "Install nvrtc-kernels with its bench extra, and PyTorch for CUDA."
+    if missing := sorted(module for module in modules if find_spec(module) is None):
+        raise UnsupportedError(f"The peers need the module {' and '.join(missing)}. {remedy}")
     import torch
 
     if not torch.cuda.is_available():
@@ -56,7 +56,7 @@ def _run_group(name: str, quiet: bool) -> dict[str, Any]:
             say(_format(row))
     ratios = [row.ratio for row in rows]
     mean, worst = geometric_mean(ratios), min(ratios)
-    if len(rows) > 1 and group.needs_gpu and not quiet:
+    if len(rows) > 1 and group.needs and not quiet:
         say(f"  geometric mean {mean:.3f}, worst {worst:.3f}")
     return {"peer": group.peer, "mean": mean, "worst": worst, "rows": list(map(asdict, rows))}
 

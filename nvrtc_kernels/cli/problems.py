@@ -9,12 +9,16 @@ import typer
 from typer import Option
 
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.testbed.suite import Problem
 
 Extent = Annotated[Any, Option(parser=str, metavar="EXTENT", help="As 512, 1..4096 or any.")]
 Layout = Annotated[str, Option(help="row or col.")]
+OutDType = Annotated[str | None, Option(help="fp16, bf16 or fp32; else --dtype.")]
+Width = Annotated[int | None, Option(min=0, help="The window's width on this side.")]
 Family = Annotated[str | None, Option(help="The kernel family.")]
 Stages = Annotated[int | None, Option(help="Slots in the shared-memory ring.")]
 
@@ -25,7 +29,7 @@ def gemm(
     k: Extent = "any",
     batch: Annotated[Any, Option("--batch", "--l", parser=str, metavar="EXTENT")] = "1",
     dtype: Annotated[str, Option(help="Of a and b: fp16 or bf16.")] = "bf16",
-    out_dtype: Annotated[str | None, Option(help="fp16, bf16 or fp32; else --dtype.")] = None,
+    out_dtype: OutDType = None,
     layout_a: Layout = "row",
     layout_b: Layout = "col",
     layout_c: Annotated[str | None, Option(help="row or col; else --layout-d.")] = None,
@@ -55,9 +59,53 @@ def gemm(
     return Problem(spec, config, {"alpha": alpha, "beta": beta, "layout_c": layout_c})
 
 
+def attention(
+    head_dim: int = 128,
+    head_dim_v: Annotated[int | None, Option(help="Else --head-dim.")] = None,
+    dtype: Annotated[str, Option(help="Of q, k and v: fp16 or bf16.")] = "bf16",
+    out_dtype: OutDType = None,
+    batch: Extent = "any",
+    heads: Extent = "any",
+    heads_k: Extent = "any",
+    heads_v: Extent = "any",
+    seq_q: Extent = "any",
+    seq_kv: Extent = "any",
+    causal: Annotated[bool, Option("--causal", help="Hide the keys past the diagonal.")] = False,
+    align: Annotated[str | None, Option(help="top_left or bottom_right; else either.")] = None,
+    window: Annotated[bool, Option("--window", help="Random, unless a width is given.")] = False,
+    left: Width = None,
+    right: Width = None,
+    padded: Annotated[bool, Option("--padded", help="Random lengths, with NaN beyond.")] = False,
+    bias: Annotated[str | None, Option(help="The dtype of a bias.")] = None,
+    scale: Annotated[float | None, Option(help="Else 1 / sqrt(head size).")] = None,
+    family: Family = None,
+    tile: Annotated[str | None, Option(help="Queries by keys, as 128x128.")] = None,
+    stages: Stages = None,
+) -> Problem:
+    """softmax(scale * q @ k.T + bias) @ v."""
+    spec = AttentionSpec(
+        head_dim,
+        head_dim_v=head_dim_v,
+        dtype=dtype,
+        out_dtype=out_dtype,
+        causal=causal,
+        window=window or (left, right) != (None, None),
+        bias=bias,
+        batch=batch,
+        heads=heads,
+        heads_k=heads_k,
+        heads_v=heads_v,
+        seq_q=seq_q,
+        seq_kv=seq_kv,
+    )
+    config = AttentionConfig(family=family, tile=_sizes(tile, "tile"), stages=stages)
+    options = {"scale": scale, "align": align, "left": left, "right": right, "padded": padded}
+    return Problem(spec, config, options)
+
+
 def add_operators(app: typer.Typer, action: Callable[..., None]) -> None:
     """Gives `app` a command for each operator. `action` takes the problem, then its own flags."""
-    for read_problem in (gemm,):
+    for read_problem in (gemm, attention):
         app.command(read_problem.__name__, help=read_problem.__doc__)(_join(read_problem, action))
 
 

@@ -14,7 +14,7 @@ MAX_EXTENT = 2**31 - 2**12
 _TEXT = re.compile(r"\s*([0-9]{1,20})\s*(?:\.\.\s*([0-9]{1,20})\s*)?")
 
 
-def parse_extent(given: Any, field: str) -> Extent:
+def parse_extent(given: Any, field: str, limit: int = MAX_EXTENT) -> Extent:
     """Validates an extent. Text is a manifest's form: "any", or "1..4096" with both ends in."""
     if given is None or (isinstance(given, str) and given.strip().lower() == "any"):
         return None
@@ -30,8 +30,8 @@ def parse_extent(given: Any, field: str) -> Extent:
         )
     if least > most:
         raise SpecError(f"{field} is {given!r}, which is empty. Put the smaller end first.")
-    if least < 0 or most > MAX_EXTENT:
-        raise SpecError(f"{field} is {given!r}. Keep it between 0 and {MAX_EXTENT:,}.")
+    if least < 0 or most > limit:
+        raise SpecError(f"{field} is {given!r}. Keep it between 0 and {limit:,}.")
     return least if least == most else range(least, most + 1)
 
 

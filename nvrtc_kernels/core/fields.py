@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from math import isinf
 from typing import Any
 
+import numpy as np
+
 from nvrtc_kernels.core.dtypes import DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
 from nvrtc_kernels.core.extents import Extent, clamp, format_extent
@@ -23,6 +25,12 @@ def parse_choice(given: object, field: str, choices: Sequence[str]) -> str:
     if choice not in choices:
         raise SpecError(f"{field} is {given!r}. {suggest(given, choices)}")
     return choice
+
+
+def parse_flag(given: object, field: str) -> bool:
+    if not isinstance(given, int | np.bool_) or given not in (0, 1):
+        raise SpecError(f"{field} is {given!r}. Give True or False.")
+    return bool(given)
 
 
 def parse_supported_dtype(given: object, field: str, supported: Sequence[DType]) -> DType:

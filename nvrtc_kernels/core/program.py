@@ -20,6 +20,7 @@ class Scalar:
     """A number that the call supplies."""
 
     name: str
+    default: float = 0  # for a call that does not
 
 
 @dataclass(frozen=True)

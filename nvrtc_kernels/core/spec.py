@@ -27,7 +27,9 @@ class Call(NamedTuple):
 
     arrays: dict[str, Any]  # operands, and any results that the caller supplies
     scalars: dict[str, float]  # launch arguments
-    options: Hashable = None  # whatever else decides the spec
+    options: Hashable = (
+        None  # whatever else decides the spec, the results or which scalars there are
+    )
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Reference:
-    """What some rows of a result should hold. A row runs along the last axis."""
+    """What some rows of a result should hold.
+
+    A row runs along the last axis, or is a single element if `values` has just one axis.
+    """
 
     rows: NDArray[np.int64]  # counted through all the other axes
     values: NDArray[np.float64]
@@ -73,7 +78,7 @@ class Spec(ABC):
         """Sorts the arguments of a plan's call."""
 
     @abstractmethod
-    def _results(self, tensors: Tensors) -> list[Tensor]:
+    def _results(self, tensors: Tensors, options: Any) -> list[Tensor]:
         """Refuses a call outside this spec. Returns its results in order, as we would lay them."""
 
     @abstractmethod

@@ -9,6 +9,7 @@ from importlib import resources
 
 import jinja2
 
+from nvrtc_kernels.core.expressions.cpp import to_cpp
 from nvrtc_kernels.core.kernel import Variant
 
 # Without -DNDEBUG, CUTLASS's asserts make ptxas serialise wgmma.
@@ -38,7 +39,11 @@ class Unit:
 def render(variant: Variant, target: str) -> Unit:
     template = _environment().get_template(variant.template)
     source = template.render(kernel=variant, traits=variant.traits)
-    return Unit(variant.name, source, _included_headers(source), _OPTIONS, target)
+    return unit_of(variant.name, source, target)
+
+
+def unit_of(name: str, source: str, target: str) -> Unit:
+    return Unit(name, source, _included_headers(source), _OPTIONS, target)
 
 
 def _included_headers(source: str) -> dict[str, str]:
@@ -54,10 +59,12 @@ def _included_headers(source: str) -> dict[str, str]:
 
 @cache
 def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(str(_PACKAGE / "templates")),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.filters["cpp"] = to_cpp
+    return environment

@@ -8,6 +8,7 @@ from nvrtc_kernels.core.targets import HOPPER, Target
 
 WARPGROUP_THREADS = 128
 MMA_ROWS = 64
+MMA_DEPTH = 16
 SLAB_ROW_BYTES = 128
 BARRIER_BYTES = 8
 WRITER_BYTES = 2 * MMA_ROWS * SLAB_ROW_BYTES  # a consumer warpgroup's buffers for its results

@@ -89,7 +89,7 @@ class Dispatcher:
         tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
         spec = next(iter(self._find_specs(tensors, call.options)))
         spec._check_config(config)
-        names = [result.buffer for result in checked_results(spec, tensors)]
+        names = [result.buffer for result in checked_results(spec, tensors, call.options)]
         require_writable(
             names, {n for n, array in call.arrays.items() if not array.flags.writeable}
         )
@@ -117,7 +117,7 @@ class Dispatcher:
                     spec,
                     config,
                     tensors,
-                    list(call.scalars),
+                    call,
                     operands.library,
                     operands.forms[0][4],
                 )

@@ -1,17 +1,19 @@
 """A call whose checks, descriptors and results are ready, so that it can be repeated cheaply."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.plans.prepared import Prepared
-from nvrtc_kernels.runtime import streams
+from nvrtc_kernels.runtime import graphs, retention, streams
 from nvrtc_kernels.runtime.arrays.intake import Operands, default_stream
 from nvrtc_kernels.runtime.arrays.plain import DeviceArray
+from nvrtc_kernels.runtime.commands import Command
 from nvrtc_kernels.runtime.device import current_context
-from nvrtc_kernels.runtime.executable import Frame
+from nvrtc_kernels.runtime.scratch import LastingScratch
 
 
 class Launch(ABC):
@@ -25,6 +27,17 @@ class Launch(ABC):
     @abstractmethod
     def workspace_bytes(self) -> int:
         """The scratch memory that each run needs on the device."""
+
+    def populate_graph(self, graph: Any) -> None:
+        """Adds this launch's nodes to an empty CUgraph, which then keeps its operands alive."""
+        self._for_graph()._write_graph(graph, graphs.populate)
+
+    def update_graph(self, graph: Any) -> None:
+        """Takes the place of the launch that populated `graph`, if their steps are the same."""
+        self._for_graph()._write_graph(graph, graphs.update)
+
+    @abstractmethod
+    def _for_graph(self) -> "DeviceLaunch": ...
 
 
 class DeviceLaunch(Launch):
@@ -43,6 +56,7 @@ class DeviceLaunch(Launch):
         self._workspace = workspace
         self._run = prepared.executable.run
         self._context = prepared.context
+        self._device = prepared.device
         self._ordinal = prepared.device.ordinal
         self._current_stream = operands.ordered_by and operands.ordered_by.current_stream
 
@@ -56,15 +70,26 @@ class DeviceLaunch(Launch):
             if stream is None or streams.stream_handle(stream) == current:
                 self._run(self._values, current, self._workspace)
                 return self._results
-        with self._prepared.device:
+        with self._device:
             self._run_and_guard_operands(stream)
         return self._results
 
-    def _frame(self) -> Frame:
-        """This launch's commands, to keep."""
-        frame = self._prepared.executable.new_frame()
-        frame.load(self._values)
-        return frame
+    def _for_graph(self) -> Self:
+        return self
+
+    @property
+    def _unsupplied_bytes(self) -> int:
+        return self.workspace_bytes if self._workspace is None else 0
+
+    def _commands(self, scratch: int) -> list[Command]:
+        return self._prepared.executable.commands(self._values, self._workspace or scratch)
+
+    def _write_graph(self, graph: Any, write: Callable[[int, list[Command]], None]) -> None:
+        handle = graphs.graph_handle(graph)
+        with self._device:
+            scratch = LastingScratch(self._device, self._unsupplied_bytes)
+            write(handle, self._commands(scratch.address))
+            retention.replace_retained(handle, (self, scratch))
 
     def _run_and_guard_operands(self, stream: Any) -> None:
         usual = default_stream(self._operands.library, self._ordinal)
@@ -76,7 +101,7 @@ class DeviceLaunch(Launch):
             streams.synchronize(handle)
         elif handle != usual:
             # The library frees memory in its current stream's order, and knows nothing of this one.
-            streams.hold_until_done(self._prepared.device, handle, self)
+            streams.hold_until_done(self._device, handle, self)
             streams.release_finished()
 
 
@@ -97,9 +122,12 @@ class HostLaunch(Launch):
     def workspace_bytes(self) -> int:
         return self._on_device.workspace_bytes
 
+    def _for_graph(self) -> DeviceLaunch:
+        raise UnsupportedError("NumPy operands cannot be in a graph. Use device arrays.")
+
     def __call__(self, stream: Any = None) -> Any:
         handle = streams.DEFAULT_STREAM if stream is None else streams.stream_handle(stream)
-        with self._on_device._prepared.device:
+        with self._on_device._device:
             if streams.is_capturing(handle):
                 raise UnsupportedError("NumPy operands cannot be captured. Use device arrays.")
         for array, mirror in self._inputs:

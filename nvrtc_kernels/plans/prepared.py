@@ -1,9 +1,8 @@
 """All the work of a call that does not depend on its addresses and scalars, done once."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from nvrtc_kernels.core.spec import Spec, Tensors
+from nvrtc_kernels.core.spec import Call, Spec, Tensors
 from nvrtc_kernels.plans.build import build_variant
 from nvrtc_kernels.plans.validation import OverlapGuard, checked_results
 from nvrtc_kernels.runtime.arrays.library import Library
@@ -19,12 +18,12 @@ class Prepared:
         spec: Spec,
         config: Any,
         tensors: Tensors,
-        scalars: Sequence[str],
+        call: Call,
         library: Library,
         ordinal: int,
     ) -> None:
         spec._check_config(config)
-        results = checked_results(spec, tensors)
+        results = checked_results(spec, tensors, call.options)
         self.results = [result.buffer for result in results]
         new = {r.buffer: library.result_layout(r) for r in results if r.buffer not in tensors}
         self.guard = OverlapGuard(spec, tensors, self.results)
@@ -37,7 +36,7 @@ class Prepared:
                     kernel = build_variant(variant, spec, device.target)
                     device.functions[variant] = Function(kernel, variant)
             self._allocators = [(name, library.allocator(t, device)) for name, t in new.items()]
-        self.executable = Executable(program, device, [*tensors, *new, *scalars])
+        self.executable = Executable(program, device, [*tensors, *new, *call.scalars])
 
     def complete(self, arrays: dict[str, Any], values: list[Any], scalars: dict[str, float]) -> Any:
         """Adds the new results and the scalars to a call, and returns what the function will."""

@@ -1,6 +1,7 @@
 """Refuses results that a call cannot write, for any operator."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.overlap import overlap, overlaps_itself, same_view
@@ -8,9 +9,9 @@ from nvrtc_kernels.core.spec import Spec, Tensors
 from nvrtc_kernels.core.tensor import Tensor
 
 
-def checked_results(spec: Spec, tensors: Tensors) -> list[Tensor]:
+def checked_results(spec: Spec, tensors: Tensors, options: Any) -> list[Tensor]:
     """The call's results as the spec would lay them out. Any that the caller gave must agree."""
-    results = spec._results(tensors)
+    results = spec._results(tensors, options)
     for wanted in results:
         given = tensors.get(wanted.buffer)
         if given is None:

@@ -1,7 +1,7 @@
 """A program's steps as the driver takes them: packed once, then patched in place."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -10,15 +10,19 @@ from nvrtc_kernels.core.params import TENSOR_MAP
 from nvrtc_kernels.core.program import KernelStep, MemsetStep, Scalar, TensorMap
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.runtime.device import Function
-from nvrtc_kernels.runtime.driver import cu
+from nvrtc_kernels.runtime.driver import check, cu
 from nvrtc_kernels.runtime.tensor_maps import TensorMapSlot
 
 # Writes a buffer's address, or a scalar, to one place where a step uses it.
 Patch = Callable[[Any], None]
 
+_GEOMETRY = [f"{level}Dim{axis}" for level in ("grid", "block") for axis in "XYZ"]
+
 
 class KernelCommand:
-    def __init__(self, step: KernelStep, function: Function) -> None:
+    node_type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+
+    def __init__(self, step: KernelStep, function: Function, inputs: Container[str]) -> None:
         self._function = function
         params = step.variant.params
         self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
@@ -33,8 +37,12 @@ class KernelCommand:
                 case TensorMap():
                     slot = TensorMapSlot(argument, start + field.offset)
                     self.patches.append((argument.tensor.buffer, slot.point_at))
-                case Tensor(buffer=name) | Scalar(name=name):
-                    self.patches.append((name, write))
+                case Tensor():
+                    self.patches.append((argument.buffer, write))
+                case Scalar() if argument.name in inputs:
+                    self.patches.append((argument.name, write))
+                case Scalar():
+                    write(argument.default)
                 case tuple():
                     write(*argument)
                 case int() | float():
@@ -54,15 +62,31 @@ class KernelCommand:
     def set_stream(self, stream: int) -> None:
         self._config.hStream = stream
 
+    def add_node(self, graph: int) -> Any:
+        return check(cu.cuGraphAddKernelNode(graph, None, 0, self._node()))
+
+    def update_node(self, node: int) -> None:
+        check(cu.cuGraphKernelNodeSetParams(node, self._node()))
+
     def bare_launch(self) -> Callable[[], object]:
         """The least that launching this kernel from Python can cost, for benchmarks."""
         config, arguments = self._config, ctypes.addressof(self._pointers)
         shape = (config.gridDimX, 1, 1, config.blockDimX, 1, 1, config.sharedMemBytes)
         return lambda: cu.cuLaunchKernel(self._function.handle, *shape, 0, arguments, 0)
 
+    def _node(self) -> Any:
+        node = cu.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = self._function.handle, ctypes.addressof(self._pointers)
+        for name in (*_GEOMETRY, "sharedMemBytes"):
+            setattr(node, name, getattr(self._config, name))
+        return node
+
 
 class MemsetCommand:
-    def __init__(self, step: MemsetStep) -> None:
+    node_type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET
+
+    def __init__(self, step: MemsetStep, context: int) -> None:
+        self._context = context
         self._size = step.size
         self._address = self._stream = 0
         self.patches: list[tuple[str, Patch]] = [(step.buffer, partial(setattr, self, "_address"))]
@@ -72,6 +96,17 @@ class MemsetCommand:
 
     def enqueue(self) -> Any:
         return cu.cuMemsetD8Async(self._address, 0, self._size, self._stream)
+
+    def add_node(self, graph: int) -> Any:
+        return check(cu.cuGraphAddMemsetNode(graph, None, 0, self._node(), self._context))
+
+    def update_node(self, node: int) -> None:
+        check(cu.cuGraphMemsetNodeSetParams(node, self._node()))
+
+    def _node(self) -> Any:
+        node = cu.CUDA_MEMSET_NODE_PARAMS()
+        node.dst, node.elementSize, node.width, node.height = self._address, 1, self._size, 1
+        return node
 
 
 Command = KernelCommand | MemsetCommand

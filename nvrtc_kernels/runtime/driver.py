@@ -1,5 +1,6 @@
 """Starts the driver, and turns its status codes into errors."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -16,6 +17,7 @@ __all__ = [
     "cu",
     "driver_version",
     "outside_capture",
+    "read_handle",
     "require_driver_for",
 ]
 
@@ -30,6 +32,14 @@ def check(reply: tuple[Any, ...]) -> Any:
     if reply[0]:
         raise DeviceError(f"The CUDA driver reported {_describe(reply[0])}.")
     return reply[1:] if len(reply) > 2 else reply[1] if len(reply) == 2 else None
+
+
+def read_handle(given: Any) -> int | None:
+    """From an int, or a handle of cuda.bindings. None if it is neither."""
+    if hasattr(given, "getPtr"):
+        return int(given)
+    is_number = hasattr(given, "__index__") and not isinstance(given, bool)
+    return operator.index(given) if is_number and 0 <= given < 2**64 else None
 
 
 @cache

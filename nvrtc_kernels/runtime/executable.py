@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nvrtc_kernels.core.program import KernelStep, Program
-from nvrtc_kernels.runtime import memory
+from nvrtc_kernels.runtime import scratch, streams
 from nvrtc_kernels.runtime.commands import Command, KernelCommand, MemsetCommand, Patch
 from nvrtc_kernels.runtime.device import Device
 from nvrtc_kernels.runtime.driver import check
@@ -17,9 +17,9 @@ class Frame:
 
     def __init__(self, program: Program, device: Device, inputs: Sequence[str]) -> None:
         self.commands: list[Command] = [
-            KernelCommand(step, device.functions[step.variant])
+            KernelCommand(step, device.functions[step.variant], inputs)
             if isinstance(step, KernelStep)
-            else MemsetCommand(step)
+            else MemsetCommand(step, device.context)
             for step in program.steps
         ]
         positions = {name: i for i, name in enumerate((*inputs, *program.scratch))}
@@ -51,21 +51,21 @@ class Executable:
         # Each thread takes a frame for the length of a launch, so none waits for another.
         self._idle_frames: list[Frame] = []
 
-    def new_frame(self) -> Frame:
-        return Frame(self.program, self.device, self._inputs)
-
-    def with_workspace(self, values: list[Any], workspace: int) -> list[Any]:
-        return values + [workspace + offset for offset in self.program.scratch.values()]
+    def commands(self, values: list[Any], workspace: int) -> list[Command]:
+        """A set to keep, for a graph's nodes."""
+        frame = self._new_frame()
+        frame.load(self._with_workspace(values, workspace))
+        return frame.commands
 
     def run(self, values: list[Any], stream: int, workspace: int | None = None) -> None:
         if self._scratch_bytes:
             if workspace is None:
                 return self._run_in_scratch(values, stream)
-            values = self.with_workspace(values, workspace)
+            values = self._with_workspace(values, workspace)
         try:
             frame = self._idle_frames.pop()
         except IndexError:
-            frame = self.new_frame()
+            frame = self._new_frame()
         if values != frame.values:
             frame.load(values)
         if stream != frame.stream:
@@ -80,8 +80,17 @@ class Executable:
         return None
 
     def _run_in_scratch(self, values: list[Any], stream: int) -> None:
-        workspace = memory.take_scratch(self.device, self._scratch_bytes, stream)
+        if streams.is_capturing(stream):
+            workspace = scratch.take_for_capture(self.device, self._scratch_bytes, stream)
+            return self.run(values, stream, workspace)
+        workspace = scratch.take(self.device, self._scratch_bytes, stream)
         try:
-            self.run(values, stream, workspace)
+            return self.run(values, stream, workspace)
         finally:
-            memory.return_scratch(workspace, stream)
+            scratch.give_back(workspace, stream)
+
+    def _new_frame(self) -> Frame:
+        return Frame(self.program, self.device, self._inputs)
+
+    def _with_workspace(self, values: list[Any], workspace: int) -> list[Any]:
+        return values + [workspace + offset for offset in self.program.scratch.values()]

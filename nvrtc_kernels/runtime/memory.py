@@ -1,7 +1,6 @@
-"""Device memory of our own: lasting allocations, and scratch that lives for one launch."""
+"""Device memory of our own, and copies to and from it."""
 
 import weakref
-from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,27 +9,16 @@ from nvrtc_kernels.core.errors import DeviceError
 from nvrtc_kernels.runtime.device import Device
 from nvrtc_kernels.runtime.driver import check, cu, outside_capture
 
-_IDLE_SCRATCH_BYTES = 256 * 2**20  # the pool returns the rest to the driver when it is synchronised
-
 
 class Allocation:
     """Freed when nothing refers to it any more."""
 
     def __init__(self, device: Device, size: int) -> None:
         with device, outside_capture():
-            self.address = _allocated(cu.cuMemAlloc(max(size, 1)), size, device)
+            self.address = allocated(cu.cuMemAlloc(max(size, 1)), size, device)
         self.device = device
         self.size = size
         weakref.finalize(self, _free, device, self.address).atexit = False
-
-
-def take_scratch(device: Device, size: int, stream: int) -> int:
-    """Memory in the stream's order, so no two launches that may overlap ever share it."""
-    return _allocated(cu.cuMemAllocFromPoolAsync(size, _pool(device), stream), size, device)
-
-
-def return_scratch(address: int, stream: int) -> None:
-    check(cu.cuMemFreeAsync(address, stream))
 
 
 def copy_to_device(address: int, dense: NDArray[Any], stream: int) -> None:
@@ -49,7 +37,7 @@ def fill(address: int, byte: int, size: int, stream: int) -> None:
     check(cu.cuMemsetD8Async(address, byte, size, stream))
 
 
-def _allocated(reply: tuple[Any, ...], size: int, device: Device) -> int:
+def allocated(reply: tuple[Any, ...], size: int, device: Device) -> int:
     if reply[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise DeviceError(
             f"GPU {device.ordinal} has no room for {size:,} more bytes. Free some memory, such as "
@@ -61,16 +49,3 @@ def _allocated(reply: tuple[Any, ...], size: int, device: Device) -> int:
 def _free(device: Device, address: int) -> None:
     with device, outside_capture():
         cu.cuMemFree(address)
-
-
-@cache
-def _pool(device: Device) -> Any:
-    properties = cu.CUmemPoolProps()
-    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = device.ordinal
-    threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    with outside_capture():
-        pool = check(cu.cuMemPoolCreate(properties))
-        check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_IDLE_SCRATCH_BYTES)))
-    return pool

@@ -1,37 +1,32 @@
 """Streams, and keeping operands alive until the work on them ends."""
 
-import operator
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.runtime.device import Device
-from nvrtc_kernels.runtime.driver import check, cu, outside_capture
+from nvrtc_kernels.runtime.driver import check, cu, outside_capture, read_handle
 
 DEFAULT_STREAM = 0
 
-# For each stream, oldest first: an event, and what must live until that has passed.
-held: dict[tuple[Device, int], list[tuple[Any, object]]] = {}
+# For each stream or graph, oldest first: an event, and what must live until that has passed.
+held: dict[Hashable, list[tuple[Any, object]]] = {}
 _held_lock = threading.RLock()
 
 
 def stream_handle(stream: Any) -> int:
     """Reads a handle, or a stream object of PyTorch, CuPy, cuda.core or cuda.bindings."""
-    if type(stream) is int:
-        handle = stream
-    elif hasattr(stream, "cuda_stream"):
-        handle = stream.cuda_stream
+    if hasattr(stream, "cuda_stream"):
+        handle = read_handle(stream.cuda_stream)
     elif hasattr(stream, "__cuda_stream__"):
-        handle = stream.__cuda_stream__()[1]
-    elif hasattr(stream, "getPtr"):
-        handle = int(stream)
+        handle = read_handle(stream.__cuda_stream__()[1])
     else:
-        handle = getattr(stream, "ptr", stream)
-    if isinstance(handle, bool) or not hasattr(handle, "__index__") or not 0 <= handle < 2**64:
+        handle = read_handle(getattr(stream, "ptr", stream))
+    if handle is None:
         raise SpecError(f"stream is {stream!r}. Give a stream object, or its handle as an int.")
-    return operator.index(handle)
+    return handle
 
 
 @contextmanager
@@ -51,11 +46,20 @@ def synchronize(stream: int) -> None:
     check(cu.cuStreamSynchronize(stream))
 
 
+def new_event() -> Any:
+    return check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
 def hold_until_done(device: Device, stream: int, owners: object) -> None:
-    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    event = new_event()
     check(cu.cuEventRecord(event, stream))
+    hold_until(event, (device, stream), owners)
+
+
+def hold_until(event: Any, queue: Hashable, owners: object) -> None:
+    """Takes over the event. Those of one queue must pass in order."""
     with _held_lock:
-        held.setdefault((device, stream), []).append((event, owners))
+        held.setdefault(queue, []).append((event, owners))
 
 
 def release_finished() -> None:

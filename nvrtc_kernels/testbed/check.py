@@ -55,6 +55,7 @@ def check(spec: Spec, config: Any = None, *, seed: int = 0, **options: Any) -> R
     """Checks the spec's kernels on the current GPU, at a few points of any range.
 
     `options` are the operator's launch arguments: for a GEMM, `alpha`, `beta` and `layout_c`.
+    For attention, `scale`, `align`, the window's `left` and `right`, and `padded`.
     """
     require_spec(spec)
     plan = Plan(spec, config)

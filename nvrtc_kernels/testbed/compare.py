@@ -61,24 +61,28 @@ def compare(
 ) -> Comparison:
     if result.size == 0:
         return Comparison(name, 0, 0, 0.0, (), (), 0, guards_intact)
-    matrix = np.atleast_2d(result)
+    matrix = result[..., None] if reference.values.ndim == 1 else result
+    expected, tolerance = (
+        each.reshape(len(reference.rows), -1) for each in (reference.values, reference.tolerance)
+    )
     leading = np.unravel_index(reference.rows, matrix.shape[:-1])
-    got, expected = matrix[leading].astype(np.float64), reference.values
+    got = matrix[leading].astype(np.float64)
     with np.errstate(all="ignore"):
         # Equal to the rounded reference covers infinities, and values that overflow the dtype.
         rounded = expected.astype(result.dtype).astype(np.float64)
-        error = np.abs(got - expected) / reference.tolerance
+        error = np.abs(got - expected) / tolerance
     agree = (got == expected) | (np.isinf(got) & (got == rounded))
     error[agree | (np.isnan(got) & np.isnan(expected))] = 0
     error[np.isnan(error)] = np.inf
 
     rows, columns = np.nonzero(error > 1)
-    axes = [*(axis[rows] for axis in leading), columns][-max(result.ndim, 1) :]
-    distance = np.nan_to_num(np.abs(got - expected)[rows, columns], nan=np.inf)
+    axes = [*(axis[rows] for axis in leading), columns][: result.ndim]
+    with np.errstate(invalid="ignore"):
+        distance = np.nan_to_num(np.abs(got - expected)[rows, columns], nan=np.inf)
     worst = tuple(
         Mismatch(
             tuple(int(axis[i]) for axis in axes),
-            *(float(each[rows[i], columns[i]]) for each in (got, expected, reference.tolerance)),
+            *(float(each[rows[i], columns[i]]) for each in (got, expected, tolerance)),
         )
         for i in np.lexsort((-distance, -error[rows, columns]))[:_WORST_SHOWN]
     )

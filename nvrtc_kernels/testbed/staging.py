@@ -41,7 +41,9 @@ class GuardedResult:
 def stage(sample: Sample, plan: Plan, device: Device) -> tuple[Launch, dict[str, GuardedResult]]:
     call = sample.spec._call(**sample.arguments)
     tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
-    results = {t.buffer: GuardedResult(t, device) for t in sample.spec._results(tensors)}
+    results = {
+        t.buffer: GuardedResult(t, device) for t in sample.spec._results(tensors, call.options)
+    }
     arguments = {
         name: host.to_device(value, device) if isinstance(value, np.ndarray) else value
         for name, value in sample.arguments.items()

@@ -4,6 +4,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from nvrtc_kernels.core.spec import Spec
+from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 
 
@@ -26,5 +27,9 @@ def built_in_suite() -> list[Problem]:
             (GemmSpec(520, 776, 264, layout_a=layout_a, layout_b=layout_b), {})
             for layout_a, layout_b in product(("row", "col"), repeat=2)
         ),
+        (AttentionSpec(128, dtype="fp16", causal=True), {}),
+        (AttentionSpec(64, window=True), {"padded": True}),
+        (AttentionSpec(256, batch=2, heads=4, seq_q=300, seq_kv=700), {"scale": -0.05}),
+        (AttentionSpec(192, head_dim_v=128, causal=True, bias="bf16"), {"padded": True}),
     ]
     return [Problem(spec, None, options) for spec, options in problems]

@@ -10,7 +10,6 @@ def assert_fast_hopper_kernel(kernel):
     assert kernel.cubin.startswith(b"\x7fELF")
     assert "wgmma.mma_async" in kernel.ptx
     assert "cp.async.bulk.tensor.4d.shared::cluster.global" in kernel.ptx
-    assert "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx
     assert "bytes spill stores" in kernel.log
     assert kernel.spill_bytes == 0
     assert kernel.registers > 0
@@ -33,6 +32,7 @@ def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
     assert len(gemms) == len(nk.candidates(nk.GemmSpec(**fields), "sm_90a"))
     for kernel in gemms:
         assert_fast_hopper_kernel(kernel)
+        assert "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx
     assert all(kernel.spill_bytes == 0 for kernel in kernels)
 
 

@@ -10,6 +10,7 @@ import pytest
 import nvrtc_kernels as nk
 from nvrtc_kernels.runtime.device import current_context
 from tests.gpu.test_gemm import exact_product
+from tests.support.driver import scratch_in_use
 from tests.support.processes import run_script
 
 PLAN = nk.Plan(nk.GemmSpec(dtype="fp16", layout_b="row"))
@@ -141,9 +142,6 @@ def test_operands_live_until_the_work_on_another_stream_ends(torch, integers):
 
 
 def test_100000_calls_leak_no_memory(torch, integers, device):
-    from nvrtc_kernels.runtime import memory
-    from nvrtc_kernels.runtime.driver import check, cu
-
     aligned, misaligned = integers(64, 64), integers(63, 63)
 
     def held_after(calls):
@@ -153,9 +151,8 @@ def test_100000_calls_leak_no_memory(torch, integers, device):
                 nk.gemm(aligned, aligned)
         torch.cuda.synchronize()
         gc.collect()
-        in_use = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
-        scratch = int(check(cu.cuMemPoolGetAttribute(memory._pool(device), in_use)))
-        return tracemalloc.get_traced_memory()[0], scratch + torch.cuda.memory_allocated()
+        on_device = scratch_in_use(device) + torch.cuda.memory_allocated()
+        return tracemalloc.get_traced_memory()[0], on_device
 
     held_after(1000)
     tracemalloc.start()

@@ -35,7 +35,7 @@ def lower(tensors, target=HOPPER):
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out_dtype, data, card):
     call = data.draw(gemm_calls(dtype, out_dtype, largest=72))
     spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, None))))
-    checked_results(spec, call.tensors)
+    checked_results(spec, call.tensors, None)
     program = spec._lower(call.tensors, card, None)
     Interpreter(program, call.operands, call.scalars).run()
     call.assert_done()

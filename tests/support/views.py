@@ -43,7 +43,7 @@ class Placed:
 
 
 @st.composite
-def placements(draw, shape, dtype, writable=False):
+def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1)):
     """Half are as TMA likes them. The rest may be shifted, padded, stepped, flipped or repeated."""
     dtype, rank = parse_dtype(dtype).numpy, len(shape)
     awkward = draw(st.booleans())
@@ -54,8 +54,9 @@ def placements(draw, shape, dtype, writable=False):
     order = list(range(rank))
     if sometimes(True):
         order = draw(st.permutations(order))
-    elif draw(st.booleans()):
-        order[-2:] = order[-2:][::-1]
+    elif rank > 1 and draw(st.booleans()):
+        first, second = often_swapped
+        order[first], order[second] = order[second], order[first]
     strides, stride = [0] * rank, sometimes(2) or 1
     for depth, axis in enumerate(reversed(order)):
         strides[axis] = stride * (sometimes(-1) or 1)

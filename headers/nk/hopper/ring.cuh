@@ -33,6 +33,22 @@ class Ring {
     }
   }
 
+  // The cursor of a thread that has visited this many slots.
+  NK_DEVICE Ring after(uint32_t visits) const {
+    Ring moved = *this;
+    moved.index_ = visits % Slots;
+    moved.lap_ = visits / Slots % 2;
+    return moved;
+  }
+
+  // Producer: for a slot that it fills itself, and then arrives at `full`.
+  NK_DEVICE Slot wait_until_free() {
+    const Slot next = slot(index_);
+    next.empty().wait(lap_ ^ 1);
+    advance();
+    return next;
+  }
+
   // Producer: waits until the next slot is free, and announces the bytes that will land in it.
   NK_DEVICE Slot acquire(int bytes = SlotBytes) {
     const Slot next = wait_until_free();
@@ -68,13 +84,6 @@ class Ring {
  private:
   NK_DEVICE Slot slot(uint32_t i) const {
     return {data_ + i * SlotBytes, {barriers_ + i * Barrier::kBytes}};
-  }
-
-  NK_DEVICE Slot wait_until_free() {
-    const Slot next = slot(index_);
-    next.empty().wait(lap_ ^ 1);
-    advance();
-    return next;
   }
 
   NK_DEVICE void advance() {

@@ -42,4 +42,18 @@ struct Barrier {
   }
 };
 
+// One of a block's hardware barriers, met by `Threads` threads. Number 0 is __syncthreads's.
+template <int Threads>
+struct NamedBarrier {
+  int number;
+
+  NK_DEVICE void sync() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(Threads) : "memory");
+  }
+
+  NK_DEVICE void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(Threads) : "memory");
+  }
+};
+
 }  // namespace nk

@@ -34,9 +34,11 @@ using IndicesBelow = typename CountUp<Count>::type;
 
 NK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
-// The shuffle tells the compiler that the whole warp agrees, which keeps what is derived from the
-// index in uniform registers.
-NK_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+// Lane 0's value. The compiler then knows that the whole warp agrees, and keeps what is derived
+// from it in uniform registers.
+NK_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+NK_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // The start of dynamic shared memory, as the 32-bit address that instructions take.
 NK_DEVICE uint32_t shared_memory() {

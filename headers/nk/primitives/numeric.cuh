@@ -12,6 +12,16 @@ struct bf16 {
   uint16_t bits;
 };
 
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
+constexpr float kLog2E = 1.4426950408889634f;
+
+// One instruction, good to 2 ulp. Subnormal results become 0.
+NK_DEVICE float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 NK_DEVICE float to_float(float value) { return value; }
 NK_DEVICE float to_float(bf16 value) { return __uint_as_float(uint32_t{value.bits} << 16); }
 NK_DEVICE float to_float(fp16 value) {

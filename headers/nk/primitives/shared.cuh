@@ -5,6 +5,11 @@
 
 namespace nk {
 
+template <class Value>
+NK_DEVICE Value& shared_at(uint32_t address) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(address));
+}
+
 // Four 8 x 8 matrices of 16-bit values. Lane i addresses row i % 8 of matrix i / 8.
 NK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* words) {
   asm volatile(

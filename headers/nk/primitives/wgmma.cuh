@@ -25,7 +25,8 @@ struct Accumulator {
   NK_DEVICE float operator[](int i) const { return values[i]; }
 
   // Where value i lies within the warp's rows.
-  static NK_DEVICE int row(int i) { return lane_index() / 4 + i / 2 % 2 * 8; }
+  static NK_DEVICE int half(int i) { return i / 2 % 2; }
+  static NK_DEVICE int row(int i) { return lane_index() / 4 + half(i) * 8; }
   static NK_DEVICE int column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
   // The compiler cannot see that wgmma is asynchronous. This keeps it from moving ordinary uses of
@@ -62,6 +63,12 @@ NK_DEVICE void mma(Accumulator<Columns>& sum, bool accumulate, Indices<I...>,
 template <class Atom, int Columns>
 NK_DEVICE void mma(Accumulator<Columns>& sum, uint64_t a, uint64_t b, bool accumulate) {
   detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a, b);
+}
+
+// The same, with `a` in four registers: 16 columns of an Accumulator, packed in pairs.
+template <class Atom, int Columns>
+NK_DEVICE void mma(Accumulator<Columns>& sum, const uint32_t* a, uint64_t b, bool accumulate) {
+  detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a[0], a[1], a[2], a[3], b);
 }
 
 NK_DEVICE void mma_begin() { cute::warpgroup_arrive(); }

@@ -92,7 +92,7 @@ class GemmSpec(Spec):
     ) -> Call:
         return Call(*sort_arguments(a, b, c, alpha, beta, out))
 
-    def _results(self, tensors: Tensors) -> list[Tensor]:
+    def _results(self, tensors: Tensors, options: Any) -> list[Tensor]:
         problem = read_problem(tensors)
         for name, value in problem.extents.items():
             require_within(getattr(self, name), value, name)

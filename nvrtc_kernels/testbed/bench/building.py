@@ -2,19 +2,23 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from statistics import median
 
 from nvrtc_kernels.core.spec import Spec
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.jit.cache import get_kernel
 from nvrtc_kernels.jit.compiler import compile_unit
-from nvrtc_kernels.jit.render import render
+from nvrtc_kernels.jit.render import render, unit_of
+from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.testbed.bench.results import Row
 
 _YARDSTICK = '#include <cute/tensor.hpp>\nextern "C" __global__ void yardstick() {}\n'
-_SPECS: dict[str, Spec] = {"GEMM": GemmSpec(4096, 4096, 4096)}
+_SPECS: dict[str, Spec] = {
+    "GEMM": GemmSpec(4096, 4096, 4096),
+    "attention": AttentionSpec(128, causal=True),
+    "attention (head size 256)": AttentionSpec(256),
+}
 
 
 def cold_and_cached() -> Iterator[Row]:
@@ -24,7 +28,7 @@ def cold_and_cached() -> Iterator[Row]:
 
 def _rows(name: str, spec: Spec) -> Iterator[Row]:
     variant = spec._variants(HOPPER, None)[0]
-    empty = replace(render(variant, HOPPER.name), name="yardstick", source=_YARDSTICK, headers={})
+    empty = unit_of("yardstick", _YARDSTICK, HOPPER.name)
     yardstick = _warm_seconds(lambda: compile_unit(empty), 1)
     cold = _warm_seconds(lambda: compile_unit(render(variant, HOPPER.name)), 1)
     yield Row(f"a cold {name} kernel", cold, yardstick, yardstick / cold)

@@ -12,7 +12,7 @@ class Group:
     peer: str
     module: str
     function: str
-    needs_gpu: bool = True  # and PyTorch
+    needs: tuple[str, ...] = ("torch",)  # the peer's modules; with none, it needs no GPU
 
     def run(self) -> Iterator[Row]:
         rows: Iterator[Row] = getattr(
@@ -21,9 +21,13 @@ class Group:
         return rows
 
 
+_CUDNN = ("torch", "cudnn")
+
 GROUPS = {
     "gemm-large": Group("cuBLAS", "gemm", "large"),
+    "attention": Group("cuDNN", "attention", "dense", needs=_CUDNN),
+    "attention-padded": Group("cuDNN", "attention", "padded", needs=_CUDNN),
     "host": Group("torch.mm's host time", "host", "call"),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch"),
-    "compile": Group("compiling cute/tensor.hpp", "building", "cold_and_cached", needs_gpu=False),
+    "compile": Group("compiling cute/tensor.hpp", "building", "cold_and_cached", needs=()),
 }

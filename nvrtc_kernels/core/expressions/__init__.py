@@ -1,0 +1,1 @@
+"""Masks, scores and epilogues as typed trees, which print as C++."""

@@ -1,0 +1,129 @@
+"""The tree. Operators mean what they do in Python, on fp32, int32, int64 and bool."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+from nvrtc_kernels.core import dtypes
+from nvrtc_kernels.core.errors import SpecError
+
+
+class Kind(IntEnum):
+    """Mixed operands are converted to the greatest of their kinds."""
+
+    BOOL = auto()
+    INT = auto()
+    LONG = auto()
+    FLOAT = auto()
+
+
+class Rule(Enum):
+    """How an operation's kinds follow from its operands'."""
+
+    NUMBER = auto()  # a bool counts as an int
+    REAL = auto()
+    COMPARISON = auto()
+    BITS = auto()  # logical on bools
+    CHOICE = auto()  # a condition, then two values
+    POWER = auto()  # whole only if the exponent is known not to be negative
+
+
+class Operation(NamedTuple):
+    arity: int
+    rule: Rule
+
+
+OPERATIONS = {
+    **dict.fromkeys(("+", "-", "*", "//", "%", "min", "max"), Operation(2, Rule.NUMBER)),
+    **dict.fromkeys(("negate", "abs", "relu"), Operation(1, Rule.NUMBER)),
+    **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), Operation(2, Rule.COMPARISON)),
+    **dict.fromkeys(("&", "|"), Operation(2, Rule.BITS)),
+    **dict.fromkeys(("exp", "log", "sqrt", "rsqrt", "tanh", "erf"), Operation(1, Rule.REAL)),
+    **dict.fromkeys(("sigmoid", "silu", "gelu", "gelu_tanh"), Operation(1, Rule.REAL)),
+    "/": Operation(2, Rule.REAL),
+    "**": Operation(2, Rule.POWER),
+    "~": Operation(1, Rule.BITS),
+    "clip": Operation(3, Rule.NUMBER),
+    "where": Operation(3, Rule.CHOICE),
+}
+
+_DTYPE_KINDS = {
+    dtypes.BOOL: Kind.BOOL,
+    **dict.fromkeys((dtypes.INT8, dtypes.UINT8, dtypes.INT32), Kind.INT),
+    dtypes.INT64: Kind.LONG,
+    **dict.fromkeys((dtypes.FP16, dtypes.BF16, dtypes.FP32), Kind.FLOAT),
+}
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Variable:
+    cpp: str  # chosen by the operator: no text of a user's reaches the source
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Element:
+    """Of the tensor in the kernel's parameters `<param>`, `<param>_shape` and `<param>_strides`."""
+
+    param: str
+    dtype: dtypes.DType
+    indices: tuple["Expression", ...]
+
+    @property
+    def kind(self) -> Kind:
+        return _DTYPE_KINDS[self.dtype]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    operand: "Expression"
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Applied:
+    """Made by `apply`, so its operands have the kinds that the operation takes."""
+
+    operation: str
+    operands: tuple["Expression", ...]
+    kind: Kind
+
+
+Expression = Constant | Variable | Element | Conversion | Applied
+
+
+def constant(value: float) -> Constant:
+    if isinstance(value, bool):
+        return Constant(value, Kind.BOOL)
+    if isinstance(value, int) and abs(value) < 2**63:
+        return Constant(value, Kind.INT if abs(value) < 2**31 else Kind.LONG)
+    return Constant(value, Kind.FLOAT)
+
+
+def convert(operand: Expression, kind: Kind) -> Expression:
+    return operand if operand.kind is kind else Conversion(operand, kind)
+
+
+def apply(operation: str, *given: Expression | float) -> Applied:
+    arity, rule = OPERATIONS[operation]
+    if len(given) != arity:
+        raise SpecError(f"{operation} was given {len(given)} operands. Give it {arity}.")
+    operands = [each if isinstance(each, Expression) else constant(each) for each in given]
+    condition = [convert(operands.pop(0), Kind.BOOL)] if rule is Rule.CHOICE else []
+    kind = max(operand.kind for operand in operands)
+    if rule is Rule.BITS and kind is Kind.FLOAT:
+        raise SpecError(f"{operation} was given a float. Give it bools or integers.")
+    last = operands[-1]
+    stays_whole = isinstance(last, Constant) and last.value >= 0
+    if rule is Rule.REAL or (rule is Rule.POWER and not stays_whole):
+        kind = Kind.FLOAT
+    elif rule in (Rule.NUMBER, Rule.POWER):
+        kind = max(kind, Kind.INT)
+    converted = (*condition, *(convert(operand, kind) for operand in operands))
+    return Applied(operation, converted, Kind.BOOL if rule is Rule.COMPARISON else kind)

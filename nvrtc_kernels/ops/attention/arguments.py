@@ -1,0 +1,89 @@
+"""Sorts an attention call's arguments into arrays, launch scalars and options."""
+
+from typing import Any, NamedTuple
+
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_flag, parse_fp32
+from nvrtc_kernels.core.spec import Call
+
+ALIGNMENTS = ("top_left", "bottom_right")
+LENGTHS = ("seq_len_q", "seq_len_kv", "start_kv")
+
+# Sums of a position, the diagonal's offset and a width must fit int32.
+LONGEST_SEQUENCE = 2**28
+_OPEN_SIDE = 2**30
+
+
+class Options(NamedTuple):
+    causal: bool
+    window: bool
+    align_is_given: bool
+    scale_is_given: bool
+    return_stats: bool
+    out_dtype: Any
+
+
+def sort_arguments(
+    q: Any,
+    k: Any,
+    v: Any,
+    scale: Any,
+    causal: Any,
+    align: Any,
+    window: Any,
+    seq_len_q: Any,
+    seq_len_kv: Any,
+    start_kv: Any,
+    bias: Any,
+    return_stats: Any,
+    out: Any,
+    out_dtype: Any,
+) -> Call:
+    arrays = {"q": q, "k": k, "v": v}
+    for name, array in zip(
+        (*LENGTHS, "bias"), (seq_len_q, seq_len_kv, start_kv, bias), strict=True
+    ):
+        if array is not None:
+            arrays[name] = array
+    return_stats = parse_flag(return_stats, "return_stats")
+    if out is not None:
+        arrays |= _given_results(out, ["out", "stats"] if return_stats else ["out"])
+
+    left, right = (None, None) if window is None else _widths(window)
+    scalars = {
+        "left": _OPEN_SIDE if left is None else left,
+        "right": _OPEN_SIDE if right is None else right,
+        "bottom_right": align is not None
+        and parse_choice(align, "align", ALIGNMENTS) != "top_left",
+    } | ({} if scale is None else {"scale": parse_fp32(scale, "scale")})
+    options = Options(
+        parse_flag(causal, "causal"),
+        left is not None or right is not None,
+        align is not None,
+        scale is not None,
+        return_stats,
+        out_dtype,
+    )
+    return Call(arrays, scalars, options)
+
+
+def _widths(window: Any) -> list[int | None]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise SpecError(f"window is {window!r}. Give (left, right), with None for an open side.")
+    try:
+        return [
+            None if width is None else min(parse_count(width, f"window[{side}]", 0), _OPEN_SIDE)
+            for side, width in enumerate(window)
+        ]
+    except SpecError as error:
+        raise SpecError(f"{error} None leaves a side open.") from None
+
+
+def _given_results(out: Any, names: list[str]) -> dict[str, Any]:
+    given = out if isinstance(out, tuple | list) else (out,)
+    if len(given) != len(names):
+        wanted = "(o, stats)" if "stats" in names else "o alone, or set return_stats"
+        raise SpecError(
+            f"out holds {len(given)}, but the results number {len(names)}. Give {wanted}."
+        )
+    return {name: array for name, array in zip(names, given, strict=True) if array is not None}

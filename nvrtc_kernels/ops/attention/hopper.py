@@ -1,0 +1,196 @@
+"""The `hopper` attention kernel: its geometry, its limits and its parameters."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.extents import round_up
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.params import (
+    FLOAT,
+    INT,
+    LONG,
+    TENSOR_MAP,
+    UINT,
+    Params,
+    declare_params,
+    pointer_to,
+)
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.ops import hopper
+from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.functors import Functors, functors
+
+TILE_QUERIES = (64, 128, 192)
+TILE_KEYS = tuple(range(32, 257, 16))
+
+# The widths in CUTLASS's main header of atoms. The rest take a second header, slow to parse.
+COMMON_WIDTHS = (32, 64, 96, 128, 192, 256)
+
+_MOST_DEFAULT_STAGES = 6
+_WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
+_QUEUE_SLOTS, _WORK_BYTES = 4, 48
+_STAGING_SLOTS = 2
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What a kernel needs to know of a problem."""
+
+    dtype: DType
+    out_dtype: DType
+    depth_qk: int  # the head sizes, rounded up to what an MMA takes
+    width_v: int
+    causal: bool
+    window: bool
+    bias: DType | None
+    bias_is_staged: bool  # by TMA; if not, each element is read where it lies
+
+
+@dataclass(frozen=True)
+class HopperAttention:
+    """One kernel. The template reads these attributes."""
+
+    operands: Operands
+    tile: tuple[int, ...]
+    stages: int
+    queries_in_registers: bool = False
+    take_turns: bool = True
+
+    @property
+    def config(self) -> AttentionConfig:
+        return AttentionConfig(family="hopper", tile=self.tile, stages=self.stages)
+
+    @property
+    def functors(self) -> Functors:
+        problem = self.operands
+        return functors(problem.causal, problem.window, problem.bias, problem.bias_is_staged)
+
+    @property
+    def consumers(self) -> int:
+        return self.tile[0] // hopper.MMA_ROWS
+
+    @property
+    def registers(self) -> hopper.Registers:
+        usual = hopper.REGISTERS[self.consumers]
+        tight = self.consumers == 2 and self._needed_registers + 16 > usual.consumer
+        return hopper.Registers(24, 240) if tight else usual
+
+    @property
+    def fits_registers(self) -> bool:
+        return self._needed_registers <= self.registers.consumer
+
+    @property
+    def score_atom(self) -> str:
+        source = "RS" if self.queries_in_registers else "SS"
+        return hopper.mma_atom(self.tile[1], self.operands.dtype, source)
+
+    @property
+    def value_atom(self) -> str:
+        return hopper.mma_atom(self.operands.width_v, self.operands.dtype, "RS")
+
+    @property
+    def needs_more_atoms(self) -> bool:
+        return self.tile[1] not in COMMON_WIDTHS
+
+    @property
+    def staged(self) -> DType | None:
+        return self.operands.bias if self.operands.bias_is_staged else None
+
+    @property
+    def staged_bytes(self) -> int:
+        return self.tile[0] * self.tile[1] * self.staged.size if self.staged else 0
+
+    @property
+    def stage_bytes(self) -> int:
+        widest = max(self.operands.depth_qk, self.operands.width_v)
+        return self.tile[1] * self._row_bytes(widest) + 2 * hopper.BARRIER_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        queries = self.tile[0] * self._row_bytes(self.operands.depth_qk)
+        others = _STAGING_SLOTS * self.staged_bytes + _QUEUE_SLOTS * _WORK_BYTES
+        barriers = 2 * (self.consumers + _STAGING_SLOTS + _QUEUE_SLOTS) + 1
+        return self.stages * self.stage_bytes + queries + others + barriers * hopper.BARRIER_BYTES
+
+    @property
+    def _needed_registers(self) -> int:
+        """For the scores, their rounded weights, the output's sums, and a bias read directly."""
+        scores = self.tile[1] // 2
+        direct = scores if self.operands.bias and not self.staged else 0
+        return scores + scores // 2 + self.operands.width_v // 2 + direct + _WORKING_REGISTERS
+
+    def _row_bytes(self, columns: int) -> int:
+        return round_up(columns * self.operands.dtype.size, hopper.SLAB_ROW_BYTES)
+
+
+def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> HopperAttention:
+    """Refuses what the kernel cannot do, and fills shared memory if `stages` is unset."""
+    if tile[0] not in TILE_QUERIES or tile[1] not in TILE_KEYS:
+        raise SpecError(
+            f"tile is {tile}, which has no kernel. Use queries in {TILE_QUERIES}, and a multiple "
+            f"of 16 keys from {TILE_KEYS[0]} to {TILE_KEYS[-1]}."
+        )
+    bare = HopperAttention(operands, tile, stages=0)
+    if bare.staged and tile[1] * bare.staged.size % hopper.SLAB_ROW_BYTES:
+        multiple = hopper.SLAB_ROW_BYTES // bare.staged.size
+        raise SpecError(f"tile is {tile}. With this bias, use a multiple of {multiple} keys.")
+    most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
+    if not bare.fits_registers or most < 2:
+        full = "shared memory" if bare.fits_registers else "registers"
+        raise SpecError(f"tile is {tile}, too large for the {full} at this head size. Shrink it.")
+    if stages and stages > most:
+        raise SpecError(
+            f"stages is {stages}, too many for shared memory with tile {tile}. Use at most {most}."
+        )
+    return replace(bare, stages=stages or min(most, _MOST_DEFAULT_STAGES))
+
+
+@cache
+def variant(kernel: HopperAttention) -> Variant:
+    operands = kernel.operands
+    features = {
+        "causal": operands.causal,
+        "window": operands.window,
+        f"bias_{operands.bias}": operands.bias,
+        "direct": operands.bias and not operands.bias_is_staged,
+    }
+    words = [
+        f"nk_attention_{operands.dtype}_{operands.out_dtype}_d{operands.depth_qk}x{operands.width_v}",
+        *(name for name, present in features.items() if present),
+        "{}x{}_s{}".format(*kernel.tile, kernel.stages),
+    ]
+    return Variant(
+        name="_".join(words),
+        template="attention_hopper.cu.jinja",
+        traits=kernel,
+        params=_params(operands),
+        threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
+        shared_bytes=kernel.shared_bytes,
+    )
+
+
+def _params(operands: Operands) -> Params:
+    maps, bias = dict.fromkeys("qkv", TENSOR_MAP), {}
+    if operands.bias_is_staged:
+        maps["staged"] = TENSOR_MAP
+    elif operands.bias:
+        bias["bias"] = pointer_to(f"const {operands.bias.cpp}")
+        bias["bias_shape"] = bias["bias_strides"] = LONG.array(4)
+    return declare_params(
+        **maps,
+        **bias,
+        o=pointer_to(operands.out_dtype.cpp),
+        o_strides=LONG.array(3),
+        stats=pointer_to("float"),
+        stats_strides=LONG.array(3),
+        **dict.fromkeys(("seq_len_q", "seq_len_kv", "start_kv"), pointer_to("const char")),
+        length_strides=LONG.array(3),
+        length_bytes=INT.array(3),
+        scale=FLOAT,
+        **dict.fromkeys(("left", "right", "bottom_right", "seq_q", "seq_kv", "head_dim_v"), INT),
+        **dict.fromkeys(("batch", "heads", "heads_per_k", "heads_per_v"), UINT),
+        **dict.fromkeys(("tiles", "query_tiles", "section_heads", "batch_is_inner"), UINT),
+        claimed=pointer_to("unsigned"),
+    )

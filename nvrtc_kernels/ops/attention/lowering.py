@@ -1,0 +1,116 @@
+"""Turns an attention call into steps: copies for what TMA cannot address, round one kernel."""
+
+from nvrtc_kernels.core.dtypes import INT32
+from nvrtc_kernels.core.extents import ceil_div, round_up
+from nvrtc_kernels.core.program import (
+    Argument,
+    KernelStep,
+    MemsetStep,
+    Program,
+    Scalar,
+    TensorMap,
+    tma_can_read,
+    tma_can_write,
+)
+from nvrtc_kernels.core.spec import Tensors
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.attention import hopper
+from nvrtc_kernels.ops.attention.arguments import LENGTHS
+from nvrtc_kernels.ops.attention.operands import Problem
+from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
+from nvrtc_kernels.ops.hopper import MMA_ROWS, SLAB_ROW_BYTES
+
+_SECTION_BYTES = 24 * 2**20  # of keys and values: half of L2, each part of which caches its own
+
+
+def bias_can_be_staged(tensors: Tensors, problem: Problem) -> bool:
+    """Any other bias is read element by element, because a copy of it would be Sq x Skv."""
+    return "bias" in tensors and tma_can_read(tensors["bias"].broadcast_to(problem.score_shape))
+
+
+def lower(
+    tensors: Tensors, problem: Problem, kernel: hopper.HopperAttention, target: Target
+) -> Program:
+    program = Program()
+    out = tensors["out"]
+    if out.size == 0:
+        return program
+    queries, keys = kernel.tile
+    bias = tensors["bias"].broadcast_to(problem.score_shape) if "bias" in tensors else None
+    arguments = _lengths(tensors) | _schedule(program, tensors, problem, kernel, target)
+    for name, rows in (("q", MMA_ROWS), ("k", keys), ("v", keys)):
+        arguments[name] = _tensor_map(program, tensors[name], rows) if problem.seq_kv else None
+    if bias and kernel.staged:
+        arguments["staged"] = _tensor_map(program, bias, queries) if problem.seq_kv else None
+    elif bias:
+        arguments |= {"bias": bias, "bias_shape": bias.shape, "bias_strides": bias.strides}
+
+    o = out if tma_can_write(out) else program.add_scratch("result", out.dtype, out.shape)
+    stats = tensors.get("stats")
+    arguments |= {
+        "o": o,
+        "o_strides": o.strides[:3],
+        "stats": stats,
+        "stats_strides": stats and stats.strides[:3],
+        "scale": Scalar("scale", default=problem.head_dim**-0.5),
+        **{name: Scalar(name) for name in ("left", "right", "bottom_right")},
+        **{name: getattr(problem, name) for name in ("batch", "heads", "seq_q", "seq_kv")},
+        "head_dim_v": problem.head_dim_v,
+        "heads_per_k": problem.heads // problem.heads_k,
+        "heads_per_v": problem.heads // problem.heads_v,
+    }
+    blocks = min(_tiles(problem, kernel), target.sm_count)
+    program.steps.append(KernelStep(hopper.variant(kernel), blocks, arguments))
+    if o is not out:
+        add_copy(program, o, out)
+    return program
+
+
+def _tensor_map(program: Program, tensor: Tensor, rows: int) -> TensorMap:
+    readable = tensor if tma_can_read(tensor) else add_repack(program, tensor)
+    return TensorMap(readable, (rows, SLAB_ROW_BYTES // tensor.dtype.size))
+
+
+def _lengths(tensors: Tensors) -> dict[str, Argument]:
+    given = [tensors.get(name) for name in LENGTHS]
+    return {
+        **dict(zip(LENGTHS, given, strict=True)),
+        "length_strides": tuple(t.byte_strides[0] if t and t.size > 1 else 0 for t in given),
+        "length_bytes": tuple(t.dtype.size if t else 0 for t in given),
+    }
+
+
+def _tiles(problem: Problem, kernel: hopper.HopperAttention) -> int:
+    return problem.batch * problem.heads * ceil_div(problem.seq_q, kernel.tile[0])
+
+
+def _schedule(
+    program: Program,
+    tensors: Tensors,
+    problem: Problem,
+    kernel: hopper.HopperAttention,
+    target: Target,
+) -> dict[str, Argument]:
+    tiles, claimed = _tiles(problem, kernel), None
+    uneven = kernel.operands.causal or kernel.operands.window or any(n in tensors for n in LENGTHS)
+    if uneven and tiles > target.sm_count:
+        claimed = program.add_scratch("claimed", INT32, (1,))
+        program.steps.append(MemsetStep(claimed.buffer, INT32.size))
+
+    # Heads that share a whole bias should run together, so that it is read from memory once.
+    bias = tensors["bias"].broadcast_to(problem.score_shape) if "bias" in tensors else None
+    batch_is_inner = bias is not None and bias.strides[0] == 0 and all(bias.strides[1:])
+    sharers = 1 if batch_is_inner else problem.heads // max(problem.heads_k, problem.heads_v)
+    head_bytes = problem.seq_kv * (problem.head_dim + problem.head_dim_v) * problem.dtype.size
+    # A long section leaves short tiles for the end. If they are all alike, only a bias gains by it.
+    fitting = _SECTION_BYTES // max(head_bytes, 1) if uneven or bias else 1
+    heads = problem.batch * problem.heads
+    sections = ceil_div(heads, sharers * max(fitting, 1))
+    return {
+        "claimed": claimed,
+        "tiles": tiles,
+        "query_tiles": tiles // heads,
+        "section_heads": round_up(ceil_div(heads, sections), sharers),
+        "batch_is_inner": batch_is_inner,
+    }

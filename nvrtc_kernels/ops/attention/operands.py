@@ -1,0 +1,79 @@
+"""Reads an attention problem from its operands, and refuses operands that do not make one."""
+
+from dataclasses import dataclass
+
+from nvrtc_kernels.core.dtypes import INT32, INT64, DType
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.spec import Tensors
+from nvrtc_kernels.core.tensor import Shape, Tensor
+from nvrtc_kernels.ops.attention.arguments import LENGTHS
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    heads: int
+    heads_k: int
+    heads_v: int
+    seq_q: int
+    seq_kv: int
+    head_dim: int
+    head_dim_v: int
+    dtype: DType
+
+    @property
+    def score_shape(self) -> Shape:
+        return self.batch, self.heads, self.seq_q, self.seq_kv
+
+
+def read_problem(tensors: Tensors) -> Problem:
+    q, k, v = (tensors[name] for name in "qkv")
+    for tensor in (q, k, v):
+        if tensor.rank != 4:
+            raise SpecError(
+                f"{tensor.buffer} has shape {tensor.shape}. Give (batch, heads, sequence, head "
+                "size); a transposed view is used in place."
+            )
+        if tensor.dtype is not q.dtype:
+            raise SpecError(f"q is {q.dtype} and {tensor.buffer} is {tensor.dtype}. Cast one.")
+    for first, second, axis, what in (
+        (q, k, 0, "batch"),
+        (q, v, 0, "batch"),
+        (q, k, 3, "head size"),
+        (k, v, 2, "sequence length"),
+    ):
+        if first.shape[axis] != second.shape[axis]:
+            raise SpecError(
+                f"{first.buffer} has shape {first.shape} and {second.buffer} has {second.shape}. "
+                f"Make their {what} (axis {axis}) the same."
+            )
+    (batch, heads, seq_q, head_dim), (_, heads_v, seq_kv, head_dim_v) = q.shape, v.shape
+    problem = Problem(
+        batch, heads, k.shape[1], heads_v, seq_q, seq_kv, head_dim, head_dim_v, q.dtype
+    )
+    for name in LENGTHS:
+        if name in tensors:
+            _check_lengths(tensors[name], batch)
+    if "bias" in tensors and not tensors["bias"].broadcasts_to(problem.score_shape):
+        raise SpecError(
+            f"bias has shape {tensors['bias'].shape}, which does not broadcast to the scores' "
+            f"{problem.score_shape}. Give each of its axes that size, or 1."
+        )
+    return problem
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The axes, outermost first. One whose stride means nothing keeps its place."""
+    strides = tensor.broadcast_to(tensor.shape).strides
+    meaningful = (axis for axis in tensor.order if strides[axis])
+    return [next(meaningful) if stride else axis for axis, stride in enumerate(strides)]
+
+
+def _check_lengths(lengths: Tensor, batch: int) -> None:
+    if lengths.dtype not in (INT32, INT64):
+        raise SpecError(f"{lengths.buffer} is {lengths.dtype}. Give int32 or int64.")
+    if lengths.size != 1 and lengths.shape not in ((batch,), (batch, 1, 1, 1)):
+        raise SpecError(
+            f"{lengths.buffer} has shape {lengths.shape}. "
+            f"Give one value, or the shape ({batch},) or ({batch}, 1, 1, 1)."
+        )

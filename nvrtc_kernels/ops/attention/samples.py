@@ -1,0 +1,87 @@
+"""Random attention problems within a spec."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.extents import bounds
+from nvrtc_kernels.core.fields import parse_choice
+from nvrtc_kernels.core.sampling import sample_extents
+from nvrtc_kernels.core.spec import Sample
+from nvrtc_kernels.ops.attention.arguments import ALIGNMENTS
+
+if TYPE_CHECKING:
+    from nvrtc_kernels.ops.attention.spec import AttentionSpec
+
+_REACH = {"batch": 2, "heads": 7, "seq_q": 1023, "seq_kv": 1279}
+_MOST_HEADS_TRIED = 512
+
+
+def attention_samples(
+    spec: "AttentionSpec",
+    rng: np.random.Generator,
+    scale: float | None = None,
+    align: str | None = None,
+    left: int | None = None,
+    right: int | None = None,
+    padded: bool = False,
+) -> Iterator[Sample]:
+    """Normal data. What the options leave open is drawn, and padding is filled with NaN."""
+    for extents in sample_extents({name: getattr(spec, name) for name in _REACH}, _REACH, rng):
+        extents |= _head_counts(spec, extents["heads"], rng)
+        batch, heads, seq_q, seq_kv, heads_k, heads_v = extents.values()
+        window = left, right
+        if spec.window and window == (None, None):
+            window = int(rng.integers(seq_kv + 1)), int(rng.integers(seq_kv // 4 + 1))
+        arguments: dict[str, Any] = {
+            "q": _normal(rng, spec.dtype, batch, heads, seq_q, spec.head_dim),
+            "k": _normal(rng, spec.dtype, batch, heads_k, seq_kv, spec.head_dim),
+            "v": _normal(rng, spec.dtype, batch, heads_v, seq_kv, spec.head_dim_v),
+            "scale": scale,
+            "align": parse_choice(align or rng.choice(ALIGNMENTS), "align", ALIGNMENTS),
+            "window": window,
+            "return_stats": True,
+        }
+        if spec.bias:
+            arguments["bias"] = _normal(rng, spec.bias, 1, heads, seq_q, seq_kv)
+        if padded:
+            _pad(arguments, rng)
+        label = f"{batch} x {heads}/{heads_k}/{heads_v} heads x {seq_q}x{seq_kv}"
+        label += f", {arguments['align']}" * (spec.causal or spec.window)
+        label += f", window {window}" * spec.window
+        yield Sample(label, spec._from_table(spec._table() | extents), arguments)
+
+
+def _head_counts(spec: "AttentionSpec", near: int, rng: np.random.Generator) -> dict[str, int]:
+    least, most = bounds(spec.heads)
+    tried = range(max(least, min(near, 1)), min(most, least + _MOST_HEADS_TRIED) + 1)
+    for heads in sorted(tried, key=lambda count: abs(count - near)):
+        divisors = {}
+        for name in ("heads_k", "heads_v"):
+            low, high = bounds(getattr(spec, name))
+            counts = range(max(low, 1), min(high, heads) + 1)
+            divisors[name] = [n for n in counts if heads % n == 0] if heads else [low]
+        if all(divisors.values()):
+            return {"heads": heads} | {name: int(rng.choice(n)) for name, n in divisors.items()}
+    raise SpecError(f"No heads_k and heads_v of {spec} divide its heads. Widen one of them.")
+
+
+def _normal(rng: np.random.Generator, dtype: str, *shape: int) -> NDArray[Any]:
+    return rng.standard_normal(shape, np.float32).astype(parse_dtype(dtype).numpy)
+
+
+def _pad(arguments: dict[str, Any], rng: np.random.Generator) -> None:
+    q, k, v = (arguments[name] for name in "qkv")
+    len_q, len_kv = (
+        rng.integers(x.shape[2] // 4, x.shape[2] + 1, len(q), np.int32) for x in (q, k)
+    )
+    start = rng.integers(0, len_kv // 2 + 1, len(q), np.int64)
+    arguments |= {"seq_len_q": len_q, "seq_len_kv": len_kv, "start_kv": start}
+    for b in range(len(q)):
+        q[b, :, len_q[b] :] = np.nan
+        for x in (k, v):
+            x[b, :, : start[b]] = x[b, :, len_kv[b] :] = np.nan

@@ -1,0 +1,183 @@
+"""What attention computes."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from nvrtc_kernels.core.dtypes import BF16, FP16, FP32, parse_dtype
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.extents import Extent, parse_extent, round_up
+from nvrtc_kernels.core.fields import (
+    parse_count,
+    parse_flag,
+    parse_supported_dtype,
+    require_within,
+    settle,
+)
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.attention import choice, hopper, lowering, reference, samples
+from nvrtc_kernels.ops.attention.arguments import LONGEST_SEQUENCE, Options, sort_arguments
+from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.operands import memory_order, read_problem
+from nvrtc_kernels.ops.copy.lowering import copy_variant
+from nvrtc_kernels.ops.hopper import MMA_DEPTH, require_hopper
+
+_EXTENTS = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
+_FLOATS = (FP16, BF16, FP32)
+_LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
+
+
+@dataclass(frozen=True)
+class AttentionSpec(Spec):
+    """softmax(scale * q @ k.T + bias) @ v.
+
+    An extent is a number, a range, or None for any. `window` says whether a call may give one, and
+    `bias` is the dtype of the bias, if there is one. Every kernel takes any scale, alignment and
+    lengths, and can return stats, so the spec says nothing of those.
+    """
+
+    head_dim: int
+    _: KW_ONLY
+    head_dim_v: Any = None
+    dtype: Any = "bf16"
+    out_dtype: Any = None
+    causal: bool = False
+    window: bool = False
+    bias: Any = None
+    batch: Extent = None
+    heads: Extent = None
+    heads_k: Extent = None
+    heads_v: Extent = None
+    seq_q: Extent = None
+    seq_kv: Extent = None
+
+    _operator = "attention"
+    _config_type = AttentionConfig
+
+    def __post_init__(self) -> None:
+        dtype = parse_supported_dtype(self.dtype, "dtype", (FP16, BF16))
+        out_dtype = dtype if self.out_dtype is None else self.out_dtype
+        head_dim_v = self.head_dim if self.head_dim_v is None else self.head_dim_v
+        settle(
+            self,
+            head_dim=_parse_head_size(self.head_dim, "head_dim"),
+            head_dim_v=_parse_head_size(head_dim_v, "head_dim_v"),
+            dtype=dtype.name,
+            out_dtype=parse_supported_dtype(out_dtype, "out_dtype", _FLOATS).name,
+            causal=parse_flag(self.causal, "causal"),
+            window=parse_flag(self.window, "window"),
+            **{name: parse_extent(getattr(self, name), name) for name in _EXTENTS[:4]},
+            **{n: parse_extent(getattr(self, n), n, LONGEST_SEQUENCE) for n in _EXTENTS[4:]},
+        )
+        if self.bias is not None:
+            settle(self, bias=parse_supported_dtype(self.bias, "bias", _FLOATS).name)
+        for name in ("heads_k", "heads_v"):
+            shared = getattr(self, name)
+            exact = isinstance(self.heads, int) and isinstance(shared, int)
+            if exact and self.heads and (shared == 0 or self.heads % shared):
+                raise SpecError(
+                    f"q has {self.heads} heads and {name[-1]} has {shared}. Make {name} a divisor "
+                    "of heads, and check that heads are the second axis."
+                )
+
+    def _candidates(self, target: Target) -> list[AttentionConfig]:
+        return [kernel.config for kernel in self._menu(target, None, self.bias is not None)]
+
+    def _variants(self, target: Target, config: AttentionConfig | None) -> list[Variant]:
+        stagings = (True, False) if self.bias else (False,)
+        kernels = [hopper.variant(self._menu(target, config, each)[0]) for each in stagings]
+        copies = [copy_variant(*[parse_dtype(name)] * 2) for name in (self.dtype, self.out_dtype)]
+        return list(dict.fromkeys(kernels + copies))
+
+    def _call(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        scale: Any = None,
+        align: Any = None,
+        window: Any = None,
+        seq_len_q: Any = None,
+        seq_len_kv: Any = None,
+        start_kv: Any = None,
+        bias: Any = None,
+        return_stats: Any = False,
+        out: Any = None,
+    ) -> Call:
+        return sort_arguments(
+            *(q, k, v, scale, self.causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
+            *(return_stats, out, None),
+        )
+
+    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        problem = read_problem(tensors)
+        for name in (*_EXTENTS, "head_dim", "head_dim_v"):
+            require_within(getattr(self, name), getattr(problem, name), name)
+        bias = tensors["bias"].dtype.name if "bias" in tensors else None
+        given = {"dtype": problem.dtype.name, "bias": bias, "window": options.window or self.window}
+        for name, value in given.items():
+            if value != getattr(self, name):
+                raise SpecError(
+                    f"The call's {name} is {value}, but the spec's is {getattr(self, name)}. "
+                    "Change one."
+                )
+        AttentionSpec(**vars(problem))  # for its refusals, which an open extent would let pass
+        uses_diagonal = self.causal or options.window
+        if uses_diagonal and not options.align_is_given and problem.seq_q != problem.seq_kv:
+            raise SpecError(
+                f"There are {problem.seq_q} queries and {problem.seq_kv} keys, so the diagonal is "
+                'ambiguous. Set align="top_left" to pair the first query with the first key, as '
+                'PyTorch does, or align="bottom_right" to pair the last ones, as with a KV cache.'
+            )
+        rows = problem.score_shape[:3]
+        shape, order = (*rows, problem.head_dim_v), memory_order(tensors["q"])
+        results = [Tensor.dense("out", parse_dtype(self.out_dtype), shape, order)]
+        if options.return_stats:
+            as_column = "stats" in tensors and tensors["stats"].rank == 4
+            results.append(Tensor.dense("stats", FP32, (*rows, 1) if as_column else rows))
+        return results
+
+    def _lower(self, tensors: Tensors, target: Target, config: AttentionConfig | None) -> Program:
+        problem = read_problem(tensors)
+        kernel = self._menu(target, config, lowering.bias_can_be_staged(tensors, problem))[0]
+        return lowering.lower(tensors, problem, kernel, target)
+
+    def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
+        return samples.attention_samples(self, rng, **options)
+
+    def _reference(self, sample: Sample) -> dict[str, Reference]:
+        out_dtype = parse_dtype(self.out_dtype).numpy
+        return reference.attention_reference(out_dtype, self.causal, **sample.arguments)
+
+    def _menu(
+        self, target: Target, config: AttentionConfig | None, bias_is_staged: bool
+    ) -> tuple[hopper.HopperAttention, ...]:
+        require_hopper(target)
+        operands = hopper.Operands(
+            parse_dtype(self.dtype),
+            parse_dtype(self.out_dtype),
+            depth_qk=round_up(self.head_dim, MMA_DEPTH),
+            width_v=min(width for width in hopper.COMMON_WIDTHS if width >= self.head_dim_v),
+            causal=self.causal,
+            window=self.window,
+            bias=self.bias and parse_dtype(self.bias),
+            bias_is_staged=bias_is_staged,
+        )
+        return choice.menu(operands, config)
+
+
+def _parse_head_size(given: Any, field: str) -> int:
+    size = parse_count(given, field)
+    if size > _LARGEST_HEAD or size % _HEAD_MULTIPLE:
+        raise UnsupportedError(
+            f"{field} is {size}, which has no kernel. Use a multiple of {_HEAD_MULTIPLE} up to "
+            f"{_LARGEST_HEAD}; padding with zeros changes no result but the default scale."
+        )
+    return size

@@ -1,0 +1,37 @@
+"""What ptxas and the PTX say of the kernels."""
+
+import pytest
+
+import nvrtc_kernels as nk
+from tests.compile.test_gemm_kernels import assert_fast_hopper_kernel
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        nk.AttentionSpec(64),
+        nk.AttentionSpec(64, dtype="fp16", causal=True, window=True),
+        nk.AttentionSpec(128),
+        nk.AttentionSpec(128, dtype="fp16", causal=True),
+        nk.AttentionSpec(128, causal=True, bias="bf16"),
+        nk.AttentionSpec(192, head_dim_v=128, causal=True),
+        nk.AttentionSpec(256, causal=True),
+        nk.AttentionSpec(256, out_dtype="fp32", bias="fp32"),
+        nk.AttentionSpec(40, head_dim_v=72, window=True, bias="fp16"),
+    ],
+    ids=lambda spec: str(spec._table()),
+)
+def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(spec):
+    kernels = [each for each in nk.build(spec, "sm_90a") if each.name.startswith("nk_attention")]
+    assert len(kernels) == (2 if spec.bias else 1)
+    for kernel in kernels:
+        assert_fast_hopper_kernel(kernel)
+
+
+def test_masks_and_scores_are_printed_into_the_source():
+    plain = nk.build(nk.AttentionSpec(128), "sm_90a")[0].source
+    staged, direct, _ = nk.build(nk.AttentionSpec(128, causal=True, bias="bf16"), "sm_90a")
+    assert "at.delta" not in plain
+    assert "j < nk::minimum(at.len_kv, (i + at.delta) + 1)" in staged.source
+    assert "return s + staged;" in staged.source
+    assert "nk::element(p.bias" in direct.source

@@ -1,0 +1,72 @@
+"""The reference must follow the definition, and the checker must fail each kind of wrong result."""
+
+import math
+
+import numpy as np
+import pytest
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.testbed.compare import compare
+
+
+@pytest.fixture(params=[("fp16", None), ("bf16", None), ("bf16", "fp32")], ids=str)
+def sample(request):
+    dtype, out_dtype = request.param
+    extents = {"batch": 1, "heads": 1, "seq_q": 1024, "seq_kv": 1024}
+    spec = nk.AttentionSpec(64, dtype=dtype, out_dtype=out_dtype, causal=True, **extents)
+    return next(spec._samples(np.random.default_rng(0)))
+
+
+def as_a_kernel_would(sample, diagonal=0, dropped=slice(0)):
+    q, k, v = (sample.arguments[name].astype(np.float32) for name in "qkv")
+    v[:, :, dropped] = 0
+    scores = np.where(np.tri(1024, k=diagonal, dtype=bool), q @ k.mT / 8, -np.inf)
+    weights = np.exp(scores)
+    rounded = weights.astype(parse_dtype(sample.spec.dtype).numpy).astype(np.float32)
+    o = rounded @ v / weights.sum(-1, keepdims=True)
+    return o.astype(parse_dtype(sample.spec.out_dtype).numpy), np.log(weights.sum(-1))
+
+
+def verdicts(sample, o, stats):
+    references = sample.spec._reference(sample)
+    return [compare(name, x, references[name]).passed for name, x in (("out", o), ("stats", stats))]
+
+
+def test_an_honest_result_passes(sample):
+    assert verdicts(sample, *as_a_kernel_would(sample)) == [True, True]
+
+
+def test_one_wrong_element_or_all_zeros_fail(sample):
+    o, stats = as_a_kernel_would(sample)
+    assert verdicts(sample, 0 * o, 0 * stats) == [False, False]
+    o[0, 0, 1000, 3] += 0.02
+    stats[0, 0, 1000] += 0.02
+    assert verdicts(sample, o, stats) == [False, False]
+
+
+def test_a_dropped_tile_of_v_fails(sample):
+    assert verdicts(sample, *as_a_kernel_would(sample, dropped=slice(896, 912))) == [False, True]
+
+
+def test_a_mask_that_is_off_by_one_fails(sample):
+    assert verdicts(sample, *as_a_kernel_would(sample, diagonal=1)) == [False, False]
+
+
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+def test_the_reference_follows_the_definition(align):
+    extents = {"batch": 2, "heads": 4, "heads_k": 2, "heads_v": 1, "seq_q": 9, "seq_kv": 14}
+    spec = nk.AttentionSpec(8, window=True, bias="fp32", **extents)
+    rng = np.random.default_rng(1)
+    sample = next(spec._samples(rng, scale=-0.3, align=align, left=3, right=1, padded=True))
+    given, references = sample.arguments, spec._reference(sample)
+    q, k, v = (given[name].astype(float) for name in "qkv")
+    for row, (b, h, i) in enumerate(np.ndindex(2, 4, 9)):
+        len_q, len_kv, start = (given[x][b] for x in ("seq_len_q", "seq_len_kv", "start_kv"))
+        centre = i + (len_kv - len_q if align == "bottom_right" else 0)
+        keys = [j for j in range(start, len_kv) if i < len_q and centre - 3 <= j <= centre + 1]
+        scores = {j: -0.3 * q[b, h, i] @ k[b, h // 2, j] + given["bias"][0, h, i, j] for j in keys}
+        stats = math.log(sum(map(math.exp, scores.values()))) if keys else -math.inf
+        o = sum(math.exp(s - stats) * v[b, 0, j] for j, s in scores.items())
+        assert references["stats"].values[row] == pytest.approx(stats)
+        np.testing.assert_allclose(references["out"].values[row], o, atol=1e-12)

@@ -1,0 +1,58 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.core.dtypes import BF16
+from nvrtc_kernels.core.program import TensorMap
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.attention.operands import memory_order
+from tests.host.test_gemm_lowering import cards
+from tests.support.attention_calls import attention_calls
+from tests.support.interpreter import Interpreter
+
+head_sizes = st.integers(1, 32).map(lambda n: 8 * n)
+specs = st.builds(
+    nk.AttentionSpec,
+    head_sizes,
+    head_dim_v=head_sizes,
+    dtype=st.sampled_from(["fp16", "bf16"]),
+    out_dtype=st.sampled_from([None, "fp32"]),
+    causal=st.booleans(),
+    window=st.booleans(),
+    bias=st.sampled_from([None, "bf16", "fp32"]),
+)
+
+
+@settings(max_examples=200)
+@given(spec=specs, card=cards, data=st.data())
+def test_any_call_lowers_to_the_specs_own_kernels_on_views_that_tma_takes(spec, card, data):
+    call = data.draw(attention_calls(spec, longest=40))
+    tensors = {name: placed.tensor(name) for name, placed in call.operands.items()}
+    program = spec._lower(tensors, card, None)
+    assert set(program.variants) <= set(spec._variants(HOPPER, None))
+    interpreter = Interpreter(program, call.operands, {})
+    for step in program.steps:
+        for argument in getattr(step, "arguments", {}).values():
+            if isinstance(argument, TensorMap):
+                interpreter.resolve(argument)
+
+
+@given(specs)
+def test_every_spec_has_a_kernel_that_fits(spec):
+    kernel = spec._variants(HOPPER, None)[0]
+    assert kernel.shared_bytes <= HOPPER.shared_bytes
+    assert kernel.traits.stages >= 3
+    assert kernel.traits.config == nk.candidates(spec, "sm_90a")[0]
+
+
+def test_no_bias_is_ever_copied():
+    tensors = {name: Tensor.dense(name, BF16, (1, 1, 4097, 64)) for name in ("q", "k", "v", "out")}
+    for shape in ((4097, 4097), (4097, 1), (4097,)):
+        tensors["bias"] = Tensor.dense("bias", BF16, shape)
+        assert nk.AttentionSpec(64, bias="bf16")._lower(tensors, HOPPER, None).workspace_bytes == 0
+
+
+def test_the_result_ignores_strides_that_mean_nothing():
+    assert memory_order(Tensor("q", BF16, (2, 3, 5, 8), (0, 8, 24, 1))) == [0, 2, 1, 3]
+    assert memory_order(Tensor("q", BF16, (2, 1, 5, 8), (40, 1, 8, 1))) == [0, 1, 2, 3]

@@ -1,0 +1,100 @@
+"""Random attention calls, with NaN wherever the result must not depend on the data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from nvrtc_kernels.ops.attention.reference import attention_reference
+from nvrtc_kernels.testbed.compare import compare
+from tests.support.views import Placed, placements
+
+EDGES = [0, 1, 2, 15, 63, 64, 65, 80, 127, 128, 129, 192, 193, 256, 385]
+
+
+@dataclass
+class AttentionCall:
+    operands: dict[str, Placed]  # "out" and "stats" too
+    lengths: dict[str, np.ndarray]
+    options: dict[str, Any]
+
+    def assert_done(self):
+        inputs = {name: placed.view for name, placed in self.operands.items()}
+        results = {name: inputs.pop(name) for name in ("out", "stats")}
+        references = attention_reference(
+            results["out"].dtype, **inputs, **self.lengths, **self.options, return_stats=True
+        )
+        for name, result in results.items():
+            comparison = compare(name, result, references[name])
+            assert comparison.passed, "\n".join(comparison.faults())
+            assert self.operands[name].untouched_outside_view()
+
+
+@st.composite
+def attention_calls(draw, spec, longest):
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+
+    def pick(*choices):
+        """Not by Hypothesis, whose first few examples would all be tiny."""
+        return choices[rng.integers(len(choices))]
+
+    def sequence_length():
+        return pick(*rng.integers(1, longest, 2).tolist(), min(pick(*EDGES), longest))
+
+    def normal(shape, dtype, spread=1, **layout):
+        placed = draw(placements(shape, dtype, **layout))
+        placed.view[...] = spread * rng.standard_normal(shape)
+        return placed
+
+    batch, heads = pick(1, 2, 3), pick(1, 2, 4, 6)
+    heads_k, heads_v = (pick(*[n for n in range(1, 7) if heads % n == 0]) for _ in "kv")
+    seq_q = sequence_length()
+    seq_kv = pick(seq_q, sequence_length())
+    as_bshd = {"often_swapped": (1, 2)}
+    rows = (batch, heads, seq_q)
+    operands = {
+        "q": normal((*rows, spec.head_dim), spec.dtype, pick(1, 1, 6), **as_bshd),
+        "k": normal((batch, heads_k, seq_kv, spec.head_dim), spec.dtype, **as_bshd),
+        "v": normal((batch, heads_v, seq_kv, spec.head_dim_v), spec.dtype, **as_bshd),
+        "out": draw(placements((*rows, spec.head_dim_v), spec.out_dtype, True, **as_bshd)),
+        "stats": draw(placements(rows, "fp32", writable=True)),
+    }
+    if spec.bias:
+        shape = tuple(pick(n, n, n, 1) for n in (*rows, seq_kv))[pick(0, 0, 1, 2, 3) :]
+        operands["bias"] = bias = normal(shape, spec.bias, spread=2)
+        bias.view[rng.random(shape) < pick(0, 0.1, 0.9)] = -np.inf
+
+    lengths = {}
+    for name, most in (("seq_len_q", seq_q), ("seq_len_kv", seq_kv), ("start_kv", seq_kv // 2)):
+        if pick(True, False):
+            shape = pick((batch,), (batch, 1, 1, 1), (1,), ())
+            lengths[name] = np.array(rng.integers(-2, most * 5 // 4 + 2, shape), pick("i4", "i8"))
+    widths = [pick(None, 0, 2**40, *rng.integers(0, longest // 2, 3).tolist()) for _ in "lr"]
+    options = {
+        "causal": spec.causal,
+        "window": (widths[0] or 0, widths[1]) if spec.window else None,
+        "align": pick("top_left", "bottom_right"),
+        "scale": pick(None, None, 0.123, -0.07, 0.0),
+    }
+    if spec.window and not spec.causal and pick(True, False):
+        options["window"] = options["window"][::-1]
+    call = AttentionCall(operands, lengths, options)
+    _poison(call, batch, seq_q, seq_kv)
+    return call
+
+
+def _poison(call, batch, seq_q, seq_kv):
+    def per_entry(name, absent, most):
+        return np.broadcast_to(np.ravel(call.lengths.get(name, absent)).clip(0, most), batch)
+
+    len_q, len_kv = per_entry("seq_len_q", seq_q, seq_q), per_entry("seq_len_kv", seq_kv, seq_kv)
+    first = per_entry("start_kv", 0, seq_kv)
+    if (left := (call.options["window"] or [None])[0]) is not None:
+        delta = (len_kv - len_q) * (call.options["align"] == "bottom_right")
+        first = np.maximum(first, delta.astype(np.int64) - left)
+    for name, starts, ends in (("q", 0 * first, len_q), ("k", first, len_kv), ("v", first, len_kv)):
+        placed = call.operands[name]
+        if 0 not in placed.strides:  # or the NaN would reach live rows too
+            for entry, start, end in zip(placed.view, starts, ends, strict=True):
+                entry[:, :start] = entry[:, end:] = np.nan

@@ -1,0 +1,38 @@
+"""What a user of the driver would write for themselves."""
+
+from nvrtc_kernels.runtime import scratch
+from nvrtc_kernels.runtime.driver import check, cu
+
+
+def scratch_in_use(device):
+    in_use = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+    return int(check(cu.cuMemPoolGetAttribute(scratch._pool(device), in_use)))
+
+
+class OwnGraph:
+    """A CUgraph of the caller's, as the child of the one that is instantiated."""
+
+    def __init__(self, launch):
+        self.child = check(cu.cuGraphCreate(0))
+        launch.populate_graph(self.child)
+        with_child = self._parent()
+        self.executable = check(cu.cuGraphInstantiate(with_child, 0))
+        check(cu.cuGraphDestroy(with_child))
+
+    def update(self, launch):
+        launch.update_graph(int(self.child))
+        with_child = self._parent()
+        check(cu.cuGraphExecUpdate(self.executable, with_child))
+        check(cu.cuGraphDestroy(with_child))
+
+    def launch(self):
+        check(cu.cuGraphLaunch(self.executable, 0))
+
+    def destroy(self):
+        check(cu.cuGraphExecDestroy(self.executable))
+        check(cu.cuGraphDestroy(self.child))
+
+    def _parent(self):
+        parent = check(cu.cuGraphCreate(0))
+        check(cu.cuGraphAddChildGraphNode(parent, None, 0, self.child))
+        return parent
