@@ -34,7 +34,7 @@ def table(group: dict[str, Any], machine: str) -> str:
 
 def main() -> None:
     report = json.loads(Path(sys.argv[1]).read_text())
-    machine = "{gpu}, NVRTC {nvrtc}, PyTorch {torch}.".format(**report)
+    machine = "{gpu}, NVRTC {nvrtc}, PyTorch {torch}, cuDNN {cudnn}.".format(**report)
     page = PAGE.read_text()
     for name, group in report["groups"].items():
         section = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"

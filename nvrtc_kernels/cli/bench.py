@@ -43,7 +43,9 @@ def _gpu_and_peers(modules: set[str]) -> dict[str, Any]:
 
     if not torch.cuda.is_available():
         raise UnsupportedError(f"PyTorch {torch.__version__} cannot use this GPU. {remedy}")
-    return {"gpu": device.name, "torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
+    cudnn = torch.backends.cudnn.version()
+    release = f"{cudnn // 10_000}.{cudnn // 100 % 100}"
+    return {"gpu": device.name, "torch": torch.__version__, "cudnn": release}
 
 
 def _run_group(name: str, quiet: bool) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Chooses what a check looks at."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,3 +29,9 @@ def sample_rows(count: int, budget: int) -> NDArray[np.int64]:
     spread = np.random.default_rng(count).integers(starts[:-1], starts[1:])
     edges = np.arange(_EDGE_ROWS)
     return np.unique(np.concatenate([edges, spread, count - 1 - edges]))
+
+
+def rows_by_matrix(rows: NDArray[np.int64], height: int) -> Iterator[tuple[int, slice]]:
+    """Each matrix that has sampled rows, and where in `rows` those are."""
+    matrices, starts = np.unique(rows // max(height, 1), return_index=True)
+    return zip(matrices.tolist(), map(slice, starts, [*starts[1:], len(rows)]), strict=True)

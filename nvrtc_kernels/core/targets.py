@@ -1,6 +1,6 @@
 """The GPU architectures that kernels are built for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nvrtc_kernels.core.errors import SpecError, suggest
 
@@ -31,6 +31,11 @@ _TARGETS = {
         Target("sm_120", shared_bytes=99 * 1024, sm_count=170),
     )
 }
+
+
+def every_card(target: Target) -> list[Target]:
+    """The architecture with each SM count that a card, or a partition of one, can have."""
+    return [replace(target, sm_count=count) for count in range(1, HOPPER_MOST_SMS + 1)]
 
 
 def target_name(major: int, minor: int) -> str:

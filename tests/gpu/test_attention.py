@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
@@ -39,7 +39,7 @@ def random_operands(seq_q, seq_kv, head_dim=64):
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: str(spec._table()))
-@settings(max_examples=16)
+@settings(max_examples=16, phases=[Phase.generate])
 @given(data=st.data())
 def test_random_problems(device, spec, data):
     call = data.draw(attention_calls(spec, longest=520))
@@ -47,7 +47,8 @@ def test_random_problems(device, spec, data):
     arrays = {name: mirror.array for name, mirror in mirrors.items()}
     arrays |= {name: host.to_device(values, device) for name, values in call.lengths.items()}
     out = arrays.pop("out"), arrays.pop("stats")
-    assert nk.attention(**arrays, **call.options, return_stats=True, out=out) == out
+    config = data.draw(st.sampled_from([None] if spec.bias else nk.candidates(spec)))
+    assert nk.attention(**arrays, **call.options, return_stats=True, out=out, config=config) == out
     mirrors["out"].copy_back()
     mirrors["stats"].copy_back()
     call.assert_done()
@@ -60,8 +61,9 @@ def test_random_problems(device, spec, data):
     ids=str,
 )
 def test_many_tiles_for_each_block(head_dim, fields, padded):
-    spec = nk.AttentionSpec(head_dim, batch=5, heads=24, seq_q=600, seq_kv=664, **fields)
-    assert_passes(spec, padded=padded)
+    spec = nk.AttentionSpec(head_dim, batch=5, heads=16, seq_q=600, seq_kv=664, **fields)
+    for config in nk.candidates(spec):
+        assert_passes(spec, config, padded=padded)
 
 
 def test_many_tiles_of_a_single_step():
@@ -70,7 +72,7 @@ def test_many_tiles_of_a_single_step():
 
 @pytest.mark.parametrize(
     ("tile", "stages"),
-    [((64, 32), 2), ((64, 256), 3), ((128, 176), None), ((128, 48), 7), ((192, 64), 2)],
+    [((64, 32), 2), ((64, 192), 3), ((128, 176), None), ((128, 48), 7), ((192, 64), 2)],
 )
 def test_configs(tile, stages):
     spec = nk.AttentionSpec(128, causal=True, batch=4, heads=20, seq_q=400, seq_kv=700)

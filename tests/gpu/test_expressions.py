@@ -1,6 +1,5 @@
 """The C++ that trees print, run on the GPU beside NumPy."""
 
-
 import numpy as np
 import pytest
 

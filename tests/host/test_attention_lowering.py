@@ -42,7 +42,7 @@ def test_any_call_lowers_to_the_specs_own_kernels_on_views_that_tma_takes(spec, 
 def test_every_spec_has_a_kernel_that_fits(spec):
     kernel = spec._variants(HOPPER, None)[0]
     assert kernel.shared_bytes <= HOPPER.shared_bytes
-    assert kernel.traits.stages >= 3
+    assert kernel.traits.stages >= 4
     assert kernel.traits.config == nk.candidates(spec, "sm_90a")[0]
 
 
@@ -56,3 +56,20 @@ def test_no_bias_is_ever_copied():
 def test_the_result_ignores_strides_that_mean_nothing():
     assert memory_order(Tensor("q", BF16, (2, 3, 5, 8), (0, 8, 24, 1))) == [0, 2, 1, 3]
     assert memory_order(Tensor("q", BF16, (2, 1, 5, 8), (40, 1, 8, 1))) == [0, 1, 2, 3]
+
+
+@given(extents=st.tuples(*[st.integers(1, 9000)] * 3), causal=st.booleans(), card=cards)
+def test_a_spec_of_exact_extents_lists_the_kernel_of_any_card(extents, causal, card):
+    heads, seq_q, seq_kv = extents
+    spec = nk.AttentionSpec(64, causal=causal, batch=1, heads=heads, seq_q=seq_q, seq_kv=seq_kv)
+    lengths = {"q": seq_q, "k": seq_kv, "v": seq_kv, "out": seq_q}
+    tensors = {name: Tensor.dense(name, BF16, (1, heads, n, 64)) for name, n in lengths.items()}
+    assert set(spec._lower(tensors, card, None).variants) <= set(spec._variants(HOPPER, None))
+
+
+def test_tall_tiles_are_for_long_sequences():
+    def queries(length):
+        spec = nk.AttentionSpec(128, causal=True, seq_q=length, seq_kv=length)
+        return nk.candidates(spec, "sm_90a")[0].tile[0]
+
+    assert (queries(1024), queries(16_384)) == (128, 192)

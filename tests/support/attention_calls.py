@@ -56,7 +56,10 @@ def attention_calls(draw, spec, longest):
     operands = {
         "q": normal((*rows, spec.head_dim), spec.dtype, pick(1, 1, 6), **as_bshd),
         "k": normal((batch, heads_k, seq_kv, spec.head_dim), spec.dtype, **as_bshd),
-        "v": normal((batch, heads_v, seq_kv, spec.head_dim_v), spec.dtype, **as_bshd),
+        # The tolerance is taken over a row, so it means nothing if all the columns are one.
+        "v": normal(
+            (batch, heads_v, seq_kv, spec.head_dim_v), spec.dtype, **as_bshd, repeatable=(0, 1)
+        ),
         "out": draw(placements((*rows, spec.head_dim_v), spec.out_dtype, True, **as_bshd)),
         "stats": draw(placements(rows, "fp32", writable=True)),
     }

@@ -43,9 +43,10 @@ class Placed:
 
 
 @st.composite
-def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1)):
+def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1), repeatable=None):
     """Half are as TMA likes them. The rest may be shifted, padded, stepped, flipped or repeated."""
     dtype, rank = parse_dtype(dtype).numpy, len(shape)
+    repeatable = () if writable else repeatable or range(rank)
     awkward = draw(st.booleans())
 
     def sometimes(*oddities):
@@ -62,7 +63,7 @@ def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1)):
         strides[axis] = stride * (sometimes(-1) or 1)
         if shape[axis] == 1:
             strides[axis] = sometimes(1, 4609) or stride
-        elif not writable and sometimes(True) and sometimes(True):
+        elif axis in repeatable and sometimes(True) and sometimes(True):
             strides[axis] = 0
         stride *= max(shape[axis], 1)
         stride += sometimes(1, 3) or (-stride % 8 if depth == 0 else 0)

@@ -263,12 +263,11 @@ class HopperMainloop {
   using Turn = NamedBarrier<2 * kWarpgroupSize>;
 
   NK_DEVICE void await_turn() const {
-    if constexpr (Traits::kTakeTurns) Turn{1 + consumer_}.sync();
+    if constexpr (kConsumers > 1) Turn{1 + consumer_}.sync();
   }
 
   NK_DEVICE void pass_turn() const {
-    if constexpr (Traits::kTakeTurns)
-      Turn{consumer_ + 1 == kConsumers ? 1 : consumer_ + 2}.arrive();
+    if constexpr (kConsumers > 1) Turn{consumer_ + 1 == kConsumers ? 1 : consumer_ + 2}.arrive();
   }
 
   const Params& p_;

@@ -27,9 +27,13 @@ class Scheduler {
   }
 
   NK_DEVICE Work work() const {
-    const uint32_t per_section = p_.section_heads * p_.query_tiles;
-    const uint32_t before = tile_ / per_section * p_.section_heads, within = tile_ % per_section;
-    const uint32_t width = min(p_.section_heads, p_.batch * p_.heads - before);
+    // The odd heads come first, so that the last section is long enough to even out the blocks.
+    const uint32_t odd_tiles = p_.odd_heads * p_.query_tiles;
+    const bool odd = tile_ < odd_tiles;
+    const uint32_t width = odd ? p_.odd_heads : p_.section_heads;
+    const uint32_t per_section = width * p_.query_tiles, index = odd ? tile_ : tile_ - odd_tiles;
+    const uint32_t before = (odd ? 0 : p_.odd_heads) + index / per_section * width;
+    const uint32_t within = index % per_section;
     const int first = (p_.query_tiles - 1 - within / width) * Traits::kTileM;
     const Sequence at = sequence(before + within % width);
 

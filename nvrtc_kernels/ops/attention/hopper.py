@@ -30,6 +30,8 @@ COMMON_WIDTHS = (32, 64, 96, 128, 192, 256)
 
 _MOST_DEFAULT_STAGES = 6
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
+_REGISTER_MARGIN = 16
+_LEAN_PRODUCER = hopper.Registers(24, 240)  # too few to stage a bias
 _QUEUE_SLOTS, _WORK_BYTES = 4, 48
 _STAGING_SLOTS = 2
 
@@ -55,8 +57,6 @@ class HopperAttention:
     operands: Operands
     tile: tuple[int, ...]
     stages: int
-    queries_in_registers: bool = False
-    take_turns: bool = True
 
     @property
     def config(self) -> AttentionConfig:
@@ -73,13 +73,31 @@ class HopperAttention:
 
     @property
     def registers(self) -> hopper.Registers:
+        needed = self._needed_registers + self.queries_in_registers * self.operands.depth_qk // 4
         usual = hopper.REGISTERS[self.consumers]
-        tight = self.consumers == 2 and self._needed_registers + 16 > usual.consumer
-        return hopper.Registers(24, 240) if tight else usual
+        tight = self.consumers == 2 and needed + _REGISTER_MARGIN > usual.consumer
+        return _LEAN_PRODUCER if tight and not self.staged else usual
 
     @property
     def fits_registers(self) -> bool:
         return self._needed_registers <= self.registers.consumer
+
+    @property
+    def may_spill(self) -> bool:
+        """Found by compiling: such a kernel can be asked for, but is never a default."""
+        if self.consumers == 3:
+            return self.operands.depth_qk > 128
+        return self._needed_registers + _REGISTER_MARGIN > self.registers.consumer
+
+    @property
+    def queries_in_registers(self) -> bool:
+        """Then Q @ K reads a third less shared memory."""
+        room = (
+            _LEAN_PRODUCER if self.consumers == 2 else hopper.REGISTERS[self.consumers]
+        ).consumer
+        needed = self._needed_registers + self.operands.depth_qk // 4
+        crowded = self.operands.bias or self.operands.width_v == 256
+        return not crowded and needed + _REGISTER_MARGIN <= room
 
     @property
     def score_atom(self) -> str:
@@ -191,6 +209,8 @@ def _params(operands: Operands) -> Params:
         scale=FLOAT,
         **dict.fromkeys(("left", "right", "bottom_right", "seq_q", "seq_kv", "head_dim_v"), INT),
         **dict.fromkeys(("batch", "heads", "heads_per_k", "heads_per_v"), UINT),
-        **dict.fromkeys(("tiles", "query_tiles", "section_heads", "batch_is_inner"), UINT),
+        **dict.fromkeys(
+            ("tiles", "query_tiles", "section_heads", "odd_heads", "batch_is_inner"), UINT
+        ),
         claimed=pointer_to("unsigned"),
     )

@@ -22,6 +22,7 @@ from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
 from nvrtc_kernels.ops.hopper import MMA_ROWS, SLAB_ROW_BYTES
 
 _SECTION_BYTES = 24 * 2**20  # of keys and values: half of L2, each part of which caches its own
+_LEAST_SECTION_WAVES = 3  # with fewer, the longest tile outlasts the rest of its section
 
 
 def bias_can_be_staged(tensors: Tensors, problem: Problem) -> bool:
@@ -103,14 +104,18 @@ def _schedule(
     batch_is_inner = bias is not None and bias.strides[0] == 0 and all(bias.strides[1:])
     sharers = 1 if batch_is_inner else problem.heads // max(problem.heads_k, problem.heads_v)
     head_bytes = problem.seq_kv * (problem.head_dim + problem.head_dim_v) * problem.dtype.size
-    # A long section leaves short tiles for the end. If they are all alike, only a bias gains by it.
-    fitting = _SECTION_BYTES // max(head_bytes, 1) if uneven or bias else 1
     heads = problem.batch * problem.heads
-    sections = ceil_div(heads, sharers * max(fitting, 1))
+    query_tiles = tiles // heads
+    # If tiles are all alike, only a shared bias gains by taking several heads together.
+    section = sharers * (_SECTION_BYTES // max(head_bytes, 1)) if uneven or bias else 1
+    if uneven:
+        section = max(section, ceil_div(_LEAST_SECTION_WAVES * target.sm_count, query_tiles))
+    section = min(round_up(max(section, 1), sharers), heads)
     return {
         "claimed": claimed,
         "tiles": tiles,
-        "query_tiles": tiles // heads,
-        "section_heads": round_up(ceil_div(heads, sections), sharers),
+        "query_tiles": query_tiles,
+        "section_heads": section,
+        "odd_heads": heads % section,
         "batch_is_inner": batch_is_inner,
     }

@@ -6,13 +6,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.sampling import sample_rows
+from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference
 
 Floats = NDArray[np.float64]
 
 _STATS_ABSOLUTE, _STATS_RELATIVE = 2e-3, 1e-3
-_MOST_SCORES = 2**23
+_MOST_SCORES, _MOST_ROWS = 2**23, 2**14
 
 
 def attention_reference(
@@ -37,11 +37,11 @@ def attention_reference(
     lens_kv = _clamped(seq_len_kv, batch, seq_kv, absent=seq_kv)
     starts = _clamped(start_kv, batch, seq_kv, absent=0)
 
-    rows = sample_rows(batch * heads * seq_q, _MOST_SCORES // max(seq_kv, 1))
+    rows = sample_rows(batch * heads * seq_q, min(_MOST_SCORES // max(seq_kv, 1), _MOST_ROWS))
     values, plain = np.zeros((2, len(rows), v.shape[3]))
     stats = np.full(len(rows), -np.inf)
-    for head in np.unique(rows // max(seq_q, 1)):
-        (b, h), own = divmod(int(head), heads), rows // seq_q == head
+    for head, own in rows_by_matrix(rows, seq_q):
+        b, h = divmod(head, heads)
         i, j = rows[own, None] % seq_q, np.arange(seq_kv)
         distance = j - i - (lens_kv[b] - lens_q[b] if align == "bottom_right" else 0)
         visible = (i < lens_q[b]) & (starts[b] <= j) & (j < lens_kv[b])

@@ -8,7 +8,7 @@ import numpy as np
 
 from nvrtc_kernels.core.dtypes import BF16, FP16, FP32, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
-from nvrtc_kernels.core.extents import Extent, parse_extent, round_up
+from nvrtc_kernels.core.extents import Extent, clamp, parse_extent, round_up
 from nvrtc_kernels.core.fields import (
     parse_count,
     parse_flag,
@@ -19,7 +19,7 @@ from nvrtc_kernels.core.fields import (
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
-from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import choice, hopper, lowering, reference, samples
 from nvrtc_kernels.ops.attention.arguments import LONGEST_SEQUENCE, Options, sort_arguments
@@ -29,6 +29,7 @@ from nvrtc_kernels.ops.copy.lowering import copy_variant
 from nvrtc_kernels.ops.hopper import MMA_DEPTH, require_hopper
 
 _EXTENTS = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
+_TYPICAL = {"batch": 4, "heads": 32, "seq_q": 4096, "seq_kv": 4096}  # where ranges are ranked
 _FLOATS = (FP16, BF16, FP32)
 _LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
 
@@ -87,11 +88,17 @@ class AttentionSpec(Spec):
                 )
 
     def _candidates(self, target: Target) -> list[AttentionConfig]:
-        return [kernel.config for kernel in self._menu(target, None, self.bias is not None)]
+        menu = self._menu(target, None, self.bias is not None)
+        return [kernel.config for kernel in choice.rank(menu, self._typical_shape(), target)]
 
     def _variants(self, target: Target, config: AttentionConfig | None) -> list[Variant]:
-        stagings = (True, False) if self.bias else (False,)
-        kernels = [hopper.variant(self._menu(target, config, each)[0]) for each in stagings]
+        shape, kernels = self._typical_shape(), []
+        exact = all(isinstance(n, int) for n in (self.batch, self.heads, self.seq_q, self.seq_kv))
+        for staged in (True, False) if self.bias else (False,):
+            menu = self._menu(target, config, staged)
+            chosen = {choice.rank(menu, shape, card)[0] for card in every_card(target)}
+            ranked = choice.rank(menu, shape, target)
+            kernels += [hopper.variant(each) for each in ranked if each in chosen or not exact]
         copies = [copy_variant(*[parse_dtype(name)] * 2) for name in (self.dtype, self.out_dtype)]
         return list(dict.fromkeys(kernels + copies))
 
@@ -146,8 +153,9 @@ class AttentionSpec(Spec):
 
     def _lower(self, tensors: Tensors, target: Target, config: AttentionConfig | None) -> Program:
         problem = read_problem(tensors)
-        kernel = self._menu(target, config, lowering.bias_can_be_staged(tensors, problem))[0]
-        return lowering.lower(tensors, problem, kernel, target)
+        menu = self._menu(target, config, lowering.bias_can_be_staged(tensors, problem))
+        shape = choice.Shape(problem.batch * problem.heads, problem.seq_q, problem.seq_kv)
+        return lowering.lower(tensors, problem, choice.rank(menu, shape, target)[0], target)
 
     def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
         return samples.attention_samples(self, rng, **options)
@@ -155,6 +163,10 @@ class AttentionSpec(Spec):
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         out_dtype = parse_dtype(self.out_dtype).numpy
         return reference.attention_reference(out_dtype, self.causal, **sample.arguments)
+
+    def _typical_shape(self) -> choice.Shape:
+        batch, heads, seq_q, seq_kv = (clamp(n, getattr(self, x)) for x, n in _TYPICAL.items())
+        return choice.Shape(batch * heads, seq_q, seq_kv)
 
     def _menu(
         self, target: Target, config: AttentionConfig | None, bias_is_staged: bool

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.sampling import sample_rows
+from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference
 
 # Of |a| @ |b|, for sums in fp32: four times what cuBLAS needs on normal data.
@@ -33,13 +33,12 @@ def gemm_reference(
     a, b = np.broadcast_to(a, (*batch, m, k)), np.broadcast_to(b, (*batch, k, n))
 
     values, magnitudes = np.zeros((2, len(rows), n))
-    matrices, starts = np.unique(rows // max(m, 1), return_index=True)
-    for matrix, start, stop in zip(matrices, starts, [*starts[1:], len(rows)], strict=False):
+    for matrix, own in rows_by_matrix(rows, m):
         index = np.unravel_index(matrix, batch)
-        left = alpha * a[index][rows[start:stop] % m].astype(np.float64)
+        left = alpha * a[index][rows[own] % m].astype(np.float64)
         right = b[index].astype(np.float64)
-        values[start:stop] = left @ right
-        magnitudes[start:stop] = 0 if exact else np.abs(left) @ np.abs(right)
+        values[own] = left @ right
+        magnitudes[own] = 0 if exact else np.abs(left) @ np.abs(right)
     if c is not None and beta != 0:
         picked = np.broadcast_to(c, (*batch, m, n))[np.unravel_index(rows, (*batch, m))]
         values += beta * picked.astype(np.float64)

@@ -1,7 +1,7 @@
 """What a GEMM computes."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from nvrtc_kernels.core.fields import (
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
-from nvrtc_kernels.core.targets import HOPPER_MOST_SMS, Target
+from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.copy.lowering import copy_variant
 from nvrtc_kernels.ops.gemm import choice, hopper, lowering, reference, samples
@@ -78,8 +78,7 @@ class GemmSpec(Spec):
         menu, shape = self._menu(target, config), self._typical_shape()
         kernels = choice.rank(menu, shape, target)
         if all(isinstance(getattr(self, name), int) for name in _EXTENTS):
-            cards = (replace(target, sm_count=sms) for sms in range(1, HOPPER_MOST_SMS + 1))
-            chosen = {choice.rank(menu, shape, card)[0] for card in cards}
+            chosen = {choice.rank(menu, shape, card)[0] for card in every_card(target)}
             kernels = [kernel for kernel in kernels if kernel in chosen]
         dtype, out_dtype = parse_dtype(self.dtype), parse_dtype(self.out_dtype)
         copies = [copy_variant(dtype, dtype), copy_variant(out_dtype, out_dtype)]

@@ -1,11 +1,17 @@
 """cuDNN's fused attention, through its Python front end."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import cudnn
 import torch
+
+# Our headers come with CUDA 12's runtime, which PyTorch loads beside its own.
+os.environ.setdefault(
+    "CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{torch.version.cuda.split('.')[0]}"
+)
 
 _TYPES = {
     torch.float16: cudnn.data_type.HALF,
