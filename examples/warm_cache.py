@@ -1,7 +1,8 @@
-"""Builds every kernel that a layer can need. This needs no GPU, so it can run in an image build."""
+"""Builds every kernel that a manifest can need. This needs no GPU, so it suits an image build."""
+
+from pathlib import Path
 
 import nvrtc_kernels as nk
 
-spec = nk.GemmSpec(m=range(1, 4097), n=4096, k=4096, dtype="bf16")
-for kernel in nk.build(spec, target="sm_90a"):
+for kernel in nk.precompile(Path(__file__).with_name("kernels.toml")):
     print(f"{kernel.name}: {kernel.registers} registers, in {kernel.path}")

@@ -12,17 +12,23 @@ from nvrtc_kernels.core.errors import (
     UnsupportedError,
 )
 from nvrtc_kernels.core.kernel import Kernel
+from nvrtc_kernels.deploy.precompile import precompile
 from nvrtc_kernels.jit.stats import stats
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.function import attention
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
+from nvrtc_kernels.ops.custom.binding import bind
+from nvrtc_kernels.ops.custom.compiling import compile, compile_operator
+from nvrtc_kernels.ops.custom.tensor_map import TensorMap
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
-from nvrtc_kernels.plans.build import build, candidates
+from nvrtc_kernels.plans.build import build
+from nvrtc_kernels.plans.candidates import candidates, notes
 from nvrtc_kernels.plans.graph import Graph
 from nvrtc_kernels.plans.launch import Launch
 from nvrtc_kernels.plans.plan import Plan
+from nvrtc_kernels.testbed.autotune import autotune
 from nvrtc_kernels.testbed.check import check
 
 __all__ = [
@@ -39,11 +45,18 @@ __all__ = [
     "Launch",
     "Plan",
     "SpecError",
+    "TensorMap",
     "UnsupportedError",
     "attention",
+    "autotune",
+    "bind",
     "build",
     "candidates",
     "check",
+    "compile",
+    "compile_operator",
     "gemm",
+    "notes",
+    "precompile",
     "stats",
 ]

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nvrtc_kernels.cli import bench, check, demo, doctor, render
+from nvrtc_kernels.cli import bench, check, demo, doctor, precompile, render, tune
 from nvrtc_kernels.cli.output import Exit, complain
 from nvrtc_kernels.core.errors import Error, NoDeviceError, SpecError, UnsupportedError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.add_typer(check.app, name="check")
 app.add_typer(render.app, name="render")
+app.command()(precompile.precompile)
+app.add_typer(tune.app, name="tune")
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 

@@ -7,19 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
-from nvrtc_kernels.cli.gpu import TargetOption, usable_device
+from nvrtc_kernels.cli.gpu import CompileOnly, TargetOption, require_gpu_to_check
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.cli.problems import add_operators
-from nvrtc_kernels.core.errors import NoDeviceError, SpecError
-from nvrtc_kernels.core.targets import HOPPER, parse_target
+from nvrtc_kernels.cli.thread_gemm import thread_gemm
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.targets import HOPPER, Target, parse_target
+from nvrtc_kernels.jit.batch import get_kernels
+from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.plans.build import build
 from nvrtc_kernels.testbed.check import check, check_command
-from nvrtc_kernels.testbed.suite import Problem, built_in_suite
+from nvrtc_kernels.testbed.suite import Problem, built_in_suite, expand
 
 app = typer.Typer(rich_markup_mode=None)
 
 Seed = Annotated[int, typer.Option(min=0, help="Of the random data.")]
-CompileOnly = Annotated[bool, typer.Option("--compile-only", help="Build, and run nothing.")]
 
 # Whether a problem passed, with its details as JSON and as text.
 Outcome = tuple[bool, dict[str, Any], str]
@@ -47,10 +49,11 @@ def check_one(
     target: TargetOption = HOPPER.name,
     as_json: JsonFlag = False,
 ) -> None:
-    _check_all([problem], seed, compile_only, target, as_json)
+    _check_all(expand(problem), seed, compile_only, target, as_json)
 
 
 add_operators(app, check_one)
+app.command("thread-gemm")(thread_gemm)
 
 
 def _check_all(
@@ -61,10 +64,9 @@ def _check_all(
     run: Callable[[Problem], Outcome] = partial(_compile, target=target)
     if not compile_only:
         run = partial(_run, seed=seed)
-        try:
-            usable_device()
-        except NoDeviceError as error:
-            raise NoDeviceError(f"{error} --compile-only builds without a GPU.") from None
+        require_gpu_to_check()
+    if len(problems) > 1:
+        _build_together(problems, parse_target(target))
     reports = []
     for problem in problems:
         passed, details, text = run(problem)
@@ -78,6 +80,12 @@ def _check_all(
     elif compile_only:
         say("Everything compiled. Nothing was launched.")
     finish(all_passed)
+
+
+def _build_together(problems: Sequence[Problem], target: Target) -> None:
+    """This only saves time. A fault shows again when its problem's turn comes."""
+    mains = {problem.spec._variants(target, problem.config)[0] for problem in problems}
+    list(get_kernels([render(variant, target.name) for variant in mains]))
 
 
 def _run(problem: Problem, seed: int) -> Outcome:

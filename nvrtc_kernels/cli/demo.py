@@ -8,15 +8,17 @@ import numpy as np
 from nvrtc_kernels.cli.gpu import usable_device
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.core.errors import NoDeviceError
+from nvrtc_kernels.core.spec import config_table
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.jit.stats import stats
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
-from nvrtc_kernels.plans.build import build_variant, candidates
+from nvrtc_kernels.plans.build import build_variant
+from nvrtc_kernels.plans.candidates import candidates
 from nvrtc_kernels.plans.plan import Plan
 from nvrtc_kernels.testbed.check import check
-from nvrtc_kernels.testbed.staging import stage
-from nvrtc_kernels.testbed.timing import time_launch
+from nvrtc_kernels.testbed.staging import Staged
+from nvrtc_kernels.testbed.timing import time_launches
 
 _SIDE = 4096
 _SPEC = GemmSpec(_SIDE, _SIDE, _SIDE)
@@ -33,10 +35,10 @@ def demo(as_json: JsonFlag = False) -> None:
 
     config: GemmConfig = candidates(_SPEC, HOPPER.name)[0]
     step("Spec", repr(_SPEC), spec=_SPEC._table())
-    step("Config", repr(config), config=vars(config))
+    step("Config", repr(config), config=config_table(config))
 
     compiles, started = stats().compiles, time.perf_counter()
-    kernel = build_variant(_SPEC._variants(HOPPER, config)[0], _SPEC, HOPPER)
+    kernel = build_variant(_SPEC._variants(HOPPER, config)[0], _SPEC, HOPPER, config)
     seconds, cached = time.perf_counter() - started, stats().compiles == compiles
     source = "".join(f"\n    {line}".rstrip(" ") for line in kernel.source.splitlines())
     step("Source", f"{kernel.name}\n{source}\n", kernel=kernel.name)
@@ -61,7 +63,7 @@ def demo(as_json: JsonFlag = False) -> None:
         checked = check(_SPEC, config)
         step("Check", str(checked).replace("\n", "\n" + " " * 10), passed=checked.passed)
         sample = next(_SPEC._samples(np.random.default_rng(0)))
-        seconds = time_launch(stage(sample, Plan(_SPEC, config), device)[0], device)
+        (seconds,) = time_launches([Staged(sample, device).bind(Plan(_SPEC, config))], device)
         tflops = 2 * _SIDE**3 / seconds / 1e12
         step("Speed", f"{seconds * 1e6:.1f} us, {tflops:.0f} TFLOP/s", tflops=tflops)
     if as_json:

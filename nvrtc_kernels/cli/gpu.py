@@ -1,5 +1,6 @@
 """The GPU that a command runs on, or builds for."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -11,6 +12,7 @@ from nvrtc_kernels.runtime.device import Device, current_device
 from nvrtc_kernels.runtime.driver import bindings_version, require_driver_for
 
 TargetOption = Annotated[str, typer.Option(help="The architecture to build for.")]
+CompileOnly = Annotated[bool, typer.Option("--compile-only", help="Build, and run nothing.")]
 
 
 def usable_device() -> Device:
@@ -24,3 +26,10 @@ def usable_device() -> Device:
     require_driver_for("cuda-bindings", bindings_version())
     require_driver_for("NVRTC", nvrtc_version())
     return device
+
+
+def require_gpu_to_check(find: Callable[[], Device] = usable_device) -> None:
+    try:
+        find()
+    except NoDeviceError as error:
+        raise NoDeviceError(f"{error} --compile-only builds without a GPU.") from None

@@ -9,6 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+JobsOption = Annotated[
+    int | None, typer.Option(min=1, help="Compiling processes; else one for each core.")
+]
 
 
 class Exit(IntEnum):
@@ -16,6 +19,7 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     NO_GPU = 3
+    INTERRUPTED = 130
 
 
 def plain(text: str) -> Text:

@@ -11,52 +11,70 @@ from typer import Option
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
-from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.config import SCHEDULES, GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
-from nvrtc_kernels.testbed.suite import Problem
+from nvrtc_kernels.testbed.suite import WHOLE_COLLECTIVE_FAMILY, Problem
 
 Extent = Annotated[Any, Option(parser=str, metavar="EXTENT", help="As 512, 1..4096 or any.")]
 Layout = Annotated[str, Option(help="row or col.")]
 OutDType = Annotated[str | None, Option(help="fp16, bf16 or fp32; else --dtype.")]
 Width = Annotated[int | None, Option(min=0, help="The window's width on this side.")]
 Family = Annotated[str | None, Option(help="The kernel family.")]
-Stages = Annotated[int | None, Option(help="Slots in the shared-memory ring.")]
+Stages = Annotated[str | None, Option(help="Slots in the shared-memory ring, or auto.")]
 
 
 def gemm(
+    context: typer.Context,
     m: Extent = "any",
     n: Extent = "any",
     k: Extent = "any",
     batch: Annotated[Any, Option("--batch", "--l", parser=str, metavar="EXTENT")] = "1",
-    dtype: Annotated[str, Option(help="Of a and b: fp16 or bf16.")] = "bf16",
+    dtype: Annotated[str | None, Option(help="Of a and b: fp16, or else bf16.")] = None,
     out_dtype: OutDType = None,
     layout_a: Layout = "row",
     layout_b: Layout = "col",
     layout_c: Annotated[str | None, Option(help="row or col; else --layout-d.")] = None,
-    layout_d: Layout = "row",
+    layout_d: Annotated[str | None, Option(help="col, or else row.")] = None,
     alpha: float = 1.0,
     beta: float = 0.0,
+    integers: Annotated[bool, Option("--integers", help="Only small integers.")] = False,
     family: Family = None,
     tile: Annotated[str | None, Option(help="As 128x256x64.")] = None,
     stages: Stages = None,
     cluster: Annotated[str | None, Option(help="As 2x1.")] = None,
+    schedule: Annotated[str | None, Option(help=f"Collective: {', '.join(SCHEDULES)}.")] = None,
+    epilogue_schedule: Annotated[str | None, Option(help="Collective: auto, no_smem, tma.")] = None,
 ) -> Problem:
-    """alpha * a @ b + beta * c."""
+    """alpha * a @ b + beta * c.
+
+    Given --family collective and no other config flag, `check` runs five schedules, by default in
+    fp16 with a column-major result.
+    """
+    config = GemmConfig(
+        family=family,
+        tile=_sizes(tile, "tile"),
+        stages=_stages(stages),
+        cluster=_sizes(cluster, "cluster"),
+        schedule=schedule,
+        epilogue_schedule=epilogue_schedule,
+    )
+    tour = (
+        config == WHOLE_COLLECTIVE_FAMILY and context.parent and context.parent.info_name == "check"
+    )
+    usual = ("fp16", "col") if tour else ("bf16", "row")
     spec = GemmSpec(
         m,
         n,
         k,
         batch=batch,
-        dtype=dtype,
+        dtype=dtype or usual[0],
         out_dtype=out_dtype,
         layout_a=layout_a,
         layout_b=layout_b,
-        layout_d=layout_d,
+        layout_d=layout_d or usual[1],
     )
-    config = GemmConfig(
-        family=family, tile=_sizes(tile, "tile"), stages=stages, cluster=_sizes(cluster, "cluster")
-    )
-    return Problem(spec, config, {"alpha": alpha, "beta": beta, "layout_c": layout_c})
+    options = {"alpha": alpha, "beta": beta, "layout_c": layout_c, "integers": integers}
+    return Problem(spec, config, options)
 
 
 def attention(
@@ -98,7 +116,7 @@ def attention(
         seq_q=seq_q,
         seq_kv=seq_kv,
     )
-    config = AttentionConfig(family=family, tile=_sizes(tile, "tile"), stages=stages)
+    config = AttentionConfig(family=family, tile=_sizes(tile, "tile"), stages=_stages(stages))
     options = {"scale": scale, "align": align, "left": left, "right": right, "padded": padded}
     return Problem(spec, config, options)
 
@@ -123,8 +141,16 @@ def _join(read_problem: Callable[..., Problem], action: Callable[..., None]) -> 
 
 
 def _sizes(text: str | None, flag: str) -> tuple[int, ...] | None:
-    if text is None:
+    if text is None or text.lower() == "auto":
         return None
     if not re.fullmatch(r"[0-9]{1,9}( *[xX,] *[0-9]{1,9})+", text.strip()):
         raise SpecError(f"--{flag} is {text!r}. Give whole numbers joined by x, such as 2x1.")
     return tuple(map(int, re.findall(r"[0-9]+", text)))
+
+
+def _stages(text: str | None) -> int | None:
+    if text is None or text.lower() == "auto":
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise SpecError(f"--stages is {text!r}. Give a whole number, or auto.")
+    return int(text)

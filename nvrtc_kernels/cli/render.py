@@ -26,7 +26,7 @@ def render_one(
     resolved = parse_target(target)
     variant = problem.spec._variants(resolved, problem.config)[0]
     if ptx:
-        print(build_variant(variant, problem.spec, resolved).ptx)
+        print(build_variant(variant, problem.spec, resolved, problem.config).ptx)
     else:
         print(render(variant, resolved.name).source, end="")
 

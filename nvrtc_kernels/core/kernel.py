@@ -3,9 +3,19 @@
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 
 from nvrtc_kernels.core.params import Params
+
+Dim3 = tuple[int, int, int]
+
+MOST_BLOCKS = (2**31 - 1, 65_535, 65_535)
+BUILD_BYTES = 400 * 2**20  # the host memory that compiling one of our own mainloops takes
+
+
+def dim3(size: int | Dim3) -> Dim3:
+    return (size, 1, 1) if isinstance(size, int) else size
 
 
 @dataclass(frozen=True)
@@ -16,9 +26,19 @@ class Variant:
     template: str
     traits: Hashable  # the template reads its attributes
     params: Params
-    threads: int
+    threads: int | Dim3
     shared_bytes: int = 0
-    cluster_size: int = 1
+    cluster: Dim3 = (1, 1, 1)
+    build_bytes: int = BUILD_BYTES
+    family: str = "hopper"
+    sums: str = "accurate"
+    # A user's kernel takes each parameter by itself, is given its cluster at launch, and does not
+    # wait for the kernel before it.
+    is_ours: bool = True
+
+    @property
+    def cluster_size(self) -> int:
+        return prod(self.cluster)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.extents import round_up
-from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.kernel import Dim3, Variant
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
 
 SCRATCH_ALIGNMENT = 256
@@ -25,10 +25,11 @@ class Scalar:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor of `tensor`, with 128-byte swizzle. `box` spans its last two axes."""
+    """A TMA descriptor of `tensor`. `box` spans its last axes."""
 
     tensor: Tensor
-    box: tuple[int, int]
+    box: Shape
+    swizzle: int | None = None  # in bytes; by default the width of the box
 
 
 def tma_can_read(tensor: Tensor) -> bool:
@@ -47,19 +48,19 @@ def tma_can_write(tensor: Tensor) -> bool:
 
 
 # A Tensor stands for its address, and None for zero bytes.
-Argument = int | float | Shape | Scalar | Tensor | TensorMap | None
+Argument = int | float | bytes | Shape | Scalar | Tensor | TensorMap | None
 
 
 @dataclass(frozen=True)
 class KernelStep:
-    """A launch. Kernels loop over their work, so any grid of whole clusters is correct.
+    """A launch. If `blocks` is one number, the kernel loops, and fewer clusters are correct too.
 
     It may start before the step ahead of it ends: every kernel of ours calls
     `wait_for_previous_kernel` before it touches global memory.
     """
 
     variant: Variant
-    blocks: int
+    blocks: int | Dim3
     arguments: Mapping[str, Argument]
 
 

@@ -7,6 +7,7 @@ from nvrtc_kernels.core.errors import SpecError
 
 CACHE = "NVRTC_KERNELS_CACHE"
 NO_COMPILE = "NVRTC_KERNELS_NO_COMPILE"
+RECORD = "NVRTC_KERNELS_RECORD"
 
 _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -29,3 +30,9 @@ def compiling_is_off() -> bool:
     if switch is None:
         raise SpecError(f"{NO_COMPILE} is {given!r}. Set it to 1 or 0.")
     return switch
+
+
+def record_file() -> Path | None:
+    """The manifest to which a run adds the specs that it uses."""
+    given = os.environ.get(RECORD)
+    return Path(os.path.expanduser(given)) if given else None  # noqa: PTH111 (this never raises)

@@ -6,18 +6,20 @@ Building, planning and checking are written once against it, and name no operato
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.errors import SpecError, suggest
-from nvrtc_kernels.core.extents import format_extent
+from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
+
+MANIFEST_FORMAT = 1
 
 Tensors = Mapping[str, Tensor]
 
@@ -63,6 +65,7 @@ class Spec(ABC):
 
     _operator: ClassVar[str]  # the name of its manifest table, and of its `check` command
     _config_type: ClassVar[type]
+    _extents: ClassVar[tuple[str, ...]]  # the fields that may be ranges
     _in_place: ClassVar[frozenset[tuple[str, str]]] = frozenset()  # (operand, result) may be one
 
     @abstractmethod
@@ -82,6 +85,14 @@ class Spec(ABC):
         """Refuses a call outside this spec. Returns its results in order, as we would lay them."""
 
     @abstractmethod
+    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+        """Those of a call."""
+
+    @abstractmethod
+    def _typical_tensors(self) -> Tensors:
+        """A dense call, with its results, of the size at which candidates are ranked."""
+
+    @abstractmethod
     def _lower(self, tensors: Tensors, target: Target, config: Any) -> Program:
         """The steps of a call that `_results` accepted. Pure."""
 
@@ -92,6 +103,15 @@ class Spec(ABC):
     @abstractmethod
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         """Each result in float64, with its tolerance. Shares no code with the lowering."""
+
+    def _with_extents(self, extents: Mapping[str, Extent]) -> Self:
+        return replace(self, **extents)
+
+    def _widest(self) -> Self:
+        return self._with_extents(dict.fromkeys(self._extents))
+
+    def _allows(self, extents: Mapping[str, int]) -> bool:
+        return all(clamp(value, getattr(self, name)) == value for name, value in extents.items())
 
     def _table(self) -> dict[str, Any]:
         """This spec as a manifest's table, without the fields that have their default."""
@@ -105,23 +125,42 @@ class Spec(ABC):
     @classmethod
     def _from_table(cls, table: Mapping[str, Any]) -> Self:
         known = {field.name: field for field in fields(cls)}
-        for key in table:
-            if key not in known:
-                raise SpecError(f"[[{cls._operator}]] has no key {key!r}. {suggest(key, known)}")
+        require_known_keys(table, list(known), f"[[{cls._operator}]]")
         for key, field in known.items():
             if field.default is MISSING and key not in table:
                 raise SpecError(f"[[{cls._operator}]] lacks the key {key!r}. Add it.")
         return cls(**table)
 
-    def _manifest_entry(self) -> str:
-        lines = (f"{key} = {json.dumps(value)}" for key, value in self._table().items())
+    def _manifest_entry(self, config: Any = None) -> str:
+        lines = [f"{key} = {json.dumps(value)}" for key, value in self._table().items()]
+        if config is not None:
+            pairs = (f"{key} = {json.dumps(x)}" for key, x in config_table(config).items())
+            lines.append(f"config = {{ {', '.join(pairs)} }}")
         return "\n".join((f"[[{self._operator}]]", *lines))
+
+    @classmethod
+    def _config_from_table(cls, table: object) -> Any:
+        if not isinstance(table, Mapping):
+            raise SpecError(f"config is {table!r}. Give a table, such as {{ stages = 4 }}.")
+        require_known_keys(table, [field.name for field in fields(cls._config_type)], "config")
+        return cls._config_type(**table)
 
     def _check_config(self, config: object) -> None:
         if config is not None and not isinstance(config, self._config_type):
-            raise SpecError(f"config is {config!r}. Give a {self._config_type.__name__} or None.")
+            raise SpecError(f"config is {config!r}. Give None, or a {self._config_type.__name__}.")
 
 
 def require_spec(spec: object) -> None:
     if not isinstance(spec, Spec):
         raise SpecError(f"spec is {spec!r}. Give a spec, such as a GemmSpec.")
+
+
+def config_table(config: Any) -> dict[str, Any]:
+    """The fields that are set."""
+    return {name: value for name, value in vars(config).items() if value is not None}
+
+
+def require_known_keys(table: Mapping[str, Any], known: list[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            raise SpecError(f"{where} has no key {key!r}. {suggest(key, known)}")

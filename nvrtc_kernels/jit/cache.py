@@ -3,6 +3,7 @@
 import logging
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import CacheMissError
 from nvrtc_kernels.core.kernel import Kernel
 from nvrtc_kernels.jit.compiler import compile_unit
-from nvrtc_kernels.jit.entries import entry_folder, read_entry, write_entry
+from nvrtc_kernels.jit.entries import entry_folder, make_folder, read_entry, write_entry
 from nvrtc_kernels.jit.render import Unit
 from nvrtc_kernels.jit.stats import count
 from nvrtc_kernels.jit.turns import turn_to_compile
@@ -22,7 +23,10 @@ _log = logging.getLogger("nvrtc_kernels")
 _unsaved: dict[Path | None, dict[str, Kernel]] = {}
 
 
-def get_kernel(unit: Unit) -> Kernel:
+Compiler = Callable[[Unit], Kernel]
+
+
+def get_kernel(unit: Unit, compiler: Compiler | None = None) -> Kernel:
     cache = settings.cache_folder()
     if kernel := _look_up(cache, unit):
         return kernel
@@ -32,18 +36,21 @@ def get_kernel(unit: Unit) -> Kernel:
             f"and {settings.NO_COMPILE} is set."
         )
     if cache is None:
-        return _keep_in_memory(cache, _compile(unit), "there is no home folder")
+        return _keep_in_memory(cache, _compile(unit, compiler), "there is no home folder")
     folder = entry_folder(cache, unit)
     with suppress(OSError):  # reported below, when the write fails
-        # Private, because whoever can write here can run code on this user's GPU.
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(cache, folder)
     try:
         with turn_to_compile(folder):
-            return _look_up(cache, unit) or _save(cache, folder, _compile(unit))
+            return _look_up(cache, unit) or _save(cache, folder, _compile(unit, compiler))
     finally:
         with suppress(OSError):
             folder.rmdir()  # succeeds only if nothing was saved
+
+
+def is_cached(unit: Unit) -> bool:
+    cache = settings.cache_folder()
+    return cache is not None and read_entry(entry_folder(cache, unit), unit) is not None
 
 
 def _look_up(cache: Path | None, unit: Unit) -> Kernel | None:
@@ -55,9 +62,9 @@ def _look_up(cache: Path | None, unit: Unit) -> Kernel | None:
     return kernel
 
 
-def _compile(unit: Unit) -> Kernel:
+def _compile(unit: Unit, compiler: Compiler | None) -> Kernel:
     started = time.perf_counter()
-    kernel = compile_unit(unit)
+    kernel = (compiler or compile_unit)(unit)
     seconds = time.perf_counter() - started
     count(compiles=1, compile_seconds=seconds)
     _log.info("Compiled %s for %s in %.2f s.", unit.name, unit.target, seconds)

@@ -34,35 +34,47 @@ def read_entry(folder: Path, unit: Unit) -> Kernel | None:
     """The entry's kernel, or None unless every byte is as it was written."""
     try:
         record = (folder / _RECORD).read_bytes()
+        fields = json.loads(record)
         kernel = Kernel(
-            name=unit.name,
+            name=fields["name"],
             id=unit.id,
             target=unit.target,
             nvrtc_version=toolchain.nvrtc_version(),
             source=(folder / _SOURCE).read_bytes().decode(),
             ptx=(folder / _PTX).read_bytes().decode(),
             cubin=(folder / _CUBIN).read_bytes(),
-            log="\n".join(json.loads(record)["log"]),
+            log="\n".join(fields["log"]),
             path=folder,
         )
         return kernel if _files(kernel)[_RECORD] == record else None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
 def write_entry(folder: Path, kernel: Kernel) -> None:
     for name, content in _files(kernel).items():
-        draft = folder / f".{name}.{uuid.uuid4().hex}"
-        try:
-            draft.write_bytes(content)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_file(folder / name, content)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """A reader sees all of it or none."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def make_folder(cache: Path, folder: Path) -> None:
+    # Private, because whoever can write here can run code on this user's GPU.
+    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def _files(kernel: Kernel) -> dict[str, bytes]:
     files = {_SOURCE: kernel.source.encode(), _PTX: kernel.ptx.encode(), _CUBIN: kernel.cubin}
-    checked = {**files, "log": kernel.log.encode()}
+    checked = {**files, "name": kernel.name.encode(), "log": kernel.log.encode()}
     record = {
         "format": FORMAT_VERSION,
         "name": kernel.name,

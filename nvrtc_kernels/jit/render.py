@@ -3,18 +3,24 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import resources
+from typing import Any
 
 import jinja2
 
 from nvrtc_kernels.core.expressions.cpp import to_cpp
-from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.kernel import BUILD_BYTES, Variant
 
 # Without -DNDEBUG, CUTLASS's asserts make ptxas serialise wgmma.
 _OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
 _OWN_INCLUDE = re.compile(r'^#include "(nk/[^"]+)"', re.MULTILINE)
+
+JINJA_OPTIONS: dict[str, Any] = {
+    "undefined": jinja2.StrictUndefined,
+    **dict.fromkeys(("trim_blocks", "lstrip_blocks", "keep_trailing_newline"), True),
+}
 
 _PACKAGE = resources.files("nvrtc_kernels")
 HEADERS = _PACKAGE / "headers"
@@ -29,29 +35,31 @@ class Unit:
     headers: dict[str, str]
     options: tuple[str, ...]
     target: str
+    expression: str | None = None  # names the kernel, if `name` is only a label
+    build_bytes: int = BUILD_BYTES
 
     @cached_property
     def id(self) -> str:
-        parts = [self.name, self.source, self.headers, self.options, self.target]
+        parts = [self.name, self.source, self.headers, self.options, self.target, self.expression]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def render(variant: Variant, target: str) -> Unit:
     template = _environment().get_template(variant.template)
     source = template.render(kernel=variant, traits=variant.traits)
-    return unit_of(variant.name, source, target)
+    return replace(unit_of(variant.name, source, target), build_bytes=variant.build_bytes)
 
 
 def unit_of(name: str, source: str, target: str) -> Unit:
-    return Unit(name, source, _included_headers(source), _OPTIONS, target)
+    return Unit(name, source, included_headers(source), _OPTIONS, target)
 
 
-def _included_headers(source: str) -> dict[str, str]:
+def included_headers(source: str) -> dict[str, str]:
     headers: dict[str, str] = {}
     wanted = _OWN_INCLUDE.findall(source)
     while wanted:
         name = wanted.pop()
-        if name not in headers:
+        if name not in headers and (HEADERS / name).is_file():
             headers[name] = (HEADERS / name).read_text(encoding="utf-8")
             wanted += _OWN_INCLUDE.findall(headers[name])
     return headers
@@ -59,12 +67,7 @@ def _included_headers(source: str) -> dict[str, str]:
 
 @cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(str(_PACKAGE / "templates")),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    loader = jinja2.FileSystemLoader(str(_PACKAGE / "templates"))
+    environment = jinja2.Environment(loader=loader, **JINJA_OPTIONS)
     environment.filters["cpp"] = to_cpp
     return environment

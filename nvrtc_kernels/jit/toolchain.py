@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from nvrtc_kernels.core.errors import CompileError
 
@@ -36,6 +37,18 @@ def nvrtc_version() -> tuple[int, int]:
     if (major, minor) < OLDEST_NVRTC:
         raise CompileError(f"NVRTC is {major}.{minor}, and 12.8 or later is needed. {remedy}")
     return major, minor
+
+
+def nvrtc_library() -> str:
+    """The file that NVRTC was loaded from."""
+    nvrtc_version()
+    return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def architectures() -> list[int]:
+    """The compute capabilities that this NVRTC builds for, such as 90."""
+    nvrtc_version()
+    return list(nvrtc.nvrtcGetSupportedArchs()[1])
 
 
 @cache

@@ -1,42 +1,85 @@
-"""Lists a spec's configs, and builds its kernels. Given a target, neither needs a GPU."""
+"""Builds a spec's kernels. Given a target, this needs no GPU."""
 
+from contextlib import closing
 from typing import Any
 
-from nvrtc_kernels.core.errors import CacheMissError
+from nvrtc_kernels.core.errors import CacheMissError, Error, SpecError
 from nvrtc_kernels.core.kernel import Kernel, Variant
 from nvrtc_kernels.core.spec import Spec, require_spec
-from nvrtc_kernels.core.targets import Target, parse_target
-from nvrtc_kernels.jit.cache import get_kernel
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.jit.batch import get_kernels
 from nvrtc_kernels.jit.render import render
-from nvrtc_kernels.runtime.device import current_device
+from nvrtc_kernels.plans.candidates import resolve_target
 
 
-def candidates(spec: Spec, target: str | None = None) -> list[Any]:
-    """The spec's configs, best first. `target` defaults to the current GPU."""
-    require_spec(spec)
-    return spec._candidates(resolve_target(target))
-
-
-def build(spec: Spec, target: str | None = None, config: Any = None) -> list[Kernel]:
+def build(
+    spec: Spec, target: str | None = None, config: Any = None, *, jobs: int | None = 1
+) -> list[Kernel]:
     """Every kernel that a call within the spec can need, the likeliest first.
 
     Each comes from the cache, or is compiled into it. `target` defaults to the current GPU.
+    `config` may also be an index into `candidates(spec)`, "all" of those, or a list. `jobs` is the
+    number of processes that compile, or None for one to a core.
     """
     require_spec(spec)
-    spec._check_config(config)
     resolved = resolve_target(target)
-    return [build_variant(each, spec, resolved) for each in spec._variants(resolved, config)]
+    wanted: dict[Variant, Any] = {}
+    for each in _configs(spec, resolved, config):
+        wanted |= dict.fromkeys(spec._variants(resolved, each), each)
+    return _build(wanted, spec, resolved, jobs)
 
 
-def resolve_target(target: str | None) -> Target:
-    return current_device().target if target is None else parse_target(target)
+def build_variant(variant: Variant, spec: Spec, target: Target, config: Any) -> Kernel:
+    return _build({variant: config}, spec, target, jobs=1)[0]
 
 
-def build_variant(variant: Variant, spec: Spec, target: Target) -> Kernel:
-    try:
-        return get_kernel(render(variant, target.name))
-    except CacheMissError as miss:
-        raise CacheMissError(
-            f"{miss} Build this spec first, with any config that the call passes:\n\n"
-            f"{spec._manifest_entry()}"
-        ) from None
+def build_each(
+    spec: Spec, target: Target, configs: list[Any], jobs: int | None
+) -> list[Error | None]:
+    """Builds them all together, and returns each one's fault."""
+    faults: list[Error | None] = [None] * len(configs)
+    users: dict[Variant, list[int]] = {}
+    for position, config in enumerate(configs):
+        try:
+            for variant in spec._variants(target, config):
+                users.setdefault(variant, []).append(position)
+        except Error as error:
+            faults[position] = error
+    positions = list(users.values())
+    for index, outcome in get_kernels([render(each, target.name) for each in users], jobs):
+        if isinstance(outcome, Error):
+            for position in positions[index]:
+                faults[position] = outcome
+    return faults
+
+
+def _configs(spec: Spec, target: Target, given: Any) -> list[Any]:
+    if isinstance(given, list):
+        return [config for each in given for config in _configs(spec, target, each)]
+    if isinstance(given, str) and given == "all":
+        return spec._candidates(target)
+    if isinstance(given, int) and not isinstance(given, bool):
+        ranked = spec._candidates(target)
+        if not 0 <= given < len(ranked):
+            raise SpecError(f"config is {given}. Give an index from 0 to {len(ranked) - 1}.")
+        return [ranked[given]]
+    spec._check_config(given)
+    return [given]
+
+
+def _build(
+    wanted: dict[Variant, Any], spec: Spec, target: Target, jobs: int | None
+) -> list[Kernel]:
+    kernels, configs = {}, list(wanted.values())
+    units = [render(variant, target.name) for variant in wanted]
+    with closing(get_kernels(units, jobs)) as outcomes:
+        for index, outcome in outcomes:
+            if isinstance(outcome, CacheMissError):
+                entry = spec._manifest_entry(configs[index])
+                raise CacheMissError(
+                    f"{outcome} Add this to a manifest, and precompile it:\n\n{entry}"
+                )
+            if isinstance(outcome, Error):
+                raise outcome
+            kernels[index] = outcome
+    return [kernels[index] for index in range(len(units))]

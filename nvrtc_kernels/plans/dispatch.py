@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
+from weakref import WeakSet
 
 from nvrtc_kernels.core.errors import CacheMissError, UnsupportedError
 from nvrtc_kernels.core.spec import Call, Spec, Tensors
@@ -21,10 +22,20 @@ MOST_FORMS = 4096
 SpecFinder = Callable[[Tensors, Any], Iterable[Spec]]
 
 
+_dispatchers: "WeakSet[Dispatcher]" = WeakSet()
+
+
+def forget_all_forms() -> None:
+    """So that later calls choose their kernels again."""
+    for dispatcher in list(_dispatchers):
+        dispatcher._prepared.clear()
+
+
 class Dispatcher:
     def __init__(self, find_specs: SpecFinder) -> None:
         self._find_specs = find_specs
         self._prepared: dict[Hashable, Prepared] = {}
+        _dispatchers.add(self)
 
     def call(
         self,
@@ -83,7 +94,7 @@ class Dispatcher:
                 )
             with nullcontext() if stream == usual else library.allocating_on(stream, device):
                 results = prepared.complete(call.arrays, values, call.scalars)
-        return DeviceLaunch(prepared, operands, values, results, address)
+        return DeviceLaunch(prepared.executable, operands, values, results, address)
 
     def _bind_on_host(self, call: Call, config: Any, workspace: Any) -> HostLaunch:
         tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}

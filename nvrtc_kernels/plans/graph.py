@@ -68,7 +68,9 @@ class Graph:
 def _on_one_device(launches: Iterable[Launch]) -> list[DeviceLaunch]:
     given = list(launches) if isinstance(launches, Iterable) else []
     if not given or not all(isinstance(launch, Launch) for launch in given):
-        raise SpecError(f"launches is {launches!r}. Give a list of one or more from Plan.bind.")
+        raise SpecError(
+            f"launches is {launches!r}. Give a list of one or more from Plan.bind or bind."
+        )
     checked = [launch._for_graph() for launch in given]
     common_ordinal({f"launch {i}": launch._device.ordinal for i, launch in enumerate(checked)})
     return checked

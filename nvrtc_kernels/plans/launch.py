@@ -7,17 +7,17 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.errors import UnsupportedError
-from nvrtc_kernels.plans.prepared import Prepared
 from nvrtc_kernels.runtime import graphs, retention, streams
 from nvrtc_kernels.runtime.arrays.intake import Operands, default_stream
 from nvrtc_kernels.runtime.arrays.plain import DeviceArray
 from nvrtc_kernels.runtime.commands import Command
 from nvrtc_kernels.runtime.device import current_context
+from nvrtc_kernels.runtime.executable import Executable
 from nvrtc_kernels.runtime.scratch import LastingScratch
 
 
 class Launch(ABC):
-    """What `Plan.bind` returns. It keeps its operands alive, and reads them anew on every call."""
+    """What binding returns. It keeps its operands alive, and reads them anew on every call."""
 
     @abstractmethod
     def __call__(self, stream: Any = None) -> Any:
@@ -43,26 +43,26 @@ class Launch(ABC):
 class DeviceLaunch(Launch):
     def __init__(
         self,
-        prepared: Prepared,
+        executable: Executable,
         operands: Operands,
         values: list[Any],
         results: Any,
         workspace: int | None,
     ) -> None:
-        self._prepared = prepared
+        self._executable = executable
         self._operands = operands
         self._values = values
         self._results = results
         self._workspace = workspace
-        self._run = prepared.executable.run
-        self._context = prepared.context
-        self._device = prepared.device
-        self._ordinal = prepared.device.ordinal
+        self._run = executable.run
+        self._context = executable.device.context
+        self._device = executable.device
+        self._ordinal = executable.device.ordinal
         self._current_stream = operands.ordered_by and operands.ordered_by.current_stream
 
     @property
     def workspace_bytes(self) -> int:
-        return self._prepared.executable.program.workspace_bytes
+        return self._executable.program.workspace_bytes
 
     def __call__(self, stream: Any = None) -> Any:
         if self._current_stream and int(current_context()[1]) == self._context:
@@ -82,7 +82,7 @@ class DeviceLaunch(Launch):
         return self.workspace_bytes if self._workspace is None else 0
 
     def _commands(self, scratch: int) -> list[Command]:
-        return self._prepared.executable.commands(self._values, self._workspace or scratch)
+        return self._executable.commands(self._values, self._workspace or scratch)
 
     def _write_graph(self, graph: Any, write: Callable[[int, list[Command]], None]) -> None:
         handle = graphs.graph_handle(graph)
@@ -139,4 +139,6 @@ class HostLaunch(Launch):
             if given is not None:
                 given[...] = values
             results.append(values if given is None else given)
+        if self._on_device._results is None:  # the user's own kernel
+            return None
         return results[0] if len(results) == 1 else tuple(results)

@@ -1,12 +1,17 @@
 """All the work of a call that does not depend on its addresses and scalars, done once."""
 
+from contextlib import suppress
 from typing import Any
 
+from nvrtc_kernels.core.errors import CacheMissError, SpecError, UnsupportedError
+from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.spec import Call, Spec, Tensors
+from nvrtc_kernels.plans import tuning
 from nvrtc_kernels.plans.build import build_variant
+from nvrtc_kernels.plans.recorder import record
 from nvrtc_kernels.plans.validation import OverlapGuard, checked_results
 from nvrtc_kernels.runtime.arrays.library import Library
-from nvrtc_kernels.runtime.device import Function, get_device
+from nvrtc_kernels.runtime.device import Device, get_device
 from nvrtc_kernels.runtime.executable import Executable
 
 
@@ -29,12 +34,8 @@ class Prepared:
         self.guard = OverlapGuard(spec, tensors, self.results)
         self.device = device = get_device(ordinal)
         self.context = device.context
-        program = spec._lower({**tensors, **new}, device.target, config)
         with device:
-            for variant in program.variants:
-                if variant not in device.functions:
-                    kernel = build_variant(variant, spec, device.target)
-                    device.functions[variant] = Function(kernel, variant)
+            program = _load_best(spec, config, {**tensors, **new}, device)
             self._allocators = [(name, library.allocator(t, device)) for name, t in new.items()]
         self.executable = Executable(program, device, [*tensors, *new, *call.scalars])
 
@@ -48,3 +49,22 @@ class Prepared:
         values += scalars.values()
         names = self.results
         return arrays[names[0]] if len(names) == 1 else tuple([arrays[name] for name in names])
+
+
+def _load_best(spec: Spec, config: Any, tensors: Tensors, device: Device) -> Program:
+    if config is None and (tuned := tuning.look_up(spec, tensors, device.name)):
+        # It gives way if it is not built and compiling is off, or cannot take these operands.
+        with suppress(CacheMissError, SpecError, UnsupportedError):
+            program = _load(spec, tuned, tensors, device)
+            record(spec, None, device.target)
+            return program
+    return _load(spec, config, tensors, device)
+
+
+def _load(spec: Spec, config: Any, tensors: Tensors, device: Device) -> Program:
+    program = spec._lower(tensors, device.target, config)
+    for variant in program.variants:
+        if variant not in device.functions:
+            device.load(build_variant(variant, spec, device.target, config), variant)
+    record(spec, config, device.target)
+    return program

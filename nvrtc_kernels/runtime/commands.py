@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 from nvrtc_kernels.core.extents import round_up
+from nvrtc_kernels.core.kernel import Dim3
 from nvrtc_kernels.core.params import TENSOR_MAP
 from nvrtc_kernels.core.program import KernelStep, MemsetStep, Scalar, TensorMap
 from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.runtime.device import Function
 from nvrtc_kernels.runtime.driver import check, cu
+from nvrtc_kernels.runtime.functions import Function
 from nvrtc_kernels.runtime.tensor_maps import TensorMapSlot
 
 # Writes a buffer's address, or a scalar, to one place where a step uses it.
 Patch = Callable[[Any], None]
 
+_CLUSTER = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+_NODE_CLUSTER = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 _GEOMETRY = [f"{level}Dim{axis}" for level in ("grid", "block") for axis in "XYZ"]
 
 
@@ -28,7 +31,8 @@ class KernelCommand:
         self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
         base = ctypes.addressof(self._block)
         start = round_up(base, TENSOR_MAP.alignment)
-        self._pointers = (ctypes.c_void_p * 1)(start)
+        offsets = [0] if step.variant.is_ours else [field.offset for field in params.fields]
+        self._pointers = (ctypes.c_void_p * len(offsets))(*(start + each for each in offsets))
 
         self.patches: list[tuple[str, Patch]] = []
         for field in params.fields:
@@ -45,16 +49,14 @@ class KernelCommand:
                     write(argument.default)
                 case tuple():
                     write(*argument)
-                case int() | float():
+                case int() | float() | bytes():
                     write(argument)
 
-        early_start = cu.CUlaunchAttribute()
-        early_start.id = (
-            cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        )
-        early_start.value.programmaticStreamSerializationAllowed = 1
+        self.starts_early = step.variant.is_ours
         self._config = function.launch_config(function.fit_grid(step.blocks))
-        self._config.attrs, self._config.numAttrs = [early_start], 1
+        if self.starts_early or step.variant.cluster_size > 1:
+            attribute = _early_start() if self.starts_early else _cluster(step.variant.cluster)
+            self._config.attrs, self._config.numAttrs = [attribute], 1
         self.enqueue: Callable[[], tuple[Any, ...]] = partial(
             cu.cuLaunchKernelEx, self._config, function.handle, ctypes.addressof(self._pointers), 0
         )
@@ -63,16 +65,28 @@ class KernelCommand:
         self._config.hStream = stream
 
     def add_node(self, graph: int) -> Any:
-        return check(cu.cuGraphAddKernelNode(graph, None, 0, self._node()))
+        node = check(cu.cuGraphAddKernelNode(graph, None, 0, self._node()))
+        self._set_cluster(node)
+        return node
 
     def update_node(self, node: int) -> None:
+        # A cluster of the last launch's may not divide this one's grid.
+        check(cu.cuGraphKernelNodeSetAttribute(node, _NODE_CLUSTER, _node_value((0, 0, 0))))
         check(cu.cuGraphKernelNodeSetParams(node, self._node()))
+        self._set_cluster(node)
 
     def bare_launch(self) -> Callable[[], object]:
         """The least that launching this kernel from Python can cost, for benchmarks."""
         config, arguments = self._config, ctypes.addressof(self._pointers)
         shape = (config.gridDimX, 1, 1, config.blockDimX, 1, 1, config.sharedMemBytes)
         return lambda: cu.cuLaunchKernel(self._function.handle, *shape, 0, arguments, 0)
+
+    def _set_cluster(self, node: Any) -> None:
+        variant = self._function.variant
+        if variant.cluster_size > 1 and not variant.is_ours:
+            check(
+                cu.cuGraphKernelNodeSetAttribute(node, _NODE_CLUSTER, _node_value(variant.cluster))
+            )
 
     def _node(self) -> Any:
         node = cu.CUDA_KERNEL_NODE_PARAMS()
@@ -84,6 +98,7 @@ class KernelCommand:
 
 class MemsetCommand:
     node_type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET
+    starts_early = False
 
     def __init__(self, step: MemsetStep, context: int) -> None:
         self._context = context
@@ -110,3 +125,24 @@ class MemsetCommand:
 
 
 Command = KernelCommand | MemsetCommand
+
+
+def _early_start() -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _cluster(size: Dim3) -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = _CLUSTER
+    dims = attribute.value.clusterDim
+    dims.x, dims.y, dims.z = size
+    return attribute
+
+
+def _node_value(cluster: Dim3) -> Any:
+    value = cu.CUkernelNodeAttrValue()
+    value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = cluster
+    return value

@@ -12,43 +12,11 @@ from nvrtc_kernels.runtime.driver import (
     check,
     cu,
     driver_version,
-    outside_capture,
-    require_driver_for,
 )
+from nvrtc_kernels.runtime.functions import Function, LoadedKernel
 
 _lock = threading.Lock()
 _devices: dict[int, "Device"] = {}
-
-
-class Function:
-    """A loaded kernel. Its module is never unloaded, because any graph may still name it."""
-
-    def __init__(self, kernel: Kernel, variant: Variant) -> None:
-        require_driver_for(f"The NVRTC that built {kernel.name}", kernel.nvrtc_version)
-        with outside_capture():
-            # The cubin, not the PTX, which a driver older than NVRTC cannot read.
-            module = check(cu.cuModuleLoadData(kernel.cubin))
-            self.handle = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
-            most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(self.handle, most_shared, variant.shared_bytes))
-        self.variant = variant
-
-    def launch_config(self, blocks: int) -> Any:
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.variant.threads, 1, 1
-        config.sharedMemBytes = self.variant.shared_bytes
-        return config
-
-    def fit_grid(self, blocks: int) -> int:
-        """Large clusters leave some SMs unused, and a block that had to queue would run late."""
-        return min(blocks, self._resident_blocks) if self.variant.cluster_size > 2 else blocks
-
-    @cached_property
-    def _resident_blocks(self) -> int:
-        size = self.variant.cluster_size
-        config = self.launch_config(size)
-        return size * max(1, int(check(cu.cuOccupancyMaxActiveClusters(self.handle, config))))
 
 
 class Device:
@@ -70,6 +38,15 @@ class Device:
             sm_count=self._attribute("MULTIPROCESSOR_COUNT"),
         )
         self.functions: dict[Variant, Function] = {}
+        self._loaded: dict[str, LoadedKernel] = {}  # by id
+        self._loading = threading.Lock()
+
+    def load(self, kernel: Kernel, variant: Variant) -> None:
+        """Makes `variant` ready to launch. The context must be current."""
+        with self._loading:
+            if kernel.id not in self._loaded:
+                self._loaded[kernel.id] = LoadedKernel(kernel, self.target)
+            self.functions[variant] = Function(self._loaded[kernel.id], variant)
 
     @cached_property
     def context(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
@@ -31,7 +31,7 @@ def populate(graph: int, commands: Sequence[Command]) -> None:
     steps = [(command, command.add_node(graph)) for command in commands]
     for (first, source), (second, sink) in pairwise(steps):
         edge = cu.CUgraphEdgeData()
-        if isinstance(first, KernelCommand) and isinstance(second, KernelCommand):
+        if _overlap(first, second):
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         check(_with_edge_data("cuGraphAddDependencies")(graph, [source], [sink], [edge], 1))
@@ -39,9 +39,10 @@ def populate(graph: int, commands: Sequence[Command]) -> None:
 
 def update(graph: int, commands: Sequence[Command]) -> None:
     """Changes nothing unless the graph has the shape that `populate` would give it."""
-    nodes = _chain(graph)
-    _require_shape([check(cu.cuGraphNodeGetType(node)) for node in nodes], commands)
-    for node, command in zip(nodes, commands, strict=True):
+    chain = _chain(graph)
+    kinds = [check(cu.cuGraphNodeGetType(node)) for node in chain]
+    _require_shape(list(map(_step_name, kinds, chain.values())), commands)
+    for node, command in zip(chain, commands, strict=True):
         command.update_node(node)
 
 
@@ -50,7 +51,7 @@ class ExecutableGraph:
 
     def __init__(self, device: Device, commands: Sequence[Command], owners: object) -> None:
         self._device, self._owners = device, owners
-        self._shape = [command.node_type for command in commands]
+        self._shape = _shape(commands)
         with _populated(commands) as graph:
             self._handle = check(cu.cuGraphInstantiate(graph, 0))
         self._launched = streams.new_event()
@@ -92,25 +93,39 @@ def _populated(commands: Sequence[Command]) -> Iterator[int]:
             cu.cuGraphDestroy(graph)
 
 
-def _chain(graph: int) -> list[int]:
+def _chain(graph: int) -> dict[int, bool]:
+    """The nodes in order, and whether each may overlap the one before."""
     count = check(cu.cuGraphGetNodes(graph))[-1]
     nodes = [int(node) for node in check(cu.cuGraphGetNodes(graph, count))[0]]
     get_edges = _with_edge_data("cuGraphGetEdges")
     edge_count = check(get_edges(graph))[-1]
-    sources, sinks, *_ = check(get_edges(graph, edge_count))
+    sources, sinks, edges, _ = check(get_edges(graph, edge_count))
     following = dict(zip(map(int, sources), map(int, sinks), strict=True))
     chain = list(set(nodes) - set(following.values()))[:1]
     while chain and chain[-1] in following:
         chain.append(following[chain[-1]])
     if len(chain) != count:
         raise SpecError("graph is not a chain of nodes. Give one that populate_graph filled.")
-    return chain
+    early = {int(sink) for sink, edge in zip(sinks, edges, strict=True) if edge.type}
+    return {node: node in early for node in chain}
 
 
-def _require_shape(shape: list[Any], commands: Sequence[Command]) -> None:
-    wanted = [command.node_type for command in commands]
-    if shape != wanted:
-        have, need = ([kind.name.split("TYPE_")[1].lower() for kind in s] for s in (shape, wanted))
+def _overlap(first: Command, second: Command) -> bool:
+    return isinstance(first, KernelCommand) and second.starts_early
+
+
+def _step_name(node_type: Any, early: bool) -> str:
+    """An edge's type is fixed, so a kernel that does not wait must never get an early start."""
+    return "early " * early + str(node_type.name).removeprefix("CU_GRAPH_NODE_TYPE_").lower()
+
+
+def _shape(commands: Sequence[Command]) -> list[str]:
+    early = [False, *starmap(_overlap, pairwise(commands))]
+    return list(map(_step_name, (command.node_type for command in commands), early))
+
+
+def _require_shape(have: list[str], commands: Sequence[Command]) -> None:
+    if have != (need := _shape(commands)):
         raise SpecError(f"The graph's steps are {have}, but the update's are {need}. {_SAME_SHAPE}")
 
 

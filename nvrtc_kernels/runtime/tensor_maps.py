@@ -9,6 +9,7 @@ from nvrtc_kernels.runtime.driver import check, cu
 
 # TMA only moves bits, so an element's size is all that it needs.
 _TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
 class TensorMapSlot:
@@ -32,18 +33,19 @@ class TensorMapSlot:
 
 def _encode(description: TensorMap, address: int) -> Any:
     tensor = description.tensor.broadcast_to(description.tensor.shape)
-    box = (1,) * (tensor.rank - 2) + description.box
+    box = (1,) * (tensor.rank - len(description.box)) + description.box
+    swizzle = box[-1] * tensor.dtype.size if description.swizzle is None else description.swizzle
     return check(
         cu.cuTensorMapEncodeTiled(
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[tensor.dtype.size]}"),
             tensor.rank,
             address,
             [cu.cuuint64_t(extent) for extent in reversed(tensor.shape)],
-            [cu.cuuint64_t(stride) for stride in reversed(tensor.byte_strides[:-1])],
+            [cu.cuuint64_t(stride) for stride in reversed(tensor.byte_strides[:-1] or (0,))],
             [cu.cuuint32_t(extent) for extent in reversed(box)],
             [cu.cuuint32_t(1)] * tensor.rank,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[swizzle]}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from nvrtc_kernels.core.fields import parse_count
-from nvrtc_kernels.core.spec import Spec, require_spec
+from nvrtc_kernels.core.spec import Reference, Spec, require_spec
+from nvrtc_kernels.plans.launch import Launch
 from nvrtc_kernels.plans.plan import Plan
 from nvrtc_kernels.runtime.device import current_device
 from nvrtc_kernels.testbed.compare import Comparison, compare
-from nvrtc_kernels.testbed.staging import stage
+from nvrtc_kernels.testbed.staging import Staged
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Report:
 def check(spec: Spec, config: Any = None, *, seed: int = 0, **options: Any) -> Report:
     """Checks the spec's kernels on the current GPU, at a few points of any range.
 
-    `options` are the operator's launch arguments: for a GEMM, `alpha`, `beta` and `layout_c`.
+    `options` are the operator's launch arguments: for a GEMM, `alpha`, `beta`, `layout_c`,
+    and `integers` to leave out the normal data.
     For attention, `scale`, `align`, the window's `left` and `right`, and `padded`.
     """
     require_spec(spec)
@@ -63,15 +65,20 @@ def check(spec: Spec, config: Any = None, *, seed: int = 0, **options: Any) -> R
     device = current_device()
     cases = []
     for sample in spec._samples(rng, **options):
-        launch, results = stage(sample, plan, device)
-        launch()
-        references = spec._reference(sample)
-        comparisons = (
-            compare(name, result.read(), references[name], result.guards_intact())
-            for name, result in results.items()
-        )
-        cases.append(Case(sample.label, tuple(comparisons)))
+        staged = Staged(sample, device)
+        cases.append(judge(staged, staged.bind(plan), spec._reference(sample)))
     return Report(tuple(cases), check_command(spec, config, seed=seed, **options))
+
+
+def judge(staged: Staged, launch: Launch, references: dict[str, Reference]) -> Case:
+    for result in staged.results.values():
+        result.poison()
+    launch()
+    comparisons = (
+        compare(name, result.read(), references[name], result.guards_intact())
+        for name, result in staged.results.items()
+    )
+    return Case(staged.sample.label, tuple(comparisons))
 
 
 def check_command(spec: Spec, config: Any, **options: Any) -> str:

@@ -24,7 +24,9 @@ class GuardedResult:
         self._end = _GUARD_BYTES + tensor.span[1]
         self._allocation = memory.Allocation(device, self._end + _GUARD_BYTES)
         self.array = DeviceArray(tensor, self._allocation, _GUARD_BYTES)
-        with device:
+
+    def poison(self) -> None:
+        with self._allocation.device:
             stream = streams.DEFAULT_STREAM
             memory.fill(self._allocation.address, _POISON, self._allocation.size, stream)
             streams.synchronize(stream)
@@ -38,15 +40,20 @@ class GuardedResult:
         return all((each == _POISON).all() for each in guards)
 
 
-def stage(sample: Sample, plan: Plan, device: Device) -> tuple[Launch, dict[str, GuardedResult]]:
-    call = sample.spec._call(**sample.arguments)
-    tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
-    results = {
-        t.buffer: GuardedResult(t, device) for t in sample.spec._results(tensors, call.options)
-    }
-    arguments = {
-        name: host.to_device(value, device) if isinstance(value, np.ndarray) else value
-        for name, value in sample.arguments.items()
-    }
-    out = tuple(result.array for result in results.values())
-    return plan.bind(**arguments, out=out[0] if len(out) == 1 else out), results
+class Staged:
+    """A sample's buffers, which any number of plans may be bound to."""
+
+    def __init__(self, sample: Sample, device: Device) -> None:
+        self.sample = sample
+        call = sample.spec._call(**sample.arguments)
+        tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
+        results = sample.spec._results(tensors, call.options)
+        self.results = {tensor.buffer: GuardedResult(tensor, device) for tensor in results}
+        self._arguments = {
+            name: host.to_device(value, device) if isinstance(value, np.ndarray) else value
+            for name, value in sample.arguments.items()
+        }
+
+    def bind(self, plan: Plan) -> Launch:
+        out = tuple(result.array for result in self.results.values())
+        return plan.bind(**self._arguments, out=out[0] if len(out) == 1 else out)

@@ -1,11 +1,30 @@
-"""The problems that `check` runs when it is given none."""
+"""The problems that `check` runs when it is given none, or only a family."""
 
 from itertools import product
 from typing import Any, NamedTuple
 
-from nvrtc_kernels.core.spec import Spec
+from nvrtc_kernels.core.spec import Spec, config_table
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
+from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
+
+WHOLE_COLLECTIVE_FAMILY = GemmConfig(family="collective")
+COLLECTIVE_CONFIGS = [
+    GemmConfig(
+        tile=(128, 128, 64),
+        cluster=(2, 1),
+        stages=stages,
+        schedule=schedule,
+        epilogue_schedule=epilogue,
+    )
+    for schedule, epilogue, stages in (
+        ("auto", "auto", None),
+        ("auto", "auto", 5),
+        ("tma", "no_smem", None),
+        ("warp_specialized", "no_smem", None),
+        ("pingpong", "tma", None),
+    )
+]
 
 
 class Problem(NamedTuple):
@@ -33,3 +52,12 @@ def built_in_suite() -> list[Problem]:
         (AttentionSpec(192, head_dim_v=128, causal=True, bias="bf16"), {"padded": True}),
     ]
     return [Problem(spec, None, options) for spec, options in problems]
+
+
+def expand(problem: Problem) -> list[Problem]:
+    """The `collective` family with no other field stands for a tour of its schedules."""
+    if problem.config != WHOLE_COLLECTIVE_FAMILY:
+        # With no config at all, a check covers what a call would use, tuned or not.
+        return [problem if config_table(problem.config) else problem._replace(config=None)]
+    options = problem.options | {"integers": True}
+    return [Problem(problem.spec, config, options) for config in COLLECTIVE_CONFIGS]

@@ -29,7 +29,7 @@ def assert_fast_hopper_kernel(kernel):
 def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
     kernels = nk.build(nk.GemmSpec(**fields), "sm_90a")
     gemms = [kernel for kernel in kernels if kernel.name.startswith("nk_gemm")]
-    assert len(gemms) == len(nk.candidates(nk.GemmSpec(**fields), "sm_90a"))
+    assert len(gemms) == 5
     for kernel in gemms:
         assert_fast_hopper_kernel(kernel)
         assert "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx

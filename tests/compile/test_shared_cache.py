@@ -23,9 +23,8 @@ def slow_compile(unit, compile_unit=cache.compile_unit):
     time.sleep(float(sys.argv[1]))
     return compile_unit(unit)
 
-cache.compile_unit = slow_compile
 unit = render.render(copy_variant(BF16, BF16), "sm_90a")
-print(len(cache.get_kernel(unit).cubin))
+print(len(cache.get_kernel(unit, slow_compile).cubin))
 """
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from nvrtc_kernels.cli.gpu import usable_device
 from nvrtc_kernels.core.errors import NoDeviceError
+from tests.support.driver import OurGraph, OwnGraph
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,3 +40,9 @@ def integers(torch):
     """Makes tensors of small integers, on which GEMM is exact."""
     torch.manual_seed(0)
     return lambda *shape: torch.randint(-3, 4, shape, device="cuda", dtype=torch.float16)
+
+
+@pytest.fixture(params=[OurGraph, OwnGraph])
+def make_graph(request, torch, device):
+    with device:
+        yield request.param

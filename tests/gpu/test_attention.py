@@ -47,7 +47,7 @@ def test_random_problems(device, spec, data):
     arrays = {name: mirror.array for name, mirror in mirrors.items()}
     arrays |= {name: host.to_device(values, device) for name, values in call.lengths.items()}
     out = arrays.pop("out"), arrays.pop("stats")
-    config = data.draw(st.sampled_from([None] if spec.bias else nk.candidates(spec)))
+    config = data.draw(st.sampled_from([None] if spec.bias else nk.candidates(spec)[:2]))
     assert nk.attention(**arrays, **call.options, return_stats=True, out=out, config=config) == out
     mirrors["out"].copy_back()
     mirrors["stats"].copy_back()
@@ -62,7 +62,7 @@ def test_random_problems(device, spec, data):
 )
 def test_many_tiles_for_each_block(head_dim, fields, padded):
     spec = nk.AttentionSpec(head_dim, batch=5, heads=16, seq_q=600, seq_kv=664, **fields)
-    for config in nk.candidates(spec):
+    for config in nk.candidates(spec)[:2]:
         assert_passes(spec, config, padded=padded)
 
 

@@ -32,9 +32,17 @@ def test_check_notices_a_kernel_that_never_ran(monkeypatch):
     assert "To repeat: nvrtc-kernels check gemm --m=64" in str(report)
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def examples():
+    for path in sorted(ROOT.glob("examples/*.py")):
+        slow = [pytest.mark.slow] * (path.stem in ("collective", "contraction"))
+        yield pytest.param(path, id=path.name, marks=slow)
+
+
+@pytest.mark.parametrize("example", examples())
 def test_example(example, request):
     if "import torch" in example.read_text():
         request.getfixturevalue("torch")
+    if "autotune" in example.read_text():  # its record would steer the other tests
+        request.getfixturevalue("empty_cache")
     result = finish(start(example))
     assert result.returncode == 0, result.stderr

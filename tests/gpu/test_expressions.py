@@ -11,7 +11,6 @@ from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.jit.cache import get_kernel
 from nvrtc_kernels.jit.render import unit_of
 from nvrtc_kernels.runtime.arrays import host
-from nvrtc_kernels.runtime.device import Function
 from nvrtc_kernels.runtime.executable import Executable
 from tests.support.expressions import CASES, TABLE, source
 
@@ -31,7 +30,7 @@ def results(device):
     step = KernelStep(variant, 1, {**arguments, "table_shape": (3, 5), "table_strides": (5, 1)})
     with device:
         kernel = get_kernel(unit_of(variant.name, source(), device.target.name))
-        device.functions[variant] = Function(kernel, variant)
+        device.load(kernel, variant)
         Executable(Program([step]), device, ["out", "table"]).run([out._address, table._address], 0)
     return dict(zip(CASES, out._read(), strict=True))
 

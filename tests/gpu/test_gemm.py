@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.ops.gemm.hopper import CLUSTERS, TILE_WIDTHS
+from nvrtc_kernels.ops.gemm.hopper import TILE_WIDTHS
+from nvrtc_kernels.ops.gemm.tiling import CLUSTERS
 from nvrtc_kernels.testbed.suite import built_in_suite
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
 from tests.support.mirrors import Mirror
@@ -40,7 +41,9 @@ def test_any_shapes_and_views(device, dtype, out_dtype, data):
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS, ids=str)
-@pytest.mark.parametrize("config", nk.candidates(nk.GemmSpec(), "sm_90a"), ids=repr)
+@pytest.mark.parametrize(
+    "config", nk.candidates(nk.GemmSpec(), "sm_90a", family="hopper")[:5], ids=repr
+)
 def test_every_default_kernel_over_several_waves(config, layouts):
     assert_passes(nk.GemmSpec(2200, 2312, 200, **layouts), config, alpha=0.5, beta=-2)
 

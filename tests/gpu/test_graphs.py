@@ -12,30 +12,8 @@ from nvrtc_kernels.runtime.driver import check, cu
 from nvrtc_kernels.testbed.compare import compare
 from tests.gpu.test_gemm import exact_product
 from tests.gpu.test_launch import PLAN, SLOW
-from tests.support.driver import OwnGraph, scratch_in_use
+from tests.support.driver import scratch_in_use
 from tests.support.processes import run_script
-
-
-class OurGraph:
-    """nk.Graph, with the methods of OwnGraph."""
-
-    def __init__(self, launch):
-        self.graph = nk.Graph([launch])
-
-    def update(self, launch):
-        self.graph.update([launch])
-
-    def launch(self):
-        self.graph.launch()
-
-    def destroy(self):
-        del self.graph
-
-
-@pytest.fixture(params=[OurGraph, OwnGraph])
-def make_graph(request, torch, device):
-    with device:
-        yield request.param
 
 
 def soon(condition):

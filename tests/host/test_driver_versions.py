@@ -1,7 +1,7 @@
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.runtime import device, driver
+from nvrtc_kernels.runtime import driver, functions
 
 
 def test_a_driver_of_an_older_major_version_is_named_with_the_remedy(monkeypatch):
@@ -9,4 +9,4 @@ def test_a_driver_of_an_older_major_version_is_named_with_the_remedy(monkeypatch
     kernel = nk.Kernel("k", "id", "sm_90a", (13, 0), source="", ptx="", cubin=b"", log="")
     driver.require_driver_for("NVRTC", (12, 9))
     with pytest.raises(nk.DeviceError, match=r"is 13\.0, .* only CUDA 12\.4\. Install"):
-        device.Function(kernel, variant=None)
+        functions.LoadedKernel(kernel, target=None)

@@ -36,10 +36,11 @@ def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out
     call = data.draw(gemm_calls(dtype, out_dtype, largest=72))
     spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, None))))
     checked_results(spec, call.tensors, None)
-    program = spec._lower(call.tensors, card, None)
+    config = data.draw(st.sampled_from([None, None, nk.GemmConfig(schedule="pingpong")]))
+    program = spec._lower(call.tensors, card, config)
     Interpreter(program, call.operands, call.scalars).run()
     call.assert_done()
-    assert set(program.variants) <= set(spec._variants(HOPPER, None))
+    assert set(program.variants) <= set(spec._variants(HOPPER, config))
 
 
 @given(

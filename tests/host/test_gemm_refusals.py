@@ -37,7 +37,7 @@ A, B, SQUARE = zeros(4, 8), zeros(8, 6), zeros(8, 8)
         ({"alpha": "2"}, nk.SpecError, "alpha is a str"),
         ({"alpha": 1e39}, nk.SpecError, "fits fp32"),
         ({"beta": 1j}, nk.SpecError, "beta is 1j"),
-        ({"config": (128, 128, 64)}, nk.SpecError, "Give a GemmConfig"),
+        ({"config": (128, 128, 64)}, nk.SpecError, "or a GemmConfig"),
         ({"stream": "default"}, nk.SpecError, "stream is 'default'"),
     ],
 )

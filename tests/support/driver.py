@@ -1,5 +1,6 @@
 """What a user of the driver would write for themselves."""
 
+import nvrtc_kernels as nk
 from nvrtc_kernels.runtime import scratch
 from nvrtc_kernels.runtime.driver import check, cu
 
@@ -36,3 +37,19 @@ class OwnGraph:
         parent = check(cu.cuGraphCreate(0))
         check(cu.cuGraphAddChildGraphNode(parent, None, 0, self.child))
         return parent
+
+
+class OurGraph:
+    """nk.Graph, with the methods of OwnGraph."""
+
+    def __init__(self, launch):
+        self.graph = nk.Graph([launch])
+
+    def update(self, launch):
+        self.graph.update([launch])
+
+    def launch(self):
+        self.graph.launch()
+
+    def destroy(self):
+        del self.graph

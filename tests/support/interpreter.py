@@ -4,6 +4,7 @@ from math import prod
 
 import numpy as np
 
+from nvrtc_kernels.core.kernel import dim3
 from nvrtc_kernels.core.program import MemsetStep, Scalar, TensorMap
 
 
@@ -15,15 +16,20 @@ class Interpreter:
         self.buffers |= {name: (workspace, offset) for name, offset in program.scratch.items()}
 
     def run(self):
-        kernels = {"copy.cu.jinja": self.copy, "gemm_hopper.cu.jinja": self.gemm}
+        kernels = {
+            "copy.cu.jinja": self.copy,
+            "gemm_hopper.cu.jinja": self.gemm,
+            "gemm_collective.cu.jinja": self.collective,
+        }
         for step in self.program.steps:
             if isinstance(step, MemsetStep):
                 storage, offset = self.buffers[step.buffer]
                 storage.view(np.uint8)[offset : offset + step.size] = 0
                 continue
             assert set(step.arguments) == {field.name for field in step.variant.params.fields}
-            assert step.blocks > 0
-            assert step.blocks % step.variant.cluster_size == 0
+            for blocks, cluster in zip(dim3(step.blocks), step.variant.cluster, strict=True):
+                assert blocks > 0
+                assert blocks % cluster == 0
             arguments = {name: self.resolve(value) for name, value in step.arguments.items()}
             kernels[step.variant.template](step.variant.traits, **arguments)
 
@@ -33,7 +39,7 @@ class Interpreter:
         if not isinstance(argument, TensorMap):
             return argument
         tensor = argument.tensor.broadcast_to(argument.tensor.shape)
-        assert tensor.rank == 4
+        assert tensor.rank in (3, 4)
         assert tensor.size > 0
         assert self.buffers[tensor.buffer][1] % 16 == 0
         assert tensor.shape[-1] == 1 or tensor.strides[-1] == 1
@@ -62,3 +68,10 @@ class Interpreter:
         assert d.shape[3] * d.itemsize % 16 == 0 or "result" in self.program.scratch
         sums = alpha * (a.astype(np.float64) @ b.astype(np.float64))
         d[...] = sums + beta * c.astype(np.float64) if has_c else sums
+
+    def collective(self, traits, a, b, c, d, alpha, beta, **problem):
+        a = a if traits.operands.a_is_k_major else a.mT
+        b = b.mT if traits.operands.b_is_k_major else b
+        assert (*d.shape, a.shape[2]) == tuple(problem[name] for name in ("batch", "m", "n", "k"))
+        sums = alpha * (a.astype(np.float64) @ b.astype(np.float64))
+        d[...] = sums + beta * c.astype(np.float64) if beta else sums

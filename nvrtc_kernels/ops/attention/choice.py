@@ -1,5 +1,6 @@
 """Ranks attention kernels with a model of the machine."""
 
+from contextlib import suppress
 from functools import cache
 from math import ceil
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from nvrtc_kernels.ops.attention.hopper import HopperAttention, Operands, config
 
 # For each number of queries, the numbers of keys to try. The first that fits is on the menu.
 _MENU = {128: (128, 96, 64, 32), 192: (128, 96, 80)}
+_LONG_SHOTS = ((64, 128), (128, 64), (128, 176), (192, 64))
 _ENOUGH_STAGES = 4  # two each of K and V
 
 # A third consumer hides more of the softmax, which matters more the smaller the heads are.
@@ -45,6 +47,15 @@ def menu(operands: Operands, config: AttentionConfig | None) -> tuple[HopperAtte
     if not kernels:
         raise refusals[-1]
     return tuple(kernels.values())
+
+
+def long_shots(kernels: tuple[HopperAttention, ...]) -> list[HopperAttention]:
+    """Beside a menu, what tuning tries. The model never picks them."""
+    shots = []
+    for tile in _LONG_SHOTS:
+        with suppress(SpecError):
+            shots.append(configure(kernels[0].operands, tile, None))
+    return [kernel for kernel in shots if kernel not in kernels and not kernel.may_spill]
 
 
 def rank(

@@ -53,7 +53,7 @@ def attention_samples(
         label = f"{batch} x {heads}/{heads_k}/{heads_v} heads x {seq_q}x{seq_kv}"
         label += f", {arguments['align']}" * (spec.causal or spec.window)
         label += f", window {window}" * spec.window
-        yield Sample(label, spec._from_table(spec._table() | extents), arguments)
+        yield Sample(label, spec._with_extents(extents), arguments)
 
 
 def _head_counts(spec: "AttentionSpec", near: int, rng: np.random.Generator) -> dict[str, int]:

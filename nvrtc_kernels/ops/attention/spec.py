@@ -60,6 +60,7 @@ class AttentionSpec(Spec):
 
     _operator = "attention"
     _config_type = AttentionConfig
+    _extents = _EXTENTS
 
     def __post_init__(self) -> None:
         dtype = parse_supported_dtype(self.dtype, "dtype", (FP16, BF16))
@@ -89,7 +90,8 @@ class AttentionSpec(Spec):
 
     def _candidates(self, target: Target) -> list[AttentionConfig]:
         menu = self._menu(target, None, self.bias is not None)
-        return [kernel.config for kernel in choice.rank(menu, self._typical_shape(), target)]
+        ranked = choice.rank(menu, self._typical_shape(), target)
+        return [kernel.config for kernel in (*ranked, *choice.long_shots(menu))]
 
     def _variants(self, target: Target, config: AttentionConfig | None) -> list[Variant]:
         shape, kernels = self._typical_shape(), []
@@ -151,6 +153,25 @@ class AttentionSpec(Spec):
             results.append(Tensor.dense("stats", FP32, (*rows, 1) if as_column else rows))
         return results
 
+    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+        problem = read_problem(tensors)
+        return {name: getattr(problem, name) for name in _EXTENTS}
+
+    def _typical_tensors(self) -> Tensors:
+        batch, heads, seq_q, seq_kv = self._typical_extents()
+        layouts = {
+            "q": (self.dtype, seq_q, self.head_dim),
+            "k": (self.dtype, seq_kv, self.head_dim),
+            "v": (self.dtype, seq_kv, self.head_dim_v),
+            "out": (self.out_dtype, seq_q, self.head_dim_v),
+            "bias": (self.bias, seq_q, seq_kv),
+        }
+        return {
+            name: Tensor.dense(name, parse_dtype(dtype), (batch, heads, rows, columns))
+            for name, (dtype, rows, columns) in layouts.items()
+            if dtype
+        }
+
     def _lower(self, tensors: Tensors, target: Target, config: AttentionConfig | None) -> Program:
         problem = read_problem(tensors)
         menu = self._menu(target, config, lowering.bias_can_be_staged(tensors, problem))
@@ -164,8 +185,11 @@ class AttentionSpec(Spec):
         out_dtype = parse_dtype(self.out_dtype).numpy
         return reference.attention_reference(out_dtype, self.causal, **sample.arguments)
 
+    def _typical_extents(self) -> list[int]:
+        return [clamp(value, getattr(self, name)) for name, value in _TYPICAL.items()]
+
     def _typical_shape(self) -> choice.Shape:
-        batch, heads, seq_q, seq_kv = (clamp(n, getattr(self, x)) for x, n in _TYPICAL.items())
+        batch, heads, seq_q, seq_kv = self._typical_extents()
         return choice.Shape(batch * heads, seq_q, seq_kv)
 
     def _menu(
@@ -182,6 +206,10 @@ class AttentionSpec(Spec):
             bias=self.bias and parse_dtype(self.bias),
             bias_is_staged=bias_is_staged,
         )
+        if self.bias and not bias_is_staged:
+            # A config is for the staged kernel. This one needs more registers, and picks its own.
+            self._menu(target, config, bias_is_staged=True)
+            config = None
         return choice.menu(operands, config)
 
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.ops.gemm import collective
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.hopper import HopperGemm, Operands, configure
+from nvrtc_kernels.ops.gemm.hopper import configure
+from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling
 
 # The tiles and clusters that a call picks from. Keep it short: warming a cache builds them all.
 _MENU: Sequence[tuple[tuple[int, ...], tuple[int, ...]]] = (
@@ -17,6 +19,17 @@ _MENU: Sequence[tuple[tuple[int, ...], tuple[int, ...]]] = (
     ((128, 128, 64), (1, 1)),
     ((64, 128, 64), (1, 1)),
     ((64, 64, 64), (1, 1)),
+)
+
+# Beside those, what tuning tries. The model never picks them.
+LONG_SHOTS = (
+    GemmConfig(tile=(128, 256, 64), cluster=(1, 1)),
+    GemmConfig(tile=(256, 128, 64), cluster=(1, 2)),
+    GemmConfig(tile=(192, 192, 64), cluster=(1, 1)),
+    GemmConfig(tile=(128, 64, 64), cluster=(1, 1)),
+    GemmConfig(tile=(64, 256, 64), cluster=(1, 1)),
+    GemmConfig(schedule="cooperative"),
+    GemmConfig(schedule="pingpong"),
 )
 
 # What one SM does in a cycle.
@@ -37,9 +50,11 @@ class Shape(NamedTuple):
 
 
 @cache
-def menu(operands: Operands, config: GemmConfig | None) -> tuple[HopperGemm, ...]:
+def menu(operands: Operands, config: GemmConfig | None) -> tuple[Tiling, ...]:
     """The kernels that agree with the fields that `config` sets."""
     config = config or GemmConfig()
+    if config.family == "collective":
+        return (collective.configure(operands, config),)
     entries = _MENU
     if config.tile is not None:
         clusters = [cluster for tile, cluster in _MENU if tile == config.tile]
@@ -55,11 +70,11 @@ def menu(operands: Operands, config: GemmConfig | None) -> tuple[HopperGemm, ...
     return tuple(dict.fromkeys(kernels))
 
 
-def rank(kernels: tuple[HopperGemm, ...], shape: Shape, target: Target) -> list[HopperGemm]:
+def rank(kernels: tuple[Tiling, ...], shape: Shape, target: Target) -> list[Tiling]:
     return sorted(kernels, key=lambda kernel: _cycles(kernel, shape, target))
 
 
-def _cycles(kernel: HopperGemm, shape: Shape, target: Target) -> float:
+def _cycles(kernel: Tiling, shape: Shape, target: Target) -> float:
     """Waves of tiles, each limited by the tensor cores, by shared memory or by L2."""
     tile_m, tile_n, tile_k = kernel.tile
     rows, columns = kernel.patch_grid(shape.m, shape.n)

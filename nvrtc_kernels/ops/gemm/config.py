@@ -1,27 +1,44 @@
 """How a GEMM is computed, as opposed to what."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_counts, settle
 
-FAMILIES = ("hopper",)
+FAMILIES = ("hopper", "collective")
+
+# For each of the `collective` family's mainloop schedules, the epilogues that CUTLASS allows.
+SCHEDULES = {
+    "auto": ("auto",),
+    "tma": ("no_smem",),
+    "warp_specialized": ("no_smem", "tma"),
+    "pingpong": ("no_smem", "tma"),
+    "cooperative": ("no_smem", "tma"),
+}
+_EPILOGUE_SCHEDULES = ("auto", "no_smem", "tma")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    """Fields that are left unset are chosen.
+    """Fields that are left unset are chosen. For `tile`, `stages` and `cluster`, so is "auto".
 
     `tile` is one block's (M, N, K), and `cluster` counts blocks along (M, N). A column-major result
-    is computed as the transposed product, so there M and N change places.
+    is computed as the transposed product, so there M and N change places. The two schedules belong
+    to the "collective" family, and imply it.
     """
 
     family: str | None = None
-    tile: tuple[int, ...] | None = None
-    stages: int | None = None
-    cluster: tuple[int, ...] | None = None
+    tile: Any = None
+    stages: Any = None
+    cluster: Any = None
+    schedule: str | None = None
+    epilogue_schedule: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("tile", "stages", "cluster"):
+            if str(getattr(self, name)).strip().lower() == "auto":
+                settle(self, **{name: None})
         if self.family is not None:
             settle(self, family=parse_choice(self.family, "family", FAMILIES))
         if self.tile is not None:
@@ -33,3 +50,19 @@ class GemmConfig:
             if cluster[2:] not in ((), (1,)):
                 raise SpecError(f"cluster is {cluster}. Its third number must be 1.")
             settle(self, cluster=cluster[:2])
+        if (self.schedule, self.epilogue_schedule) != (None, None):
+            self._settle_schedules()
+
+    def _settle_schedules(self) -> None:
+        if self.family not in (None, "collective"):
+            raise SpecError(f"family is {self.family!r}, which has no schedules. Use 'collective'.")
+        settle(self, family="collective")
+        for name, choices in (("schedule", SCHEDULES), ("epilogue_schedule", _EPILOGUE_SCHEDULES)):
+            if (given := getattr(self, name)) is not None:
+                settle(self, **{name: parse_choice(given, name, list(choices))})
+        if self.schedule and self.epilogue_schedule not in (None, *SCHEDULES[self.schedule]):
+            pairs = "; ".join(f"{each} with {' or '.join(SCHEDULES[each])}" for each in SCHEDULES)
+            raise SpecError(
+                f"schedule is {self.schedule!r} and epilogue_schedule is "
+                f"{self.epilogue_schedule!r}, which CUTLASS does not allow. Use one of: {pairs}."
+            )

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
-from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
@@ -14,6 +13,7 @@ from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops import hopper
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling, require_known_cluster
 
 # For each tile height, the widths whose sums fit in registers.
 TILE_WIDTHS = {
@@ -23,7 +23,6 @@ TILE_WIDTHS = {
     256: (64, 128),
 }
 TILE_DEPTHS = (64, 128)
-CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 
 _MOST_DEFAULT_STAGES = 8
 _CHUNK_REGISTERS = 16
@@ -50,27 +49,20 @@ _PARAMS = declare_params(
 
 
 @dataclass(frozen=True)
-class Operands:
-    """What a kernel needs to know of its operands. Its result is always row-major."""
-
-    dtype: DType
-    out_dtype: DType
-    a_is_k_major: bool
-    b_is_k_major: bool
-
-
-@dataclass(frozen=True)
-class HopperGemm:
+class HopperGemm(Tiling):
     """One kernel. The template reads these attributes."""
 
-    operands: Operands
-    tile: tuple[int, ...]
-    cluster: tuple[int, ...]
     stages: int
+
+    batch_axes = 2
 
     @property
     def config(self) -> GemmConfig:
         return GemmConfig(family="hopper", tile=self.tile, stages=self.stages, cluster=self.cluster)
+
+    @property
+    def variant(self) -> Variant:
+        return _variant(self)
 
     @property
     def atom(self) -> str:
@@ -102,22 +94,39 @@ class HopperGemm:
 
     @property
     def stage_bytes(self) -> int:
-        tiles = (self.tile[0] + self.tile[1]) * self.tile[2] * self.operands.dtype.size
-        return tiles + 2 * hopper.BARRIER_BYTES
+        return self.operand_tile_bytes + 2 * hopper.BARRIER_BYTES
 
     @property
     def shared_bytes(self) -> int:
         return self.stages * self.stage_bytes + self.consumers * hopper.WRITER_BYTES
 
-    def patch_grid(self, m: int, n: int) -> tuple[int, int]:
-        """A patch is the part of the result that a cluster computes at one time."""
-        return (
-            ceil_div(m, self.tile[0] * self.cluster[0]),
-            ceil_div(n, self.tile[1] * self.cluster[1]),
-        )
-
-    def resident_clusters(self, target: Target) -> int:
-        return max(1, target.sm_count // prod(self.cluster))
+    def step(
+        self, a: Tensor, b: Tensor, c: Tensor | None, d: Tensor, transposed: bool, target: Target
+    ) -> KernelStep:
+        outer_batches, inner_batches, m, n = d.shape
+        k = a.shape[-1 if self.operands.a_is_k_major else -2]
+        patch_rows, patch_columns = self.patch_grid(m, n)
+        patches = outer_batches * inner_batches * patch_rows * patch_columns
+        slab_columns = hopper.SLAB_ROW_BYTES // d.dtype.size
+        band_rows = _BAND_HEIGHT // (self.tile[0] * self.cluster[0])
+        arguments: dict[str, Argument] = {
+            "a": TensorMap(a, self.box_a),
+            "b": TensorMap(b, self.box_b),
+            "c": None if c is None else TensorMap(c, (self.tile[0], slab_columns)),
+            "d": TensorMap(d, (hopper.MMA_ROWS // 4, slab_columns)),
+            "alpha": Scalar("alpha"),
+            "beta": Scalar("beta"),
+            "has_c": c is not None,
+            "transposed": transposed,
+            "k_steps": ceil_div(k, self.tile[2]),
+            "patches": patches,
+            "patch_rows": patch_rows,
+            "patch_columns": patch_columns,
+            "band_rows": min(band_rows, patch_rows),
+            "inner_batches": inner_batches,
+        }
+        clusters = min(patches, self.resident_clusters(target))
+        return KernelStep(self.variant, clusters * prod(self.cluster), arguments)
 
     def _box(self, span: int, k_major: bool, sharers: int) -> tuple[int, int]:
         rows, columns = (span, self.tile[2]) if k_major else (self.tile[2], span)
@@ -133,8 +142,7 @@ def configure(
         raise SpecError(
             f"tile is {tile}, which has no kernel. Use K in {TILE_DEPTHS}, and {shapes}."
         )
-    if cluster not in CLUSTERS:
-        raise SpecError(f"cluster is {cluster}, which has no kernel. Use one of {CLUSTERS}.")
+    require_known_cluster(cluster)
     bare = HopperGemm(operands, tile, cluster, stages=0)
     most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
     if most < 2:  # a slot is released only once the next one is in use
@@ -149,52 +157,13 @@ def configure(
 
 
 @cache
-def variant(kernel: HopperGemm) -> Variant:
-    operands = kernel.operands
-    layouts = "rc"[not operands.a_is_k_major] + "rc"[operands.b_is_k_major]
-    tile, cluster = ("x".join(map(str, each)) for each in (kernel.tile, kernel.cluster))
+def _variant(kernel: HopperGemm) -> Variant:
     return Variant(
-        name=f"nk_gemm_{operands.dtype}_{operands.out_dtype}_{layouts}_{tile}_{cluster}_s{kernel.stages}",
+        name=f"nk_gemm_{kernel.label}_s{kernel.stages}",
         template="gemm_hopper.cu.jinja",
         traits=kernel,
         params=_PARAMS,
         threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
-        cluster_size=prod(kernel.cluster),
+        cluster=(prod(kernel.cluster), 1, 1),
     )
-
-
-def step(
-    kernel: HopperGemm,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    d: Tensor,
-    transposed: bool,
-    target: Target,
-) -> KernelStep:
-    """The tensors have two batch axes, then their matrix as it lies in memory."""
-    outer_batches, inner_batches, m, n = d.shape
-    k = a.shape[-1 if kernel.operands.a_is_k_major else -2]
-    patch_rows, patch_columns = kernel.patch_grid(m, n)
-    patches = outer_batches * inner_batches * patch_rows * patch_columns
-    slab_columns = hopper.SLAB_ROW_BYTES // d.dtype.size
-    band_rows = _BAND_HEIGHT // (kernel.tile[0] * kernel.cluster[0])
-    arguments: dict[str, Argument] = {
-        "a": TensorMap(a, kernel.box_a),
-        "b": TensorMap(b, kernel.box_b),
-        "c": None if c is None else TensorMap(c, (kernel.tile[0], slab_columns)),
-        "d": TensorMap(d, (hopper.MMA_ROWS // 4, slab_columns)),
-        "alpha": Scalar("alpha"),
-        "beta": Scalar("beta"),
-        "has_c": c is not None,
-        "transposed": transposed,
-        "k_steps": ceil_div(k, kernel.tile[2]),
-        "patches": patches,
-        "patch_rows": patch_rows,
-        "patch_columns": patch_columns,
-        "band_rows": min(band_rows, patch_rows),
-        "inner_batches": inner_batches,
-    }
-    clusters = min(patches, kernel.resident_clusters(target))
-    return KernelStep(variant(kernel), clusters * prod(kernel.cluster), arguments)

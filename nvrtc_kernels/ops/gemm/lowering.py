@@ -8,12 +8,10 @@ from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
-from nvrtc_kernels.ops.gemm import hopper
-
-_BATCH_AXES = 2  # that the kernel's tensor maps have
+from nvrtc_kernels.ops.gemm.tiling import Tiling
 
 
-def lower(tensors: Tensors, kernel: hopper.HopperGemm, transposed: bool, target: Target) -> Program:
+def lower(tensors: Tensors, kernel: Tiling, transposed: bool, target: Target) -> Program:
     """With `transposed`, computes out.T = b.T @ a.T, so that the kernel's result is row-major."""
     program = Program()
     out = tensors["out"]
@@ -29,8 +27,8 @@ def lower(tensors: Tensors, kernel: hopper.HopperGemm, transposed: bool, target:
     if a.size == 0:
         a, b = _zeros_like(program, a, b)
 
-    # Batch axes that will not merge into the kernel's two are all made dense, and then they do.
-    tangled = len(_merge_batch([a, b, c or out, out])[0]) > _BATCH_AXES
+    # Batch axes that will not merge into the kernel's are all made dense, and then they do.
+    tangled = len(_merge_batch([a, b, c or out, out])[0]) > kernel.batch_axes
     a, b = (_readable(program, operand, tangled) for operand in (a, b))
     direct = tma_can_write(out) and not (tangled and not _has_dense_batch(out))
     d = out if direct else program.add_scratch("result", out.dtype, out.shape)
@@ -38,8 +36,8 @@ def lower(tensors: Tensors, kernel: hopper.HopperGemm, transposed: bool, target:
         add_copy(program, c, d)
         c = d
 
-    a4, b4, c4, d4 = _with_two_batch_axes([a, b, c or d, d])
-    program.steps.append(hopper.step(kernel, a4, b4, c and c4, d4, transposed, target))
+    left, right, source, result = _with_batch_axes([a, b, c or d, d], kernel.batch_axes)
+    program.steps.append(kernel.step(left, right, c and source, result, transposed, target))
     if not direct:
         add_copy(program, d, out)
     return program
@@ -68,9 +66,9 @@ def _has_dense_batch(tensor: Tensor) -> bool:
     return len(_merge_batch([tensor])[0]) <= 1
 
 
-def _with_two_batch_axes(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _with_batch_axes(tensors: Sequence[Tensor], count: int) -> list[Tensor]:
     shape, strides = _merge_batch(tensors)
-    missing = _BATCH_AXES - len(shape)
+    missing = count - len(shape)
     return [
         tensor.with_axes(
             (1,) * missing + shape + tensor.shape[-2:], (0,) * missing + own + tensor.strides[-2:]

@@ -1,13 +1,13 @@
 """Random GEMM problems within a spec."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import parse_choice, parse_fp32
 from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.spec import Sample
@@ -28,14 +28,21 @@ def gemm_samples(
     alpha: float = 1.0,
     beta: float = 0.0,
     layout_c: str | None = None,
+    integers: bool = False,
 ) -> Iterator[Sample]:
-    """Normal data, then small integers wherever these scalars keep every sum exact."""
+    """Normal data, unless `integers`; then small integers, if these scalars keep sums exact."""
     alpha, beta = parse_fp32(alpha, "alpha"), parse_fp32(beta, "beta")
     layout_c = parse_choice(layout_c or spec.layout_d, "layout_c", LAYOUTS)
     for extents in sample_extents({name: getattr(spec, name) for name in _REACH}, _REACH, rng):
         m, n, k, batch = extents.values()
         lead = () if batch == 1 else (batch,)
-        for exact in (False, True) if _sums_are_exact(k, alpha, beta) else (False,):
+        kinds = [False] * (not integers) + [True] * _sums_are_exact(k, alpha, beta)
+        if not kinds:
+            raise SpecError(
+                f"With k = {k}, alpha = {alpha} and beta = {beta}, sums of integers are not exact. "
+                "Use multiples of 1/16, or leave out `integers`."
+            )
+        for exact in kinds:
             arguments: dict[str, Any] = {
                 "a": _matrix(rng, (*lead, m, k), spec.dtype, spec.layout_a, exact),
                 "b": _matrix(rng, (*lead, k, n), spec.dtype, spec.layout_b, exact),
@@ -45,7 +52,7 @@ def gemm_samples(
             if beta:
                 arguments["c"] = _matrix(rng, (*lead, m, n), spec.out_dtype, layout_c, exact)
             label = f"{batch} x {m}x{n}x{k}, {'small integers' if exact else 'normal data'}"
-            yield Sample(label, replace(spec, m=m, n=n, k=k, batch=batch), arguments, exact)
+            yield Sample(label, spec._with_extents(extents), arguments, exact)
 
 
 def _sums_are_exact(k: int, alpha: float, beta: float) -> bool:

@@ -22,9 +22,10 @@ from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.copy.lowering import copy_variant
-from nvrtc_kernels.ops.gemm import choice, hopper, lowering, reference, samples
+from nvrtc_kernels.ops.gemm import choice, lowering, reference, samples
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.operands import LAYOUTS, possible_layouts, read_problem
+from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling
 from nvrtc_kernels.ops.hopper import require_hopper
 
 _EXTENTS = ("m", "n", "k", "batch")
@@ -54,6 +55,7 @@ class GemmSpec(Spec):
 
     _operator = "gemm"
     _config_type = GemmConfig
+    _extents = _EXTENTS
     _in_place = frozenset({("c", "out")})
 
     def __post_init__(self) -> None:
@@ -72,7 +74,8 @@ class GemmSpec(Spec):
 
     def _candidates(self, target: Target) -> list[GemmConfig]:
         ranked = choice.rank(self._menu(target, None), self._typical_shape(), target)
-        return [kernel.config for kernel in ranked]
+        long_shots = (self._menu(target, config)[0] for config in choice.LONG_SHOTS)
+        return [kernel.config for kernel in (*ranked, *long_shots)]
 
     def _variants(self, target: Target, config: GemmConfig | None) -> list[Variant]:
         menu, shape = self._menu(target, config), self._typical_shape()
@@ -84,7 +87,7 @@ class GemmSpec(Spec):
         copies = [copy_variant(dtype, dtype), copy_variant(out_dtype, out_dtype)]
         if out_dtype is FP32:
             copies.append(copy_variant(dtype, FP32))
-        return list(dict.fromkeys([*map(hopper.variant, kernels), *copies]))
+        return list(dict.fromkeys([*(kernel.variant for kernel in kernels), *copies]))
 
     def _call(
         self, a: Any, b: Any, c: Any = None, *, alpha: Any = 1.0, beta: Any = 1.0, out: Any = None
@@ -116,6 +119,22 @@ class GemmSpec(Spec):
             self._check_c(tensors["c"], result)
         return [result]
 
+    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+        return read_problem(tensors).extents
+
+    def _typical_tensors(self) -> Tensors:
+        batch, m, n, k = self._typical_extents()
+        shapes = {"a": (batch, m, k), "b": (batch, k, n), "out": (batch, m, n)}
+        return {
+            name: Tensor.dense(
+                name,
+                parse_dtype(self.out_dtype if name == "out" else self.dtype),
+                shape,
+                (0, 1, 2) if getattr(self, _LAYOUT_FIELDS[name]) == "row" else (0, 2, 1),
+            )
+            for name, shape in shapes.items()
+        }
+
     def _lower(self, tensors: Tensors, target: Target, config: GemmConfig | None) -> Program:
         shape = self._kernel_shape(**read_problem(tensors).extents)
         kernel = choice.rank(self._menu(target, config), shape, target)[0]
@@ -132,20 +151,22 @@ class GemmSpec(Spec):
     def _transposed(self) -> bool:
         return self.layout_d == "col"
 
-    def _menu(self, target: Target, config: GemmConfig | None) -> tuple[hopper.HopperGemm, ...]:
+    def _menu(self, target: Target, config: GemmConfig | None) -> tuple[Tiling, ...]:
         require_hopper(target)
         k_major = [self.layout_a == "row", self.layout_b == "col"]
         if self._transposed:
             k_major.reverse()
         dtypes = parse_dtype(self.dtype), parse_dtype(self.out_dtype)
-        return choice.menu(hopper.Operands(*dtypes, *k_major), config)
+        return choice.menu(Operands(*dtypes, *k_major), config)
 
     def _kernel_shape(self, batch: int, m: int, n: int, k: int) -> choice.Shape:
         return choice.Shape(batch, n, m, k) if self._transposed else choice.Shape(batch, m, n, k)
 
+    def _typical_extents(self) -> list[int]:
+        return [clamp(1, self.batch), *(clamp(_TYPICAL_EXTENT, getattr(self, x)) for x in "mnk")]
+
     def _typical_shape(self) -> choice.Shape:
-        extents = {name: clamp(_TYPICAL_EXTENT, getattr(self, name)) for name in "mnk"}
-        return self._kernel_shape(clamp(1, self.batch), **extents)
+        return self._kernel_shape(*self._typical_extents())
 
     def _check_c(self, c: Tensor, result: Tensor) -> None:
         if not c.broadcasts_to(result.shape):

@@ -37,6 +37,8 @@ def all_on_host(arrays: dict[str, Any]) -> bool:
 
 def take_operands(arrays: dict[str, Any], stream: int | None) -> Operands:
     libraries = [_library_of(name, array) for name, array in arrays.items()]
+    if not libraries:
+        return Operands(_PLAIN, None)
     first = libraries[0]
     if isinstance(first, StreamLibrary) and (seen := first.inspect(arrays)):
         common_ordinal({form[0]: form[4] for form in seen[1]})

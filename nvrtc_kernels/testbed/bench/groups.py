@@ -30,4 +30,6 @@ GROUPS = {
     "host": Group("torch.mm's host time", "host", "call"),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch"),
     "compile": Group("compiling cute/tensor.hpp", "building", "cold_and_cached", needs=()),
+    "parallel": Group("one process", "parallel", "speed_up", needs=()),
+    "policies": Group("all, in one process", "parallel", "policies", needs=()),
 }

@@ -1,0 +1,11 @@
+"""Lists a spec's candidates, builds some in parallel, and stores the fastest for later calls."""
+
+import nvrtc_kernels as nk
+
+spec = nk.GemmSpec(m=96, n=4096, k=1024, dtype="bf16")
+configs = nk.candidates(spec, family="hopper", max_workspace_bytes=0)
+for config in configs:
+    print(config.tile, config.cluster, nk.notes(spec, config))
+
+nk.build(spec, config=configs, jobs=4)
+print(nk.autotune(spec, configs))

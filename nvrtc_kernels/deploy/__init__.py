@@ -1,0 +1,1 @@
+"""Warms a cache before a program is deployed."""

@@ -1,0 +1,113 @@
+"""Reads a manifest: a TOML file of the specs that a program uses."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from nvrtc_kernels.core.errors import Error, SpecError, UnsupportedError
+from nvrtc_kernels.core.spec import MANIFEST_FORMAT, Spec, require_known_keys
+from nvrtc_kernels.ops.attention.spec import AttentionSpec
+from nvrtc_kernels.ops.gemm.spec import GemmSpec
+
+MOST_SPECS = 100_000
+_MOST_BYTES = 32 * 2**20
+_SPEC_TYPES: dict[str, type[Spec]] = {each._operator: each for each in (GemmSpec, AttentionSpec)}
+
+Table = dict[str, Any]
+
+
+@dataclass
+class Manifest:
+    targets: list[Any] = field(default_factory=list)
+    entries: list[tuple[Spec, Any]] = field(default_factory=list)  # each with its config
+    unsupported: list[tuple[str, Error]] = field(default_factory=list)  # valid, but with no kernel
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        return _interpret(_parse(path))
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None
+
+
+def _parse(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise SpecError(f"It is over {_MOST_BYTES >> 20} MiB. Use ranges, or split it.")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise SpecError(f"{error.strerror}. Give the path of a manifest.") from None
+    except UnicodeDecodeError:
+        raise SpecError("It is not UTF-8 text. Save it as UTF-8.") from None
+    except SpecError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise SpecError(
+            f'It is not valid TOML: {error}. Words and ranges take quotes, as in m = "1..4096".'
+        ) from None
+
+
+def _interpret(document: Table) -> Manifest:
+    if (version := document.get("format", MANIFEST_FORMAT)) != MANIFEST_FORMAT:
+        raise SpecError(
+            f"format is {version!r}, and this release reads {MANIFEST_FORMAT}. Upgrade."
+        )
+    require_known_keys(document, ["format", "target", *_SPEC_TYPES], "A manifest")
+    tables = [
+        (f"[[{operator}]] number {number}", spec_type, table)
+        for operator, spec_type in _SPEC_TYPES.items()
+        for number, table in enumerate(_listed(document.get(operator, [])), start=1)
+    ]
+    if not tables:
+        raise SpecError(
+            f"It has no specs. Add a table: {', '.join(f'[[{x}]]' for x in _SPEC_TYPES)}."
+        )
+    for where, spec_type, table in tables:
+        _check_keys(where, spec_type, table)
+    count = sum(prod(len(_listed(value)) for value in table.values()) for _, _, table in tables)
+    if count > MOST_SPECS:
+        raise SpecError(
+            f"Its lists multiply out to {count:,} specs, and {MOST_SPECS:,} is the limit. "
+            'Use ranges, such as m = "1..4096", which need no more kernels.'
+        )
+
+    manifest = Manifest(_listed(document.get("target", [])))
+    for where, spec_type, table in tables:
+        for values in _multiply_out(table):
+            try:
+                config = values.pop("config", None)
+                config = None if config is None else spec_type._config_from_table(config)
+                manifest.entries.append((spec_type._from_table(values), config))
+            except UnsupportedError as error:
+                manifest.unsupported.append((f"{where}, with {values}", error))
+            except SpecError as error:
+                raise SpecError(f"{where}: {error}") from None
+    return manifest
+
+
+def _check_keys(where: str, spec_type: type[Spec], table: object) -> None:
+    if not isinstance(table, dict):
+        raise SpecError(
+            f"{spec_type._operator} is {table!r}. Start a table with {where.split()[0]}."
+        )
+    for key in {"format", "target"} & set(table):
+        raise SpecError(f"{key} stands inside {where}. Move it above the first table.")
+    require_known_keys(table, [*(each.name for each in fields(spec_type)), "config"], where)
+    for key, value in table.items():
+        if value == []:
+            raise SpecError(f"{where} has an empty list for {key}. Give a value, or leave it out.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _multiply_out(table: Table) -> Iterator[Table]:
+    for values in product(*map(_listed, table.values())):
+        yield dict(zip(table, values, strict=True))

@@ -1,0 +1,194 @@
+"""The `collective` GEMM kernel, which CUTLASS's CollectiveBuilder makes: its limits and launch."""
+
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.kernel import MOST_BLOCKS, Variant
+from nvrtc_kernels.core.params import FLOAT, INT, LONG, TENSOR_MAP, declare_params, pointer_to
+from nvrtc_kernels.core.program import Argument, KernelStep, Scalar, TensorMap
+from nvrtc_kernels.core.targets import HOPPER, Target
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling, require_known_cluster
+from nvrtc_kernels.ops.hopper import BARRIER_BYTES, MMA_ROWS, WARPGROUP_THREADS
+
+_SCHEDULE_TYPES = {
+    "auto": "collective::KernelScheduleAuto",
+    "tma": "KernelTma",
+    "warp_specialized": "KernelTmaWarpSpecialized",
+    "pingpong": "KernelTmaWarpSpecializedPingpong",
+    "cooperative": "KernelTmaWarpSpecializedCooperative",
+}
+_WARPGROUPS = {"tma": 1, "warp_specialized": 2, "pingpong": 3, "cooperative": 3}
+_MOST_SUMS = 128  # for each thread; CUTLASS spills past this
+_BOX_COLUMNS, _RESULT_BOX_COLUMNS = 64, 32
+_RESULT_STAGES = 4
+_BARRIERS_BYTES = 1024  # beside the stages' own, with the padding round them
+_BUILD_BYTES, _TMA_EPILOGUE_BUILD_BYTES = 2000 * 2**20, 3600 * 2**20
+
+_PARAMS = declare_params(
+    **dict.fromkeys("abcd", TENSOR_MAP),
+    c_data=pointer_to("const void"),
+    d_data=pointer_to("void"),
+    c_strides=LONG.array(2),
+    d_strides=LONG.array(2),
+    alpha=FLOAT,
+    beta=FLOAT,
+    **dict.fromkeys(("m", "n", "k", "batch", "swizzle"), INT),
+)
+
+
+@dataclass(frozen=True)
+class CollectiveGemm(Tiling):
+    """One kernel. The template reads these attributes."""
+
+    stages: int | None
+    schedule: str
+    epilogue_schedule: str
+
+    batch_axes = 1
+    params_bytes = 1536  # of shared memory, for CUTLASS's Params
+
+    @property
+    def config(self) -> GemmConfig:
+        fields = ("tile", "stages", "cluster", "schedule", "epilogue_schedule")
+        return GemmConfig(family="collective", **{name: getattr(self, name) for name in fields})
+
+    @property
+    def variant(self) -> Variant:
+        return _variant(self)
+
+    @property
+    def schedule_type(self) -> str:
+        return _SCHEDULE_TYPES[self.schedule]
+
+    @property
+    def epilogue_type(self) -> str:
+        if self.epilogue_schedule == "tma":
+            return "TmaWarpSpecialized" + "Cooperative" * (self.schedule == "cooperative")
+        automatic = self.epilogue_schedule == "auto"
+        return "collective::EpilogueScheduleAuto" if automatic else "NoSmemWarpSpecialized"
+
+    @property
+    def actual_schedule(self) -> str:
+        """What the builder makes of "auto"."""
+        automatic = "pingpong" if self.tile[0] == MMA_ROWS else "cooperative"
+        return automatic if self.schedule == "auto" else self.schedule
+
+    @property
+    def persistent(self) -> bool:
+        return self.actual_schedule in ("pingpong", "cooperative")
+
+    @property
+    def mma_rows(self) -> int:
+        """Cooperative warpgroups share a tile. Otherwise one takes the whole of it."""
+        return MMA_ROWS * (2 if self.actual_schedule == "cooperative" else 1)
+
+    @property
+    def box_a(self) -> tuple[int, int]:
+        rows = self.tile[0 if self.operands.a_is_k_major else 2]
+        return rows // self.cluster[1], _BOX_COLUMNS
+
+    @property
+    def box_b(self) -> tuple[int, int]:
+        rows = self.tile[1 if self.operands.b_is_k_major else 2]
+        return rows // self.cluster[0], _BOX_COLUMNS
+
+    @property
+    def box_d(self) -> tuple[int, int] | None:
+        return (self.mma_rows, _RESULT_BOX_COLUMNS) if self.epilogue_schedule == "tma" else None
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.operand_tile_bytes + 2 * BARRIER_BYTES
+
+    @property
+    def other_bytes(self) -> int:
+        """A bound on the shared memory that is not the stages'."""
+        result = _RESULT_STAGES * prod(self.box_d or (0,)) * self.operands.out_dtype.size
+        return result + self.params_bytes + _BARRIERS_BYTES
+
+    def step(
+        self, a: Tensor, b: Tensor, c: Tensor | None, d: Tensor, transposed: bool, target: Target
+    ) -> KernelStep:
+        batch, m, n = d.shape
+        rows, columns = self.patch_grid(m, n)
+        if self.persistent:
+            clusters = min(batch * rows * columns, self.resident_clusters(target))
+            grid = self.cluster[0], clusters * self.cluster[1], 1
+        else:
+            grid = rows * self.cluster[0], columns * self.cluster[1], batch
+        if any(size > most for size, most in zip(grid, MOST_BLOCKS, strict=True)):
+            raise UnsupportedError(
+                f"schedule is {self.schedule!r}, which would need a grid of {grid}, past the limit "
+                f"of {MOST_BLOCKS}. Use a persistent one: 'pingpong' or 'cooperative'."
+            )
+        source = c or d  # its descriptor is fetched even when it is not read
+        arguments: dict[str, Argument] = {
+            "a": TensorMap(a, self.box_a),
+            "b": TensorMap(b, self.box_b),
+            "c": self.box_d and TensorMap(source, self.box_d),
+            "d": self.box_d and TensorMap(d, self.box_d),
+            "c_data": source,
+            "d_data": d,
+            "c_strides": source.strides[:2],
+            "d_strides": d.strides[:2],
+            "alpha": Scalar("alpha"),
+            "beta": Scalar("beta") if c else 0.0,
+            "m": m,
+            "n": n,
+            "k": a.shape[-1 if self.operands.a_is_k_major else -2],
+            "batch": batch,
+            # CUTLASS pads the grid of patches to a multiple of this, and computes the padding.
+            "swizzle": next(size for size in (8, 4, 2, 1) if rows % size == columns % size == 0),
+        }
+        return KernelStep(self.variant, grid, arguments)
+
+
+def configure(operands: Operands, config: GemmConfig) -> CollectiveGemm:
+    """Refuses what CUTLASS would, without the wait for its compile."""
+    schedule, epilogue = config.schedule, config.epilogue_schedule
+    if schedule is None:
+        tall = (config.tile or (128,))[0] > MMA_ROWS
+        explicit = "cooperative" if tall else "pingpong"
+        schedule = "auto" if epilogue in (None, "auto") else explicit
+    epilogue = epilogue or {"auto": "auto", "tma": "no_smem"}.get(schedule, "tma")
+    tile = config.tile or (128, 256 if schedule == "cooperative" else 128, 64)
+    cluster = config.cluster or (2, 1)
+    require_known_cluster(cluster)
+    kernel = CollectiveGemm(operands, tile, cluster, config.stages, schedule, epilogue)
+
+    widths = [n for n in (64, 128, 192, 256) if tile[0] // kernel.mma_rows * n <= 2 * _MOST_SUMS]
+    heights = [m for m in (64, 128, 256) if m % kernel.mma_rows == 0]
+    if tile[0] not in heights or tile[1] not in widths or tile[2] not in (64, 128):
+        raise SpecError(
+            f"tile is {tile}, which schedule {schedule!r} does not take. Use M in {heights}, K in "
+            f"[64, 128], and N in multiples of 64 up to 256, with M * N at most "
+            f"{2 * _MOST_SUMS * kernel.mma_rows:,}."
+        )
+    most = (HOPPER.shared_bytes - kernel.other_bytes) // kernel.stage_bytes
+    if (config.stages or 2) > most:
+        remedy = f"Use at most {most}." if most >= 2 else "Use a smaller tile."
+        raise SpecError(
+            f"Shared memory cannot hold {config.stages or 2} stages of {tile}. {remedy}"
+        )
+    return kernel
+
+
+@cache
+def _variant(kernel: CollectiveGemm) -> Variant:
+    fitted = kernel.stages and kernel.stages * kernel.stage_bytes + kernel.other_bytes
+    schedules = f"{kernel.schedule}_{kernel.epilogue_schedule}"
+    return Variant(
+        name=f"nk_collective_{kernel.label}_s{kernel.stages or 'auto'}_{schedules}",
+        template="gemm_collective.cu.jinja",
+        traits=kernel,
+        params=_PARAMS,
+        threads=_WARPGROUPS[kernel.actual_schedule] * WARPGROUP_THREADS,
+        shared_bytes=fitted or HOPPER.shared_bytes,
+        cluster=(kernel.cluster[0], kernel.cluster[1], 1),
+        family="collective",
+        build_bytes=_TMA_EPILOGUE_BUILD_BYTES if kernel.box_d else _BUILD_BYTES,
+    )

@@ -1,0 +1,74 @@
+"""Kernels loaded on a GPU, and the geometry that they are launched with."""
+
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from nvrtc_kernels.core.errors import DeviceError, SpecError
+from nvrtc_kernels.core.kernel import Dim3, Kernel, Variant, dim3
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.runtime.driver import check, cu, outside_capture, require_driver_for
+
+_LOAD_REMEDIES = {
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": "Build it for that, or for compute_XX.",
+    "CUDA_ERROR_INVALID_PTX": "Build it for that.",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "The driver is older than NVRTC, so build it for that.",
+}
+
+
+class LoadedKernel:
+    """Its module is never unloaded, because any graph may still name it."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        require_driver_for(f"The NVRTC that built {kernel.name}", kernel.nvrtc_version)
+        with outside_capture():
+            # The cubin if there is one: a driver older than NVRTC cannot read the PTX.
+            reply = cu.cuModuleLoadData(kernel.cubin or kernel.ptx.encode() + b"\0")
+            if remedy := _LOAD_REMEDIES.get(reply[0].name):
+                raise DeviceError(
+                    f"{kernel.name} was built for {kernel.target}, and cannot be loaded on this "
+                    f"GPU, which is {target.name}. {remedy}"
+                )
+            self.handle = check(cu.cuModuleGetFunction(check(reply), kernel.name.encode()))
+            self.most_threads = self._attribute("MAX_THREADS_PER_BLOCK")
+            self.most_shared_bytes = target.shared_bytes - self._attribute("SHARED_SIZE_BYTES")
+            most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(self.handle, most, self.most_shared_bytes))
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        return int(check(cu.cuFuncGetAttribute(attribute, self.handle)))
+
+
+class Function:
+    def __init__(self, loaded: LoadedKernel, variant: Variant) -> None:
+        for field, value, most in (
+            ("block", prod(dim3(variant.threads)), loaded.most_threads),
+            ("shared_bytes", variant.shared_bytes, loaded.most_shared_bytes),
+        ):
+            if value > most:
+                raise SpecError(
+                    f"{field} is {value:,}, too large for {variant.name} on this GPU. "
+                    f"Use at most {most:,}."
+                )
+        self.handle = loaded.handle
+        self.variant = variant
+
+    def launch_config(self, blocks: int | Dim3) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = dim3(blocks)
+        config.blockDimX, config.blockDimY, config.blockDimZ = dim3(self.variant.threads)
+        config.sharedMemBytes = self.variant.shared_bytes
+        return config
+
+    def fit_grid(self, blocks: int | Dim3) -> int | Dim3:
+        """Large clusters leave some SMs unused, and a block that had to queue would run late."""
+        if isinstance(blocks, int) and self.variant.cluster_size > 2:
+            return min(blocks, self._resident_blocks)
+        return blocks
+
+    @cached_property
+    def _resident_blocks(self) -> int:
+        size = self.variant.cluster_size
+        config = self.launch_config(size)
+        return size * max(1, int(check(cu.cuOccupancyMaxActiveClusters(self.handle, config))))
