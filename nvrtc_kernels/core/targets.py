@@ -16,6 +16,10 @@ class Target:
     shared_bytes: int  # the most that one block may use
     sm_count: int
 
+    @property
+    def has_clusters(self) -> bool:
+        return int(self.name.removeprefix("sm_").rstrip("a")) >= 90
+
 
 HOPPER = Target("sm_90a", shared_bytes=227 * 1024, sm_count=132)
 HOPPER_MOST_SMS = 144

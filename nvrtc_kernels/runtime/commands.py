@@ -64,16 +64,18 @@ class KernelCommand:
     def set_stream(self, stream: int) -> None:
         self._config.hStream = stream
 
-    def add_node(self, graph: int) -> Any:
+    def add_node(self, graph: int, for_update: bool) -> Any:
         node = check(cu.cuGraphAddKernelNode(graph, None, 0, self._node()))
-        self._set_cluster(node)
+        variant = self._function.variant
+        # In an update, the driver takes "no cluster" to mean "as before", so size 1 is spelled out.
+        if for_update or (variant.cluster_size > 1 and not variant.is_ours):
+            self._set_cluster(node, variant.cluster)
         return node
 
     def update_node(self, node: int) -> None:
-        # A cluster of the last launch's may not divide this one's grid.
-        check(cu.cuGraphKernelNodeSetAttribute(node, _NODE_CLUSTER, _node_value((0, 0, 0))))
+        self._set_cluster(node, (0, 0, 0))  # the last launch's may not divide this one's grid
         check(cu.cuGraphKernelNodeSetParams(node, self._node()))
-        self._set_cluster(node)
+        self._set_cluster(node, self._function.variant.cluster)
 
     def bare_launch(self) -> Callable[[], object]:
         """The least that launching this kernel from Python can cost, for benchmarks."""
@@ -81,12 +83,11 @@ class KernelCommand:
         shape = (config.gridDimX, 1, 1, config.blockDimX, 1, 1, config.sharedMemBytes)
         return lambda: cu.cuLaunchKernel(self._function.handle, *shape, 0, arguments, 0)
 
-    def _set_cluster(self, node: Any) -> None:
-        variant = self._function.variant
-        if variant.cluster_size > 1 and not variant.is_ours:
-            check(
-                cu.cuGraphKernelNodeSetAttribute(node, _NODE_CLUSTER, _node_value(variant.cluster))
-            )
+    def _set_cluster(self, node: Any, size: Dim3) -> None:
+        if self._function.gpu_has_clusters:
+            value = cu.CUkernelNodeAttrValue()
+            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = size
+            check(cu.cuGraphKernelNodeSetAttribute(node, _NODE_CLUSTER, value))
 
     def _node(self) -> Any:
         node = cu.CUDA_KERNEL_NODE_PARAMS()
@@ -112,7 +113,7 @@ class MemsetCommand:
     def enqueue(self) -> Any:
         return cu.cuMemsetD8Async(self._address, 0, self._size, self._stream)
 
-    def add_node(self, graph: int) -> Any:
+    def add_node(self, graph: int, for_update: bool) -> Any:
         return check(cu.cuGraphAddMemsetNode(graph, None, 0, self._node(), self._context))
 
     def update_node(self, node: int) -> None:
@@ -140,9 +141,3 @@ def _cluster(size: Dim3) -> Any:
     dims = attribute.value.clusterDim
     dims.x, dims.y, dims.z = size
     return attribute
-
-
-def _node_value(cluster: Dim3) -> Any:
-    value = cu.CUkernelNodeAttrValue()
-    value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = cluster
-    return value

@@ -21,6 +21,7 @@ class LoadedKernel:
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         require_driver_for(f"The NVRTC that built {kernel.name}", kernel.nvrtc_version)
+        self.gpu_has_clusters = target.has_clusters
         with outside_capture():
             # The cubin if there is one: a driver older than NVRTC cannot read the PTX.
             reply = cu.cuModuleLoadData(kernel.cubin or kernel.ptx.encode() + b"\0")
@@ -51,7 +52,9 @@ class Function:
                     f"{field} is {value:,}, too large for {variant.name} on this GPU. "
                     f"Use at most {most:,}."
                 )
-        self.handle = loaded.handle
+        if variant.cluster_size > 1 and not loaded.gpu_has_clusters:
+            raise SpecError(f"cluster is {variant.cluster}, but this GPU has none. Leave it out.")
+        self.handle, self.gpu_has_clusters = loaded.handle, loaded.gpu_has_clusters
         self.variant = variant
 
     def launch_config(self, blocks: int | Dim3) -> Any:

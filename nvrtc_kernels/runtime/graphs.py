@@ -23,12 +23,12 @@ def graph_handle(graph: Any) -> int:
     return handle
 
 
-def populate(graph: int, commands: Sequence[Command]) -> None:
+def populate(graph: int, commands: Sequence[Command], for_update: bool = False) -> None:
     if count := check(cu.cuGraphGetNodes(graph))[-1]:
         raise SpecError(
             f"graph already has {count} nodes. Populate an empty one, and add that as a child."
         )
-    steps = [(command, command.add_node(graph)) for command in commands]
+    steps = [(command, command.add_node(graph, for_update)) for command in commands]
     for (first, source), (second, sink) in pairwise(steps):
         edge = cu.CUgraphEdgeData()
         if _overlap(first, second):
@@ -62,7 +62,7 @@ class ExecutableGraph:
 
     def update(self, commands: Sequence[Command], owners: object) -> None:
         _require_shape(self._shape, commands)
-        with _populated(commands) as graph:
+        with _populated(commands, for_update=True) as graph:
             status, *_ = cu.cuGraphExecUpdate(self._handle, graph)
         if status == cu.CUresult.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE:
             raise SpecError("The driver cannot update this graph to these kernels. Make a new one.")
@@ -83,11 +83,11 @@ class ExecutableGraph:
 
 
 @contextmanager
-def _populated(commands: Sequence[Command]) -> Iterator[int]:
+def _populated(commands: Sequence[Command], for_update: bool = False) -> Iterator[int]:
     with outside_capture():
         graph = int(check(cu.cuGraphCreate(0)))
         try:
-            populate(graph, commands)
+            populate(graph, commands, for_update)
             yield graph
         finally:
             cu.cuGraphDestroy(graph)

@@ -78,7 +78,7 @@ def test_a_memset_runs_on_every_replay(torch, make_graph):
 
 def test_an_update_may_change_scalars_extents_and_kernels(torch, integers, make_graph):
     graph = make_graph(PLAN.bind(*integers(2, 64, 64)))
-    for side, alpha in ((64, 2), (4096, 1), (256, -1)):
+    for side, alpha in ((64, 2), (4096, 1), (192, -1), (2048, 1)):
         a, b, out = integers(3, side, side)
         graph.update(PLAN.bind(a, b, alpha=alpha, out=out))
         graph.launch()

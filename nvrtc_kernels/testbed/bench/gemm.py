@@ -1,6 +1,7 @@
 """GEMM against cuBLAS."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -24,6 +25,12 @@ def large() -> Iterator[Row]:
     for layouts in ("row row row", "col col row", "col row row"):
         yield race_gemm(4096, 4096, 4096, layouts=layouts)
     yield race_gemm(2048, 2048, 2048, batch=(2,), dtype="fp16", layouts="row col col")
+
+
+def collective() -> Iterator[Row]:
+    for schedule in ("cooperative", "pingpong"):
+        row = race_gemm(8192, 8192, 8192, config=GemmConfig(schedule=schedule))
+        yield replace(row, case=f"{row.case}, {schedule}")
 
 
 def race_gemm(

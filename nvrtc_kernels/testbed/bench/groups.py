@@ -27,6 +27,7 @@ GROUPS = {
     "gemm-large": Group("cuBLAS", "gemm", "large"),
     "attention": Group("cuDNN", "attention", "dense", needs=_CUDNN),
     "attention-padded": Group("cuDNN", "attention", "padded", needs=_CUDNN),
+    "gemm-collective": Group("cuBLAS", "gemm", "collective"),
     "host": Group("torch.mm's host time", "host", "call"),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch"),
     "compile": Group("compiling cute/tensor.hpp", "building", "cold_and_cached", needs=()),
