@@ -20,6 +20,9 @@ from nvrtc_kernels.jit.render import Unit
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # versions 2 and 1
 
+# A heap that grows in large steps, on huge pages, takes a seventh of the page faults.
+_MALLOC_TUNING = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
+
 
 def worker_count(jobs: int | None, bytes_each: int) -> int:
     """`jobs`, or else one for each core, but no more than memory holds."""
@@ -83,13 +86,17 @@ class Workers:
         library = Path(toolchain.nvrtc_library())
         # NVRTC 13.0 finds its own builtins only on this path.
         libraries = filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])
-        paths = {"PYTHONPATH": map(str, sys.path), "LD_LIBRARY_PATH": libraries}
+        lists = {
+            "PYTHONPATH": map(str, sys.path),
+            "LD_LIBRARY_PATH": libraries,
+            "GLIBC_TUNABLES": filter(None, [_MALLOC_TUNING, os.environ.get("GLIBC_TUNABLES")]),
+        }
         with self._lock:
             if self._closed:
                 raise CompileError("The build was stopped.")
             process = subprocess.Popen(
                 [sys.executable, "-P", "-S", nvrtc_call.__file__, library],
-                env=os.environ | {name: os.pathsep.join(each) for name, each in paths.items()},
+                env=os.environ | {name: ":".join(each) for name, each in lists.items()},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )

@@ -38,7 +38,7 @@ def examples():
         yield pytest.param(path, id=path.name, marks=slow)
 
 
-@pytest.mark.parametrize("example", examples())
+@pytest.mark.parametrize("example", list(examples()))
 def test_example(example, request):
     if "import torch" in example.read_text():
         request.getfixturevalue("torch")

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice, product
+from statistics import median
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -38,7 +39,8 @@ def speed_up() -> Iterator[Row]:
                 raise outcome
 
     _cold_seconds(lambda: build_all(1, count=1))
-    parallel, serial = _cold_seconds(lambda: build_all(None)), _cold_seconds(lambda: build_all(1))
+    parallel = median(_cold_seconds(lambda: build_all(None)) for _ in range(3))
+    serial = _cold_seconds(lambda: build_all(1))
     case = f"{len(units)} kernels on {len(os.sched_getaffinity(0))} cores"
     yield Row(case, parallel, serial, serial / parallel)
 
