@@ -12,6 +12,7 @@ from nvrtc_kernels.core.errors import (
     UnsupportedError,
 )
 from nvrtc_kernels.core.kernel import Kernel
+from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.deploy.precompile import precompile
 from nvrtc_kernels.jit.stats import stats
 from nvrtc_kernels.ops.attention.config import AttentionConfig
@@ -23,6 +24,8 @@ from nvrtc_kernels.ops.custom.tensor_map import TensorMap
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.ops.quantize.function import dequantize, quantize
+from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.plans.build import build
 from nvrtc_kernels.plans.candidates import candidates, notes
 from nvrtc_kernels.plans.graph import Graph
@@ -36,6 +39,7 @@ __all__ = [
     "AttentionSpec",
     "CacheMissError",
     "CompileError",
+    "DequantizeSpec",
     "DeviceError",
     "Error",
     "GemmConfig",
@@ -44,6 +48,8 @@ __all__ = [
     "Kernel",
     "Launch",
     "Plan",
+    "QuantizeSpec",
+    "Scaled",
     "SpecError",
     "TensorMap",
     "UnsupportedError",
@@ -55,8 +61,10 @@ __all__ = [
     "check",
     "compile",
     "compile_operator",
+    "dequantize",
     "gemm",
     "notes",
     "precompile",
+    "quantize",
     "stats",
 ]

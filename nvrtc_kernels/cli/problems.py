@@ -12,12 +12,16 @@ from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import SCHEDULES, GemmConfig
+from nvrtc_kernels.ops.gemm.schemes import SCHEMES
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.ops.quantize.samples import UNBLOCKED
+from nvrtc_kernels.ops.quantize.spec import ConversionConfig, DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.testbed.suite import WHOLE_COLLECTIVE_FAMILY, Problem
 
 Extent = Annotated[Any, Option(parser=str, metavar="EXTENT", help="As 512, 1..4096 or any.")]
 Layout = Annotated[str, Option(help="row or col.")]
-OutDType = Annotated[str | None, Option(help="fp16, bf16 or fp32; else --dtype.")]
+OutDType = Annotated[str | None, Option(help="Of the result; else --dtype, or bf16 for FP8.")]
+Precision = Annotated[str, Option(help="Of FP8 sums: accurate or fast.")]
 Width = Annotated[int | None, Option(min=0, help="The window's width on this side.")]
 Family = Annotated[str | None, Option(help="The kernel family.")]
 Stages = Annotated[str | None, Option(help="Slots in the shared-memory ring, or auto.")]
@@ -29,12 +33,16 @@ def gemm(
     n: Extent = "any",
     k: Extent = "any",
     batch: Annotated[Any, Option("--batch", "--l", parser=str, metavar="EXTENT")] = "1",
-    dtype: Annotated[str | None, Option(help="Of a and b: fp16, or else bf16.")] = None,
+    dtype: Annotated[str | None, Option(help="fp16, e4m3, e5m2, or else bf16.")] = None,
+    dtype_b: Annotated[str | None, Option(help="Else --dtype.")] = None,
     out_dtype: OutDType = None,
     layout_a: Layout = "row",
     layout_b: Layout = "col",
     layout_c: Annotated[str | None, Option(help="row or col; else --layout-d.")] = None,
     layout_d: Annotated[str | None, Option(help="col, or else row.")] = None,
+    scale_a: Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['a'])}.")] = None,
+    scale_b: Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['b'])}.")] = None,
+    precision: Precision = "accurate",
     alpha: float = 1.0,
     beta: float = 0.0,
     integers: Annotated[bool, Option("--integers", help="Only small integers.")] = False,
@@ -44,6 +52,7 @@ def gemm(
     cluster: Annotated[str | None, Option(help="As 2x1.")] = None,
     schedule: Annotated[str | None, Option(help=f"Collective: {', '.join(SCHEDULES)}.")] = None,
     epilogue_schedule: Annotated[str | None, Option(help="Collective: auto, no_smem, tma.")] = None,
+    dequantize: Annotated[str | None, Option(help="MXFP8: ahead or on_load.")] = None,
 ) -> Problem:
     """alpha * a @ b + beta * c.
 
@@ -57,6 +66,7 @@ def gemm(
         cluster=_sizes(cluster, "cluster"),
         schedule=schedule,
         epilogue_schedule=epilogue_schedule,
+        dequantize=dequantize,
     )
     tour = (
         config == WHOLE_COLLECTIVE_FAMILY and context.parent and context.parent.info_name == "check"
@@ -68,10 +78,14 @@ def gemm(
         k,
         batch=batch,
         dtype=dtype or usual[0],
+        dtype_b=dtype_b,
         out_dtype=out_dtype,
         layout_a=layout_a,
         layout_b=layout_b,
         layout_d=layout_d or usual[1],
+        scale_a=scale_a,
+        scale_b=scale_b,
+        precision=precision,
     )
     options = {"alpha": alpha, "beta": beta, "layout_c": layout_c, "integers": integers}
     return Problem(spec, config, options)
@@ -80,8 +94,11 @@ def gemm(
 def attention(
     head_dim: int = 128,
     head_dim_v: Annotated[int | None, Option(help="Else --head-dim.")] = None,
-    dtype: Annotated[str, Option(help="Of q, k and v: fp16 or bf16.")] = "bf16",
+    dtype: Annotated[str, Option(help="fp16, bf16, e4m3 or e5m2.")] = "bf16",
+    dtype_kv: Annotated[str | None, Option(help="Else --dtype.")] = None,
     out_dtype: OutDType = None,
+    mx: Annotated[bool, Option("--mx", help="The FP8 operands are MXFP8.")] = False,
+    precision: Precision = "accurate",
     batch: Extent = "any",
     heads: Extent = "any",
     heads_k: Extent = "any",
@@ -105,7 +122,10 @@ def attention(
         head_dim,
         head_dim_v=head_dim_v,
         dtype=dtype,
+        dtype_kv=dtype_kv,
         out_dtype=out_dtype,
+        mx=mx,
+        precision=precision,
         causal=causal,
         window=window or (left, right) != (None, None),
         bias=bias,
@@ -121,9 +141,39 @@ def attention(
     return Problem(spec, config, options)
 
 
-def add_operators(app: typer.Typer, action: Callable[..., None]) -> None:
+def quantize(
+    dtype: Annotated[str, Option(help="Of x: fp16, bf16 or fp32.")] = "bf16",
+    out_dtype: Annotated[str, Option(help="e4m3 or e5m2.")] = "e4m3",
+    block: Annotated[str | None, Option(help="That shares a scale, as 1x32.")] = None,
+    per: Annotated[str | None, Option(help=f"Without a block: {', '.join(UNBLOCKED)}.")] = None,
+    scale_dtype: Annotated[str | None, Option(help="fp32 or e8m0.")] = None,
+    layout: Annotated[str, Option(help="Of the scales: plain or 128x4.")] = "plain",
+    batch: Extent = "any",
+    rows: Extent = "any",
+    columns: Extent = "any",
+) -> Problem:
+    """FP8 data and scales, from wider values."""
+    scales: dict[str, Any] = {"block": block, "per": per, "scale_dtype": scale_dtype}
+    extents = {"batch": batch, "rows": rows, "columns": columns}
+    spec = QuantizeSpec(dtype=dtype, out_dtype=out_dtype, layout=layout, **scales, **extents)
+    return Problem(spec, ConversionConfig(), {})
+
+
+def dequantize(
+    dtype: Annotated[str, Option(help="Of the data: e4m3 or e5m2.")] = "e4m3",
+    out_dtype: Annotated[str, Option(help="fp16, bf16 or fp32.")] = "bf16",
+    batch: Extent = "any",
+    rows: Extent = "any",
+    columns: Extent = "any",
+) -> Problem:
+    """FP8 data times its scales."""
+    spec = DequantizeSpec(dtype=dtype, out_dtype=out_dtype, batch=batch, rows=rows, columns=columns)
+    return Problem(spec, ConversionConfig(), {})
+
+
+def add_operators(app: typer.Typer, action: Callable[..., None], tunable: bool = False) -> None:
     """Gives `app` a command for each operator. `action` takes the problem, then its own flags."""
-    for read_problem in (gemm, attention):
+    for read_problem in (gemm, attention) if tunable else (gemm, attention, quantize, dequantize):
         app.command(read_problem.__name__, help=read_problem.__doc__)(_join(read_problem, action))
 
 

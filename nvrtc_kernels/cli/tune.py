@@ -33,4 +33,4 @@ def tune_one(problem: Problem, jobs: JobsOption = None, as_json: JsonFlag = Fals
     finish(not any(trial.fault for trial in tuning.trials))
 
 
-add_operators(app, tune_one)
+add_operators(app, tune_one, tunable=True)

@@ -41,6 +41,8 @@ INT32 = DType("int32", np.dtype(np.int32), "int")
 INT64 = DType("int64", np.dtype(np.int64), "long long")
 BOOL = DType("bool", np.dtype(np.bool_), "bool")
 
+FP8 = (E4M3, E5M2)
+
 _ALL = (FP64, FP32, FP16, BF16, E4M3, E5M2, E8M0, INT8, UINT8, INT32, INT64, BOOL)
 _BY_SPELLING = {
     **{dtype.name: dtype for dtype in _ALL},

@@ -11,6 +11,8 @@ from nvrtc_kernels.core.dtypes import DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
 from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 
+PRECISIONS = ("accurate", "fast")
+
 _FP32_MAX = float.fromhex("0x1.fffffep127")
 
 
@@ -72,3 +74,8 @@ def require_within(extent: Extent, value: int, field: str) -> None:
             f"The operands have {field} = {value}, but the spec has {format_extent(extent)}. "
             f"Widen the spec's {field}."
         )
+
+
+def require_same(wanted: object, given: object, field: str) -> None:
+    if given != wanted:
+        raise SpecError(f"The call's {field} is {given}, but the spec's is {wanted}. Change one.")

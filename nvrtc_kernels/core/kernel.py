@@ -32,6 +32,7 @@ class Variant:
     build_bytes: int = BUILD_BYTES
     family: str = "hopper"
     sums: str = "accurate"
+    blocks_per_sm: int = 1  # that its registers must allow
     # A user's kernel takes each parameter by itself, is given its cluster at launch, and does not
     # wait for the kernel before it.
     is_ours: bool = True

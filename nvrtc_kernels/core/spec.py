@@ -16,6 +16,7 @@ from nvrtc_kernels.core.errors import SpecError, suggest
 from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.scaled import Format
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 
@@ -42,6 +43,7 @@ class Sample:
     spec: "Spec"
     arguments: dict[str, Any]
     exact: bool = False  # every sum is exact, so the result must be too
+    result_scale: NDArray[Any] | None = None  # makes `out` a Scaled
 
 
 @dataclass(frozen=True)
@@ -89,11 +91,11 @@ class Spec(ABC):
         """Those of a call."""
 
     @abstractmethod
-    def _typical_tensors(self) -> Tensors:
-        """A dense call, with its results, of the size at which candidates are ranked."""
+    def _typical_call(self) -> tuple[Tensors, Any]:
+        """The tensors and options of a dense call, of the size at which candidates are ranked."""
 
     @abstractmethod
-    def _lower(self, tensors: Tensors, target: Target, config: Any) -> Program:
+    def _lower(self, tensors: Tensors, options: Any, target: Target, config: Any) -> Program:
         """The steps of a call that `_results` accepted. Pure."""
 
     @abstractmethod
@@ -103,6 +105,10 @@ class Spec(ABC):
     @abstractmethod
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         """Each result in float64, with its tolerance. Shares no code with the lowering."""
+
+    def _result_format(self, options: Any) -> Format | None:
+        """If the first result is a `Scaled`."""
+        return None
 
     def _with_extents(self, extents: Mapping[str, Extent]) -> Self:
         return replace(self, **extents)

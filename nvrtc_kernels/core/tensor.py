@@ -69,6 +69,13 @@ class Tensor:
         """The axes as they lie in memory, outermost first."""
         return tuple(sorted(range(self.rank), key=lambda axis: -abs(self.strides[axis])))
 
+    @property
+    def meaningful_order(self) -> list[int]:
+        """As `order`, but an axis whose stride means nothing keeps its place."""
+        strides = self.broadcast_to(self.shape).strides
+        meaningful = (axis for axis in self.order if strides[axis])
+        return [next(meaningful) if stride else axis for axis, stride in enumerate(strides)]
+
     def with_axes(self, shape: Sequence[int], strides: Sequence[int]) -> Self:
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 

@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
-from nvrtc_kernels.core.dtypes import BF16, FP16, DType
+from nvrtc_kernels.core.dtypes import BF16, E4M3, E5M2, FP16, DType
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.targets import HOPPER, Target
 
 WARPGROUP_THREADS = 128
 MMA_ROWS = 64
-MMA_DEPTH = 16
+MMA_DEPTH_BYTES = 32
 SLAB_ROW_BYTES = 128
 BARRIER_BYTES = 8
 WRITER_BYTES = 2 * MMA_ROWS * SLAB_ROW_BYTES  # a consumer warpgroup's buffers for its results
 
-_ATOM_NAMES = {FP16: "F16", BF16: "BF16"}
+_ATOM_NAMES = {FP16: "F16", BF16: "BF16", E4M3: "E4M3", E5M2: "E5M2"}
 
 
 class Registers(NamedTuple):
@@ -35,9 +35,14 @@ def require_hopper(target: Target) -> None:
         )
 
 
-def mma_atom(columns: int, dtype: DType, operands: str = "SS") -> str:
-    """The name of CUTLASS's wgmma atom. A comes from shared memory (SS) or registers (RS)."""
-    return f"MMA_64x{columns}x16_F32{_ATOM_NAMES[dtype] * 2}_{operands}"
+def mma_atom(
+    columns: int, a: DType, b: DType, a_from: str = "S", majors: tuple[str, str] = ("K", "K")
+) -> str:
+    """CUTLASS's wgmma atom. A comes from shared memory (S) or registers (R). FP8 is K-major."""
+    name = f"MMA_64x{columns}x{MMA_DEPTH_BYTES // b.size}_F32{_ATOM_NAMES[a]}{_ATOM_NAMES[b]}"
+    if b.size == 1:
+        return f"{name}_{a_from}S_TN<>"
+    return f"{name}_{a_from}S<nk::Major::{majors[0]}, nk::Major::{majors[1]}>"
 
 
 def tile_box(rows: int, columns: int, dtype: DType, sharers: int = 1) -> tuple[int, int]:

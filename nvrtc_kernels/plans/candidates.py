@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nvrtc_kernels.core.fields import parse_choice, parse_count
+from nvrtc_kernels.core.fields import PRECISIONS, parse_choice, parse_count
 from nvrtc_kernels.core.spec import Spec, require_spec
 from nvrtc_kernels.core.targets import Target, parse_target
 from nvrtc_kernels.runtime.device import current_device
-
-_SUMS = ("accurate", "fast")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ def candidates(
         family = spec._config_type(family=family).family
         noted = [(config, note) for config, note in noted if note.family == family]
     if sums is not None:
-        sums = parse_choice(sums, "sums", _SUMS)
+        sums = parse_choice(sums, "sums", PRECISIONS)
         noted = [(config, note) for config, note in noted if note.sums == sums]
     for name, given in (
         ("workspace_bytes", max_workspace_bytes),
@@ -64,5 +62,5 @@ def resolve_target(target: str | None) -> Target:
 
 def _notes(spec: Spec, config: Any, target: Target) -> Notes:
     main = spec._variants(target, config)[0]
-    program = spec._lower(spec._typical_tensors(), target, config)
+    program = spec._lower(*spec._typical_call(), target, config)
     return Notes(main.family, program.workspace_bytes, main.shared_bytes, main.sums)

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakSet
 
 from nvrtc_kernels.core.errors import CacheMissError, UnsupportedError
+from nvrtc_kernels.core.scaled import join_results
 from nvrtc_kernels.core.spec import Call, Spec, Tensors
 from nvrtc_kernels.plans.launch import DeviceLaunch, HostLaunch, Launch
 from nvrtc_kernels.plans.prepared import Prepared
@@ -109,10 +110,16 @@ class Dispatcher:
         device = current_device()
         mirrors = {name: host.empty_mirror(tensor, device) for name, tensor in tensors.items()}
         launch = self._bind_on_device(call._replace(arrays=mirrors), config, None, workspace)
+        scaled = spec._result_format(call.options)
+
+        def package(results: list[Any]) -> Any:
+            return join_results(call.arrays | dict(zip(names, results, strict=True)), names, scaled)
+
         return HostLaunch(
             launch,
             inputs=[(x, mirrors[name]) for name, x in call.arrays.items() if name not in names],
             results=[(call.arrays.get(name), mirrors[name]) for name in names],
+            package=package,
         )
 
     def _prepare(self, call: Call, config: Any, operands: intake.Operands) -> Prepared:

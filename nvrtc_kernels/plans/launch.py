@@ -113,7 +113,9 @@ class HostLaunch(Launch):
         on_device: DeviceLaunch,
         inputs: list[tuple[NDArray[Any], DeviceArray]],
         results: list[tuple[NDArray[Any] | None, DeviceArray]],
+        package: Callable[[list[Any]], Any] = lambda results: None,
     ) -> None:
+        self._package = package
         self._on_device = on_device
         self._inputs = inputs
         self._results = results
@@ -139,6 +141,4 @@ class HostLaunch(Launch):
             if given is not None:
                 given[...] = values
             results.append(values if given is None else given)
-        if self._on_device._results is None:  # the user's own kernel
-            return None
-        return results[0] if len(results) == 1 else tuple(results)
+        return self._package(results)

@@ -5,6 +5,7 @@ from typing import Any
 
 from nvrtc_kernels.core.errors import CacheMissError, SpecError, UnsupportedError
 from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.scaled import join_results
 from nvrtc_kernels.core.spec import Call, Spec, Tensors
 from nvrtc_kernels.plans import tuning
 from nvrtc_kernels.plans.build import build_variant
@@ -30,12 +31,13 @@ class Prepared:
         spec._check_config(config)
         results = checked_results(spec, tensors, call.options)
         self.results = [result.buffer for result in results]
+        self._scaled = spec._result_format(call.options)
         new = {r.buffer: library.result_layout(r) for r in results if r.buffer not in tensors}
         self.guard = OverlapGuard(spec, tensors, self.results)
         self.device = device = get_device(ordinal)
         self.context = device.context
         with device:
-            program = _load_best(spec, config, {**tensors, **new}, device)
+            program = _load_best(spec, config, {**tensors, **new}, call.options, device)
             self._allocators = [(name, library.allocator(t, device)) for name, t in new.items()]
         self.executable = Executable(program, device, [*tensors, *new, *call.scalars])
 
@@ -48,21 +50,23 @@ class Prepared:
             values.append(address)
         values += scalars.values()
         names = self.results
-        return arrays[names[0]] if len(names) == 1 else tuple([arrays[name] for name in names])
+        if len(names) == 1 and not self._scaled:
+            return arrays[names[0]]
+        return join_results(arrays, names, self._scaled)
 
 
-def _load_best(spec: Spec, config: Any, tensors: Tensors, device: Device) -> Program:
+def _load_best(spec: Spec, config: Any, tensors: Tensors, options: Any, device: Device) -> Program:
     if config is None and (tuned := tuning.look_up(spec, tensors, device.name)):
         # It gives way if it is not built and compiling is off, or cannot take these operands.
         with suppress(CacheMissError, SpecError, UnsupportedError):
-            program = _load(spec, tuned, tensors, device)
+            program = _load(spec, tuned, tensors, options, device)
             record(spec, None, device.target)
             return program
-    return _load(spec, config, tensors, device)
+    return _load(spec, config, tensors, options, device)
 
 
-def _load(spec: Spec, config: Any, tensors: Tensors, device: Device) -> Program:
-    program = spec._lower(tensors, device.target, config)
+def _load(spec: Spec, config: Any, tensors: Tensors, options: Any, device: Device) -> Program:
+    program = spec._lower(tensors, options, device.target, config)
     for variant in program.variants:
         if variant not in device.functions:
             device.load(build_variant(variant, spec, device.target, config), variant)

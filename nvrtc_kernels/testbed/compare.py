@@ -61,7 +61,9 @@ def compare(
 ) -> Comparison:
     if result.size == 0:
         return Comparison(name, 0, 0, 0.0, (), (), 0, guards_intact)
-    matrix = result[..., None] if reference.values.ndim == 1 else result
+    result = np.atleast_1d(result)
+    by_element = reference.values.ndim == 1
+    matrix = result[..., None] if by_element else np.atleast_2d(result)
     expected, tolerance = (
         each.reshape(len(reference.rows), -1) for each in (reference.values, reference.tolerance)
     )
@@ -76,7 +78,8 @@ def compare(
     error[np.isnan(error)] = np.inf
 
     rows, columns = np.nonzero(error > 1)
-    axes = [*(axis[rows] for axis in leading), columns][: result.ndim]
+    axes = [axis[rows] for axis in leading]
+    axes = axes if by_element else [*axes, columns][-result.ndim :]
     with np.errstate(invalid="ignore"):
         distance = np.nan_to_num(np.abs(got - expected)[rows, columns], nan=np.inf)
     worst = tuple(

@@ -1,11 +1,13 @@
 """Puts a sample on the GPU, with its results poisoned and fenced by guard bytes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import UINT8
+from nvrtc_kernels.core.scaled import Format, Scaled, join_results, scale_name
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.plans.launch import Launch
@@ -49,11 +51,19 @@ class Staged:
         tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
         results = sample.spec._results(tensors, call.options)
         self.results = {tensor.buffer: GuardedResult(tensor, device) for tensor in results}
-        self._arguments = {
-            name: host.to_device(value, device) if isinstance(value, np.ndarray) else value
-            for name, value in sample.arguments.items()
-        }
+        arrays = {name: result.array for name, result in self.results.items()}
+        scaled = sample.spec._result_format(call.options)
+        if sample.result_scale is not None:
+            scaled, arrays[scale_name("out")] = Format(), _to_device(sample.result_scale, device)
+        self._arguments = {name: _to_device(x, device) for name, x in sample.arguments.items()}
+        self._arguments["out"] = join_results(arrays, list(self.results), scaled)
 
     def bind(self, plan: Plan) -> Launch:
-        out = tuple(result.array for result in self.results.values())
-        return plan.bind(**self._arguments, out=out[0] if len(out) == 1 else out)
+        return plan.bind(**self._arguments)
+
+
+def _to_device(value: Any, device: Device) -> Any:
+    if isinstance(value, Scaled):
+        parts = {name: host.to_device(getattr(value, name), device) for name in ("data", "scale")}
+        return replace(value, **parts)  # type: ignore[arg-type]
+    return host.to_device(value, device) if isinstance(value, np.ndarray) else value

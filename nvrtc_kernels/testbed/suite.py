@@ -7,6 +7,7 @@ from nvrtc_kernels.core.spec import Spec, config_table
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
 
 WHOLE_COLLECTIVE_FAMILY = GemmConfig(family="collective")
 COLLECTIVE_CONFIGS = [
@@ -50,6 +51,11 @@ def built_in_suite() -> list[Problem]:
         (AttentionSpec(64, window=True), {"padded": True}),
         (AttentionSpec(256, batch=2, heads=4, seq_q=300, seq_kv=700), {"scale": -0.05}),
         (AttentionSpec(192, head_dim_v=128, causal=True, bias="bf16"), {"padded": True}),
+        (QuantizeSpec(block=(1, 32), layout="128x4"), {}),
+        (GemmSpec(520, 776, 1000, dtype="e4m3", scale_a="1x128", scale_b="128x128"), {}),
+        (GemmSpec(16, 776, 1000, dtype_b="e4m3", scale_b="32x1"), {}),
+        (AttentionSpec(128, dtype="e4m3", causal=True), {"padded": True}),
+        (AttentionSpec(128, dtype="e4m3", mx=True, causal=True), {"padded": True}),
     ]
     return [Problem(spec, None, options) for spec, options in problems]
 

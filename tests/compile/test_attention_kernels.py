@@ -18,6 +18,9 @@ from tests.compile.test_gemm_kernels import assert_fast_hopper_kernel
         nk.AttentionSpec(256, causal=True),
         nk.AttentionSpec(256, out_dtype="fp32", bias="fp32"),
         nk.AttentionSpec(40, head_dim_v=72, window=True, bias="fp16"),
+        nk.AttentionSpec(128, dtype="e4m3", causal=True),
+        nk.AttentionSpec(256, dtype="e4m3", out_dtype="e4m3", precision="fast"),
+        nk.AttentionSpec(128, dtype_kv="e4m3", causal=True),
     ],
     ids=lambda spec: str(spec._table()),
 )

@@ -36,6 +36,23 @@ def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
     assert all(kernel.spill_bytes == 0 for kernel in kernels)
 
 
+@pytest.mark.parametrize(
+    ("fields", "instruction"),
+    [
+        ({"dtype": "e4m3", "scale_a": "row", "scale_b": "column"}, "k32.f32.e4m3.e4m3"),
+        ({"dtype": "e5m2", "dtype_b": "e4m3", "scale_b": "128x128"}, "k32.f32.e5m2.e4m3"),
+        ({"m": range(1, 65), "dtype_b": "e4m3", "scale_b": "32x1"}, "k16.f32.bf16.bf16"),
+    ],
+    ids=str,
+)
+def test_scaled_kernels_use_the_right_wgmma_and_do_not_spill(fields, instruction):
+    for kernel in nk.build(nk.GemmSpec(**fields), "sm_90a", jobs=None):
+        assert kernel.spill_bytes == 0
+        if kernel.name.startswith("nk_gemm"):
+            assert_fast_hopper_kernel(kernel)
+            assert instruction in kernel.ptx
+
+
 def test_a_large_problem_gets_clusters_and_specialised_warps():
     ptx = nk.build(nk.GemmSpec(4096, 4096, 4096), "sm_90a")[0].ptx
     assert "multicast::cluster" in ptx

@@ -5,11 +5,13 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.ops.quantize.reference import data_of
 from nvrtc_kernels.runtime.arrays import host
 from tests.gpu.test_gemm import assert_passes
 from tests.support.attention_calls import attention_calls
 from tests.support.mirrors import Mirror
 
+RESULTS = ("out", "stats", "amax")
 HEAD_SIZES = [(64, 64), (128, 128), (256, 256), (192, 128), (8, 8), (40, 72), (96, 96), (80, 160)]
 HEAD_SIZES += [(136, 24), (248, 200), (32, 256)]
 SPECS = [
@@ -42,15 +44,21 @@ def random_operands(seq_q, seq_kv, head_dim=64):
 @settings(max_examples=16, phases=[Phase.generate])
 @given(data=st.data())
 def test_random_problems(device, spec, data):
+    run_a_random_problem(device, spec, data)
+
+
+def run_a_random_problem(device, spec, data):
     call = data.draw(attention_calls(spec, longest=520))
-    mirrors = {name: Mirror(placed, device) for name, placed in call.operands.items()}
-    arrays = {name: mirror.array for name, mirror in mirrors.items()}
+    mirrors = {}
+    arrays = call.arguments(lambda x: mirrors.setdefault(id(x), Mirror(x, device)).array)
     arrays |= {name: host.to_device(values, device) for name, values in call.lengths.items()}
-    out = arrays.pop("out"), arrays.pop("stats")
+    out = tuple(map(arrays.pop, RESULTS))
     config = data.draw(st.sampled_from([None] if spec.bias else nk.candidates(spec)[:2]))
-    assert nk.attention(**arrays, **call.options, return_stats=True, out=out, config=config) == out
-    mirrors["out"].copy_back()
-    mirrors["stats"].copy_back()
+    options = {"return_stats": True, "return_amax": True, "precision": spec.precision}
+    o, *rest = nk.attention(**arrays, **call.options, **options, out=out, config=config)
+    assert (data_of(o), *rest) == (data_of(out[0]), *out[1:])
+    for name in RESULTS:
+        mirrors[id(call.operands[name])].copy_back()
     call.assert_done()
 
 

@@ -6,24 +6,32 @@ import numpy as np
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.dtypes import E4M3, parse_dtype
+from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.testbed.compare import compare
 
+KINDS = [{"dtype": "fp16"}, {}, {"out_dtype": "fp32"}, {"dtype_kv": "e4m3"}]
+KINDS += [{"dtype": "e4m3"}, {"dtype": "e5m2"}, {"dtype": "e4m3", "mx": True}]
 
-@pytest.fixture(params=[("fp16", None), ("bf16", None), ("bf16", "fp32")], ids=str)
+
+@pytest.fixture(params=KINDS, ids=str)
 def sample(request):
-    dtype, out_dtype = request.param
     extents = {"batch": 1, "heads": 1, "seq_q": 1024, "seq_kv": 1024}
-    spec = nk.AttentionSpec(64, dtype=dtype, out_dtype=out_dtype, causal=True, **extents)
+    spec = nk.AttentionSpec(64, causal=True, **request.param, **extents)
     return next(spec._samples(np.random.default_rng(0)))
 
 
 def as_a_kernel_would(sample, diagonal=0, dropped=slice(0)):
-    q, k, v = (sample.arguments[name].astype(np.float32) for name in "qkv")
+    q, k, v = (values_of(sample.arguments[name]).astype(np.float32) for name in "qkv")
     v[:, :, dropped] = 0
     scores = np.where(np.tri(1024, k=diagonal, dtype=bool), q @ k.mT / 8, -np.inf)
     weights = np.exp(scores)
-    rounded = weights.astype(parse_dtype(sample.spec.dtype).numpy).astype(np.float32)
+    operands = sample.spec._operands(bias_is_staged=False)
+    dtype = E4M3 if operands.is_fp8 else operands.dtype
+    # In FP8, against the largest weight so far, a tile at a time.
+    tops = np.maximum.accumulate(weights.reshape(1024, -1, 128).max(-1), -1).repeat(128, -1)
+    unit = tops / 256 if operands.is_fp8 else 1
+    rounded = (weights / unit).astype(dtype.numpy).astype(np.float32) * unit
     o = rounded @ v / weights.sum(-1, keepdims=True)
     return o.astype(parse_dtype(sample.spec.out_dtype).numpy), np.log(weights.sum(-1))
 
@@ -40,7 +48,7 @@ def test_an_honest_result_passes(sample):
 def test_one_wrong_element_or_all_zeros_fail(sample):
     o, stats = as_a_kernel_would(sample)
     assert verdicts(sample, 0 * o, 0 * stats) == [False, False]
-    o[0, 0, 1000, 3] += 0.02
+    o[0, 0, 1000, 3] += abs(o[0, 0, 1000]).max() / 8
     stats[0, 0, 1000] += 0.02
     assert verdicts(sample, o, stats) == [False, False]
 

@@ -3,21 +3,24 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import BF16
-from nvrtc_kernels.core.program import TensorMap
+from nvrtc_kernels.core.program import KernelStep, TensorMap
+from nvrtc_kernels.core.scaled import split_scaled
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.ops.attention.operands import memory_order
+from nvrtc_kernels.ops.attention.arguments import Options
 from tests.host.test_gemm_lowering import cards
 from tests.support.attention_calls import attention_calls
 from tests.support.interpreter import Interpreter
 
 head_sizes = st.integers(1, 32).map(lambda n: 8 * n)
+DTYPES = [{"dtype": dtype} for dtype in ("fp16", "bf16", "e4m3")]
+DTYPES += [{"dtype_kv": "e5m2"}, {"dtype": "e4m3", "mx": True}, {"dtype_kv": "e4m3", "mx": True}]
 specs = st.builds(
-    nk.AttentionSpec,
+    lambda head_dim, dtypes, **fields: nk.AttentionSpec(head_dim, **dtypes, **fields),
     head_sizes,
     head_dim_v=head_sizes,
-    dtype=st.sampled_from(["fp16", "bf16"]),
-    out_dtype=st.sampled_from([None, "fp32"]),
+    dtypes=st.sampled_from(DTYPES),
+    out_dtype=st.sampled_from([None, "fp32", "e4m3"]),
     causal=st.booleans(),
     window=st.booleans(),
     bias=st.sampled_from([None, "bf16", "fp32"]),
@@ -28,12 +31,16 @@ specs = st.builds(
 @given(spec=specs, card=cards, data=st.data())
 def test_any_call_lowers_to_the_specs_own_kernels_on_views_that_tma_takes(spec, card, data):
     call = data.draw(attention_calls(spec, longest=40))
-    tensors = {name: placed.tensor(name) for name, placed in call.operands.items()}
-    program = spec._lower(tensors, card, None)
+    parts = call.arguments(lambda placed: placed)
+    options = Options(align_is_given=True, formats=split_scaled(parts))
+    tensors = {name: placed.tensor(name) for name, placed in parts.items()}
+    spec._results(tensors, options)
+    program = spec._lower(tensors, options, card, None)
     assert set(program.variants) <= set(spec._variants(HOPPER, None))
-    interpreter = Interpreter(program, call.operands, {})
-    for step in program.steps:
-        for argument in getattr(step, "arguments", {}).values():
+    interpreter = Interpreter(program, parts, {})
+    for step in filter(lambda step: isinstance(step, KernelStep), program.steps):
+        interpreter.check_launch(step)
+        for argument in step.arguments.values():
             if isinstance(argument, TensorMap):
                 interpreter.resolve(argument)
 
@@ -50,12 +57,17 @@ def test_no_bias_is_ever_copied():
     tensors = {name: Tensor.dense(name, BF16, (1, 1, 4097, 64)) for name in ("q", "k", "v", "out")}
     for shape in ((4097, 4097), (4097, 1), (4097,)):
         tensors["bias"] = Tensor.dense("bias", BF16, shape)
-        assert nk.AttentionSpec(64, bias="bf16")._lower(tensors, HOPPER, None).workspace_bytes == 0
+        assert (
+            nk.AttentionSpec(64, bias="bf16")
+            ._lower(tensors, Options(), HOPPER, None)
+            .workspace_bytes
+            == 0
+        )
 
 
 def test_the_result_ignores_strides_that_mean_nothing():
-    assert memory_order(Tensor("q", BF16, (2, 3, 5, 8), (0, 8, 24, 1))) == [0, 2, 1, 3]
-    assert memory_order(Tensor("q", BF16, (2, 1, 5, 8), (40, 1, 8, 1))) == [0, 1, 2, 3]
+    assert Tensor("q", BF16, (2, 3, 5, 8), (0, 8, 24, 1)).meaningful_order == [0, 2, 1, 3]
+    assert Tensor("q", BF16, (2, 1, 5, 8), (40, 1, 8, 1)).meaningful_order == [0, 1, 2, 3]
 
 
 @given(extents=st.tuples(*[st.integers(1, 9000)] * 3), causal=st.booleans(), card=cards)
@@ -64,7 +76,9 @@ def test_a_spec_of_exact_extents_lists_the_kernel_of_any_card(extents, causal, c
     spec = nk.AttentionSpec(64, causal=causal, batch=1, heads=heads, seq_q=seq_q, seq_kv=seq_kv)
     lengths = {"q": seq_q, "k": seq_kv, "v": seq_kv, "out": seq_q}
     tensors = {name: Tensor.dense(name, BF16, (1, heads, n, 64)) for name, n in lengths.items()}
-    assert set(spec._lower(tensors, card, None).variants) <= set(spec._variants(HOPPER, None))
+    assert set(spec._lower(tensors, Options(), card, None).variants) <= set(
+        spec._variants(HOPPER, None)
+    )
 
 
 def test_tall_tiles_are_for_long_sequences():

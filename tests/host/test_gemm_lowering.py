@@ -9,6 +9,7 @@ from nvrtc_kernels.core.dtypes import BF16
 from nvrtc_kernels.core.targets import HOPPER, HOPPER_MOST_SMS
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.gemm.function import implied_specs
+from nvrtc_kernels.ops.gemm.spec import Options
 from nvrtc_kernels.plans.validation import checked_results
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
 from tests.support.interpreter import Interpreter
@@ -26,7 +27,7 @@ def linear_layer(m, n, k, **changes):
 
 
 def lower(tensors, target=HOPPER):
-    return next(implied_specs(tensors, None))._lower(tensors, target, None)
+    return next(implied_specs(tensors, Options()))._lower(tensors, Options(), target, None)
 
 
 @pytest.mark.parametrize(("dtype", "out_dtype"), DTYPE_PAIRS)
@@ -34,10 +35,10 @@ def lower(tensors, target=HOPPER):
 @given(data=st.data(), card=cards)
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out_dtype, data, card):
     call = data.draw(gemm_calls(dtype, out_dtype, largest=72))
-    spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, None))))
-    checked_results(spec, call.tensors, None)
+    spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, Options()))))
+    checked_results(spec, call.tensors, Options())
     config = data.draw(st.sampled_from([None, None, nk.GemmConfig(schedule="pingpong")]))
-    program = spec._lower(call.tensors, card, config)
+    program = spec._lower(call.tensors, Options(), card, config)
     Interpreter(program, call.operands, call.scalars).run()
     call.assert_done()
     assert set(program.variants) <= set(spec._variants(HOPPER, config))
@@ -54,7 +55,9 @@ def test_a_spec_lists_every_kernel_that_a_call_can_pick(extents, loose, misalign
     fields = {x: None if x in loose else n for x, n in zip("mnk", extents, strict=True)}
     spec = nk.GemmSpec(**fields)
     tensors = linear_layer(*extents, **{name: {"aligned": False} for name in misaligned})
-    assert set(spec._lower(tensors, card, config).variants) <= set(spec._variants(HOPPER, config))
+    assert set(spec._lower(tensors, Options(), card, config).variants) <= set(
+        spec._variants(HOPPER, config)
+    )
 
 
 @given(extents=st.tuples(*[st.integers(1, 5000).map(lambda n: 8 * n)] * 3), card=cards)

@@ -51,7 +51,7 @@ def test_gemm_refuses(arguments, error, words):
     [
         ({"m": range(5, 9)}, "m = 4, but the spec has 5..8"),
         ({"batch": 2}, "batch = 1"),
-        ({"dtype": "bf16"}, "the spec's dtype is bf16"),
+        ({"dtype": "bf16"}, "dtype is fp16, but the spec's is bf16"),
         ({"layout_b": "col"}, "Set layout_b='row'"),
     ],
 )

@@ -1,13 +1,18 @@
 """Random attention calls, with NaN wherever the result must not depend on the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
+import nvrtc_kernels as nk
+from nvrtc_kernels.ops.attention.operands import MX_SCHEMES
 from nvrtc_kernels.ops.attention.reference import attention_reference
+from nvrtc_kernels.ops.quantize.reference import data_of
+from nvrtc_kernels.ops.quantize.samples import with_scales
 from nvrtc_kernels.testbed.compare import compare
+from tests.support.scaled_calls import place, rebuilt
 from tests.support.views import Placed, placements
 
 EDGES = [0, 1, 2, 15, 63, 64, 65, 80, 127, 128, 129, 192, 193, 256, 385]
@@ -15,15 +20,25 @@ EDGES = [0, 1, 2, 15, 63, 64, 65, 80, 127, 128, 129, 192, 193, 256, 385]
 
 @dataclass
 class AttentionCall:
-    operands: dict[str, Placed]  # "out" and "stats" too
+    operands: dict[str, Placed]  # the results too
     lengths: dict[str, np.ndarray]
     options: dict[str, Any]
+    scales: dict[str, nk.Scaled] = field(default_factory=dict)  # each with its operand's Placed
+
+    def arguments(self, convert):
+        return {name: rebuilt(x, convert) for name, x in (self.operands | self.scales).items()}
 
     def assert_done(self):
-        inputs = {name: placed.view for name, placed in self.operands.items()}
-        results = {name: inputs.pop(name) for name in ("out", "stats")}
+        inputs = self.arguments(lambda placed: placed.view)
+        out = inputs.pop("out")
+        results = {"out": data_of(out), "stats": inputs.pop("stats"), "amax": inputs.pop("amax")}
+        extras = {
+            "return_stats": True,
+            "return_amax": True,
+            "result_scale": getattr(out, "scale", None),
+        }
         references = attention_reference(
-            results["out"].dtype, **inputs, **self.lengths, **self.options, return_stats=True
+            results["out"].dtype, **inputs, **self.lengths, **self.options, **extras
         )
         for name, result in results.items():
             comparison = compare(name, result, references[name])
@@ -52,16 +67,17 @@ def attention_calls(draw, spec, longest):
     seq_q = sequence_length()
     seq_kv = pick(seq_q, sequence_length())
     as_bshd = {"often_swapped": (1, 2)}
-    rows = (batch, heads, seq_q)
+    rows, dtype_kv = (batch, heads, seq_q), spec.dtype_kv or spec.dtype
     operands = {
         "q": normal((*rows, spec.head_dim), spec.dtype, pick(1, 1, 6), **as_bshd),
-        "k": normal((batch, heads_k, seq_kv, spec.head_dim), spec.dtype, **as_bshd),
+        "k": normal((batch, heads_k, seq_kv, spec.head_dim), dtype_kv, **as_bshd),
         # The tolerance is taken over a row, so it means nothing if all the columns are one.
         "v": normal(
-            (batch, heads_v, seq_kv, spec.head_dim_v), spec.dtype, **as_bshd, repeatable=(0, 1)
+            (batch, heads_v, seq_kv, spec.head_dim_v), dtype_kv, **as_bshd, repeatable=(0, 1)
         ),
         "out": draw(placements((*rows, spec.head_dim_v), spec.out_dtype, True, **as_bshd)),
         "stats": draw(placements(rows, "fp32", writable=True)),
+        "amax": draw(placements(pick((), (1, 1, 1, 1)), "fp32", writable=True)),
     }
     if spec.bias:
         shape = tuple(pick(n, n, n, 1) for n in (*rows, seq_kv))[pick(0, 0, 1, 2, 3) :]
@@ -83,6 +99,14 @@ def attention_calls(draw, spec, longest):
     if spec.window and not spec.causal and pick(True, False):
         options["window"] = options["window"][::-1]
     call = AttentionCall(operands, lengths, options)
+    for name in "qkv":
+        if operands[name].storage.itemsize == 1 and (spec.mx or pick(True, True, False)):
+            scheme = MX_SCHEMES[name] if spec.mx else pick("tensor", "head", "matrix")
+            scaled = with_scales(rng, operands[name].view, scheme, 10 if name == "v" else 2)
+            call.scales[name] = replace(place(draw, scaled), data=operands[name])
+    if operands["out"].storage.itemsize == 1 and pick(True, True, False):
+        scale = (2 ** rng.uniform(-8, -4, pick((), (heads, 1, 1)))).astype(np.float32)
+        call.scales["out"] = nk.Scaled(operands["out"], place(draw, scale))
     _poison(call, batch, seq_q, seq_kv)
     return call
 

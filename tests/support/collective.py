@@ -4,7 +4,10 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.testbed.suite import COLLECTIVE_CONFIGS
 
 TOUR = [({"dtype": "fp16", "layout_d": "col"}, config) for config in COLLECTIVE_CONFIGS]
+PER_TENSOR = {"dtype": "e4m3", "scale_a": "tensor", "scale_b": "tensor"}
 OTHERS = [
+    (PER_TENSOR, nk.GemmConfig(schedule="cooperative")),
+    ({**PER_TENSOR, "dtype_b": "e5m2", "precision": "fast"}, nk.GemmConfig(schedule="pingpong")),
     ({}, nk.GemmConfig(schedule="cooperative")),
     ({}, nk.GemmConfig(schedule="pingpong")),
     (

@@ -2,10 +2,23 @@
 
 from math import prod
 
+import ml_dtypes
 import numpy as np
 
+from nvrtc_kernels.core.dtypes import E8M0, FP32
 from nvrtc_kernels.core.kernel import dim3
 from nvrtc_kernels.core.program import MemsetStep, Scalar, TensorMap
+
+
+def scale_offsets(axis, elements):
+    """As nk::ScaleAxis::offset."""
+    per_128, per_32, per_4, per_1, shift, count = axis
+    i = np.minimum(np.arange(elements) >> shift, count - 1)
+    return i // 128 * per_128 + i // 32 % 4 * per_32 + i // 4 % 8 * per_4 + i % 4 * per_1
+
+
+def outer_sum(offsets):
+    return sum(np.ix_(*offsets))
 
 
 class Interpreter:
@@ -20,18 +33,27 @@ class Interpreter:
             "copy.cu.jinja": self.copy,
             "gemm_hopper.cu.jinja": self.gemm,
             "gemm_collective.cu.jinja": self.collective,
+            "quantize.cu.jinja": self.quantize,
+            "dequantize.cu.jinja": self.dequantize,
         }
         for step in self.program.steps:
             if isinstance(step, MemsetStep):
                 storage, offset = self.buffers[step.buffer]
                 storage.view(np.uint8)[offset : offset + step.size] = 0
                 continue
-            assert set(step.arguments) == {field.name for field in step.variant.params.fields}
-            for blocks, cluster in zip(dim3(step.blocks), step.variant.cluster, strict=True):
-                assert blocks > 0
-                assert blocks % cluster == 0
+            self.check_launch(step)
             arguments = {name: self.resolve(value) for name, value in step.arguments.items()}
-            kernels[step.variant.template](step.variant.traits, **arguments)
+            with np.errstate(all="ignore"):
+                kernels[step.variant.template](step.variant.traits, **arguments)
+
+    def check_launch(self, step):
+        assert set(step.arguments) == {field.name for field in step.variant.params.fields}
+        for blocks, cluster in zip(dim3(step.blocks), step.variant.cluster, strict=True):
+            assert blocks > 0
+            assert blocks % cluster == 0
+        for field in step.variant.params.fields:
+            if isinstance(argument := step.arguments[field.name], tuple):
+                field.type.packer.pack(*argument)
 
     def resolve(self, argument):
         if isinstance(argument, Scalar):
@@ -52,26 +74,110 @@ class Interpreter:
         byte_strides = [stride * tensor.dtype.size for stride in strides]
         return np.ndarray(shape, tensor.dtype.numpy, storage, offset, byte_strides)
 
+    def locate(self, tensor, dtype, byte_offsets):
+        """The whole of a buffer, and indices into it."""
+        storage, offset = self.buffers[tensor.buffer]
+        assert np.all((offset + byte_offsets) % dtype.size == 0)
+        assert np.all(offset + byte_offsets >= 0)
+        return storage.view(dtype.numpy), (offset + byte_offsets) // dtype.size
+
+    def gather(self, tensor, dtype, byte_offsets):
+        buffer, indices = self.locate(tensor, dtype, byte_offsets)
+        return buffer[indices].astype(np.float64)
+
     def copy(self, traits, source, destination, shape, rank, runs, **strides):
         assert all(extent == 1 for extent in shape[rank:])
         assert runs == -(-shape[0] // traits.run_length) * prod(shape[1:])
         values = self.view(source, shape, strides["source_strides"])
         self.view(destination, shape, strides["destination_strides"])[...] = values
 
-    def gemm(self, traits, a, b, c, d, alpha, beta, has_c, **grid):
+    def gemm(self, traits, a, b, c, d, alpha, beta, has_c, **p):
         a = a if traits.operands.a_is_k_major else a.mT
-        b = b.mT if traits.operands.b_is_k_major else b
-        assert grid["patch_rows"] == -(-d.shape[2] // (traits.tile[0] * traits.cluster[0]))
-        assert grid["patch_columns"] == -(-d.shape[3] // (traits.tile[1] * traits.cluster[1]))
-        assert grid["patches"] == prod(d.shape[:2]) * grid["patch_rows"] * grid["patch_columns"]
-        assert grid["k_steps"] == -(-a.shape[3] // traits.tile[2])
-        assert d.shape[3] * d.itemsize % 16 == 0 or "result" in self.program.scratch
-        sums = alpha * (a.astype(np.float64) @ b.astype(np.float64))
+        b = b if traits.operands.b_is_k_major else b.mT
+        if traits.stores_directly:
+            shape = (*a.shape[:2], p["rows"], p["columns"])
+            c, d = c and self.view(c, shape, p["c_strides"]), self.view(d, shape, p["d_strides"])
+        else:
+            assert d.shape[3] * d.itemsize % 16 == 0 or "result" in self.program.scratch
+        assert (a.dtype, b.dtype) == (traits.operands.dtype_a.numpy, traits.operands.dtype_b.numpy)
+        assert p["patch_rows"] == -(-d.shape[2] // (traits.tile[0] * traits.cluster[0]))
+        assert p["patch_columns"] == -(-d.shape[3] // (traits.tile[1] * traits.cluster[1]))
+        assert p["patches"] == prod(d.shape[:2]) * p["patch_rows"] * p["patch_columns"]
+        assert p["k_steps"] == -(-a.shape[3] // traits.tile[2])
+        a, b = (self.scaled(traits, x, name, p) for x, name in ((a, "a"), (b, "b")))
+        sums = alpha * (a @ b.mT)
         d[...] = sums + beta * c.astype(np.float64) if has_c else sums
 
-    def collective(self, traits, a, b, c, d, alpha, beta, **problem):
+    def scaled(self, traits, data, name, p):
+        """Fetches scales no more often than the kernel does."""
+        data, scales, operands = data.astype(np.float64), p.get(f"{name}_scales"), traits.operands
+        if scales is None:
+            return data
+        layout, (outer, inner, span, depth) = p[f"{name}_scale_layout"], data.shape
+        lines, k = np.arange(span), np.arange(depth)
+        lines -= lines % (operands.column_group if name == "b" else 1)
+        steps = k - k % 128 if operands.scaling.name == "EACH_STEP" else 0 * k
+        along = [np.arange(outer) * layout[0], np.arange(inner) * layout[1]]
+        along += [scale_offsets(layout[2:8], span)[lines], scale_offsets(layout[8:], depth)[steps]]
+        words = outer_sum(along)
+        assert np.all((self.buffers[scales.buffer][1] + words) % 4 == 0)
+        if operands.converts:
+            return data * self.gather(scales, E8M0, words + k % 128 // 32)
+        return data * self.gather(scales, FP32, words)
+
+    def collective(self, traits, a, b, c, d, alpha, beta, **p):
         a = a if traits.operands.a_is_k_major else a.mT
         b = b.mT if traits.operands.b_is_k_major else b
-        assert (*d.shape, a.shape[2]) == tuple(problem[name] for name in ("batch", "m", "n", "k"))
+        assert (*d.shape, a.shape[2]) == tuple(p[name] for name in ("batch", "m", "n", "k"))
+        for scale in filter(None, (p["a_scale"], p["b_scale"])):
+            alpha *= self.gather(scale, FP32, 0)
         sums = alpha * (a.astype(np.float64) @ b.astype(np.float64))
         d[...] = sums + beta * c.astype(np.float64) if beta else sums
+
+    def patches(self, p):
+        """The two sides' views, and the offset of each scale of every whole tile."""
+        counts = p["tile_counts"][: p["rank"]][::-1]
+        assert p["tiles"] == prod(counts)
+        shape = (*counts[:-2], p["rows"], p["columns"])
+        views = []
+        for side in ("from", "to"):
+            tensor, strides = p[side], p[f"{side}_strides"][: p["rank"]][::-1]
+            views.append(self.view(tensor, shape, strides if p["rows"] else [0] * len(shape)))
+            if p[f"{side}_is_aligned"] and p["rows"]:
+                unit = 8 if tensor.dtype.size == 1 else 16
+                starts = zip(views[-1].strides[:-1], shape[:-1], strict=True)
+                assert strides[-1] == 1
+                assert self.buffers[tensor.buffer][1] % unit == 0
+                assert all(stride % unit == 0 or n == 1 for stride, n in starts)
+        batch = zip(counts[:-2], p["scale_strides"][2 : p["rank"]][::-1], strict=True)
+        along = [np.arange(n) * stride for n, stride in batch]
+        along.append(scale_offsets(p["scale_rows"], 128 * counts[-2]))
+        along.append(scale_offsets(p["scale_columns"], 128 * counts[-1]))
+        return *views, outer_sum(along)
+
+    def dequantize(self, traits, **p):
+        data, result, offsets = self.patches(p)
+        values = data.astype(np.float64)
+        if p["scale_bytes"]:
+            dtype = {1: E8M0, 4: FP32}[p["scale_bytes"]]
+            values *= self.gather(p["scales"], dtype, offsets[..., : p["rows"], : p["columns"]])
+        result[...] = values.astype(np.float32)
+
+    def quantize(self, traits, **p):
+        source, data, offsets = self.patches(p)
+        if p["only_measure"]:
+            return
+        live = np.s_[..., : p["rows"], : p["columns"]]
+        values = np.zeros(offsets.shape, np.float32)
+        values[live] = source
+        buffer, indices = self.locate(p["scales"], traits.scale, offsets)
+        amaxes = np.zeros(len(buffer), np.float32)
+        np.maximum.at(amaxes, indices, np.abs(values))
+        largest = np.float32(ml_dtypes.finfo(data.dtype).max)
+        if traits.scale is E8M0:
+            fraction, exponent = np.frexp(amaxes[indices].astype(np.float64) / largest)
+            scales = np.where(fraction, 2.0 ** (exponent - (fraction == 0.5)), 0).clip(2.0**-127)
+        else:
+            scales = np.where(amaxes[indices], amaxes[indices] / largest, 1)
+        buffer[indices] = scales
+        data[...] = (values / scales.astype(np.float32))[live].clip(-largest, largest)

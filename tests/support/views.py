@@ -47,6 +47,7 @@ def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1), repea
     """Half are as TMA likes them. The rest may be shifted, padded, stepped, flipped or repeated."""
     dtype, rank = parse_dtype(dtype).numpy, len(shape)
     repeatable = () if writable else repeatable or range(rank)
+    unit = max(8, ALIGNMENT // dtype.itemsize)
     awkward = draw(st.booleans())
 
     def sometimes(*oddities):
@@ -66,9 +67,9 @@ def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1), repea
         elif axis in repeatable and sometimes(True) and sometimes(True):
             strides[axis] = 0
         stride *= max(shape[axis], 1)
-        stride += sometimes(1, 3) or (-stride % 8 if depth == 0 else 0)
+        stride += sometimes(1, 3) or (-stride % unit if depth == 0 else 0)
     reach = [max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True)]
     below = -sum(r for r in reach if r < 0)
-    offset = MARGIN + below + -below % 8 + sometimes(1, 4)
+    offset = MARGIN + below + -below % unit + sometimes(1, 4)
     size = offset + sum(r for r in reach if r > 0) + 1 + MARGIN
     return Placed(np.full(size, np.nan, dtype), offset, tuple(shape), tuple(strides))

@@ -3,14 +3,14 @@
 #pragma once
 
 #include "nk/attention/hopper_loader.cuh"
-#include "nk/attention/hopper_mainloop.cuh"
+#include "nk/attention/output.cuh"
 #include "nk/attention/scheduler.cuh"
 #include "nk/primitives/functions.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::attention {
 
-template <class Traits>
+template <class Traits, class Mainloop>
 class HopperKernel {
   using Params = typename Traits::Params;
   using Memory = HopperMemory<Traits>;
@@ -42,7 +42,7 @@ class HopperKernel {
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
-      HopperMainloop<Traits>(p, warp - kWarpsPerGroup).run();
+      Mainloop(p, warp - kWarpsPerGroup).run();
     }
   }
 

@@ -38,9 +38,10 @@ class HopperLoader {
           const auto staged = staging_.acquire();
           Memory::TileStaged::load(staged.data, p_.staged, first_query, key, h, b, staged.full);
         }
-        load_owed_values();
+        if constexpr (!Memory::kIsFp8) load_owed_values();
         owed_ = {0, key, head_v, b};
         if (key == keys.first) load_queries(first_query, h, b, tiles);
+        if constexpr (Memory::kIsFp8) load_owed_values();
 
         const int left = keys.end - key;
         if (left <= kClaimAhead && (key == keys.first || left > kClaimAhead - Traits::kTileN)) {
@@ -48,7 +49,7 @@ class HopperLoader {
         }
       }
     }
-    load_owed_values();
+    if constexpr (!Memory::kIsFp8) load_owed_values();
   }
 
  private:
@@ -69,7 +70,7 @@ class HopperLoader {
   const Params& p_;
   typename Memory::Stages stages_ = Memory::stages();
   typename Memory::Staging staging_ = Memory::staging();
-  BoxOrigin owed_ = {0, -1};  // values trail their keys by a step
+  BoxOrigin owed_ = {0, -1};  // in 16 bits, values trail their keys by a step
 };
 
 }  // namespace nk::attention

@@ -11,18 +11,24 @@ template <class Traits>
 class HopperMemory {
   using Element = typename Traits::Element;
   static constexpr int kConsumers = Traits::kConsumers;
-  static constexpr int whole_slabs(int columns) { return (columns + 63) / 64 * 64; }
+  static constexpr int kSlab = kSlabRowBytes / sizeof(Element);
+  static constexpr int whole_slabs(int columns) { return (columns + kSlab - 1) / kSlab * kSlab; }
 
  public:
   using TileQ = OperandTile<Element, Major::K, kMmaRows, whole_slabs(Traits::kDepthQk)>;
   using TileK = OperandTile<Element, Major::K, Traits::kTileN, whole_slabs(Traits::kDepthQk)>;
-  using TileV = OperandTile<Element, Major::MN, whole_slabs(Traits::kWidthV), Traits::kTileN>;
+  // FP8 values were transposed beforehand.
+  static constexpr bool kIsFp8 = sizeof(Element) == 1;
+  using TileV = OperandTile<Element, kIsFp8 ? Major::K : Major::MN,
+                            kIsFp8 ? Traits::kWidthV : whole_slabs(Traits::kWidthV),
+                            kIsFp8 ? whole_slabs(Traits::kTileN) : Traits::kTileN>;
   // The score functor's own tile, such as a bias. It is never completed if there is none.
   using TileStaged = OperandTile<typename Traits::Staged, Major::K, Traits::kTileM, Traits::kTileN>;
 
   // Each consumer has its own queries, so that its next ones need not wait for the others.
   using Queries = Ring<1, TileQ::kBytes>;
-  // Keys and values share a ring, in the order of use: K0, K1, V0, K2, V1, and on across tiles.
+  // Keys and values share a ring, in the order of use, and on across tiles. That is K0, K1, V0,
+  // K2, V1 in 16 bits, and K0, V0, K1, V1 in FP8.
   using Stages =
       Ring<Traits::kStages, (TileK::kBytes > TileV::kBytes ? TileK::kBytes : TileV::kBytes)>;
   using Staging = Ring<2, Traits::kStagedBytes>;

@@ -1,8 +1,9 @@
-// Writes o and stats straight from registers, which leaves all of shared memory to the operands.
+// Writes the results straight from registers, which leaves all of shared memory to the operands.
 #pragma once
 
 #include "nk/attention/softmax.cuh"
 #include "nk/attention/work.cuh"
+#include "nk/primitives/functions.cuh"
 #include "nk/primitives/global.cuh"
 
 namespace nk::attention {
@@ -13,47 +14,34 @@ class Output {
   using Result = typename Traits::Result;
 
  public:
-  // Writes a row's stats, and returns what its sums are to be multiplied by. That is 0 for a padded
-  // row, or one that saw no key.
-  static NK_DEVICE float close_row(const Params& p, const Work& work, int row_in_tile,
-                                   RowTotal total, float scale) {
-    const int query = work.first_query + row_in_tile;
-    const bool live = query < work.sequence.len_q && total.sum != 0;
-    if (p.stats && query < p.seq_q && lane_index() % 4 == 0) {
-      stat(p, work, query) = live ? fmaf(total.reference, scale, __logf(total.sum)) : -kInfinity;
+  // Writes the stats of a thread's two rows, and gives what their sums are to be multiplied by.
+  // That is 0 for a padded row, or one that saw no key. `first_row` is the warp's, within the tile.
+  template <class Softmax>
+  static NK_DEVICE void close_rows(const Params& p, const Work& work, int first_row,
+                                   const Softmax& softmax, float scale, float (&shares)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTotal total = softmax.total(half, scale);
+      const int query = query_of(work, first_row, half);
+      const bool live = query < work.sequence.len_q && total.sum != 0;
+      if (p.stats && query < p.seq_q && lane_index() % 4 == 0) {
+        stat(p, work, query) = live ? total.log_sum_exp : -kInfinity;
+      }
+      shares[half] =
+          live ? __fdividef(Traits::kHasScales ? work.scales.of_values : 1, total.sum) : 0;
     }
-    return live ? __fdividef(1, total.sum) : 0;
   }
 
-  // One of a thread's two rows. A share of 0 gives zeros even if the sums are NaN.
+  // A share of 0 gives zeros even if the sums are NaN.
   template <class Sums>
-  static NK_DEVICE void store_row(const Params& p, const Work& work, int row_in_tile, int half,
-                                  const Sums& sums, float share) {
-    const int query = work.first_query + row_in_tile, quad_lane = lane_index() % 4;
-    const bool exists = query < p.seq_q, live = share != 0;
-    const float* values = sums.values + 2 * half;
-    Result* const to = row(p, work, query);
-    if constexpr (sizeof(Result) == 4) {
+  static NK_DEVICE void store(const Params& p, const Work work, int first_row, const Sums& sums,
+                              const float (&shares)[2]) {
+    if (p.amax) record_amax(p.amax, sums, shares);
 #pragma unroll
-      for (int column = 0; column < 2 * Sums::kSize; column += 8, values += 4) {
-        const float2 pair = live ? float2{values[0] * share, values[1] * share} : float2{};
-        if (exists && column < p.head_dim_v) {
-          *reinterpret_cast<float2*>(to + column + 2 * quad_lane) = pair;
-        }
-      }
-    } else {
-#pragma unroll
-      for (int column = 0; column < 2 * Sums::kSize; column += 32, values += 16) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          words[i] = live ? pack<Result>(values[4 * i] * share, values[4 * i + 1] * share) : 0;
-        }
-        transpose_in_quad(words);
-        if (exists && column + 8 * quad_lane < p.head_dim_v) {
-          store_16_bytes(to + column + 8 * quad_lane, words);
-        }
-      }
+    for (int half = 0; half < 2; ++half) {
+      const float share = Traits::kHasScales ? shares[half] * work.scales.of_result : shares[half];
+      store_row(p, work, query_of(work, first_row, half), sums.values + 2 * half, shares[half] != 0,
+                share);
     }
   }
 
@@ -75,6 +63,60 @@ class Output {
   }
 
  private:
+  static NK_DEVICE int query_of(const Work& work, int first_row, int half) {
+    return work.first_query + first_row + lane_index() / 4 + half * 8;
+  }
+
+  // As integers, magnitudes keep their order and NaN comes above them all.
+  template <class Sums>
+  static NK_DEVICE void record_amax(uint32_t* amax, const Sums& sums, const float (&shares)[2]) {
+    float tops[2] = {};
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i)
+      tops[Sums::half(i)] = maximum(tops[Sums::half(i)], fabsf(sums[i]));
+    uint32_t top = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (shares[half] != 0) top = max(top, __float_as_uint(tops[half] * fabsf(shares[half])));
+    }
+    top = __reduce_max_sync(kAllLanes, top);
+    if (lane_index() == 0) atomicMax(amax, top);
+  }
+
+  // `values` starts at the row's first in an Accumulator.
+  static NK_DEVICE void store_row(const Params& p, const Work& work, int query, const float* values,
+                                  bool live, float share) {
+    const int quad_lane = lane_index() % 4;
+    const bool exists = query < p.seq_q;
+    Result* const to = row(p, work, query);
+    if constexpr (sizeof(Result) == 4) {
+#pragma unroll
+      for (int column = 0; column < Traits::kWidthV; column += 8, values += 4) {
+        const float2 pair = live ? float2{values[0] * share, values[1] * share} : float2{};
+        if (exists && column < p.head_dim_v) {
+          *reinterpret_cast<float2*>(to + column + 2 * quad_lane) = pair;
+        }
+      }
+    } else {
+#pragma unroll
+      for (int column = 0; column < Traits::kWidthV; column += 32, values += 16) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          pairs[i] = live ? pack<Result>(values[4 * i] * share, values[4 * i + 1] * share) : 0;
+        }
+        transpose_in_quad(pairs);
+        if (!exists || column + 8 * quad_lane >= p.head_dim_v) continue;
+        if constexpr (sizeof(Result) == 2) {
+          store_16_bytes(to + column + 8 * quad_lane, pairs);
+        } else {
+          *reinterpret_cast<uint2*>(to + column + 8 * quad_lane) = {join_pairs(pairs[0], pairs[1]),
+                                                                    join_pairs(pairs[2], pairs[3])};
+        }
+      }
+    }
+  }
+
   static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, int query) {
     return work.sequence.b * strides[0] + work.sequence.h * strides[1] + query * strides[2];
   }
@@ -87,7 +129,7 @@ class Output {
     return p.stats[offset(p.stats_strides, work, query)];
   }
 
-  // Lane i's word j becomes lane j's word i, so that each lane holds 16 neighbouring bytes.
+  // Lane i's word j becomes lane j's word i, so that each lane holds 8 neighbouring values.
   static NK_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
 #pragma unroll
     for (int bit = 1; bit < 4; bit *= 2) {

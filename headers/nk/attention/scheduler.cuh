@@ -1,8 +1,8 @@
 // Deals tiles of queries to a persistent grid. A whole warp runs this.
 #pragma once
 
-#include "nk/attention/work.cuh"
-#include "nk/primitives/base.cuh"
+#include "nk/attention/lengths.cuh"
+#include "nk/quantize/scales.cuh"
 
 namespace nk::attention {
 
@@ -41,7 +41,11 @@ class Scheduler {
     KeyRange keys = {Traits::first_key(p_, at, first), Traits::end_key(p_, at, last)};
     if (last < first || keys.empty()) keys = {};
     keys.first -= keys.first % kKeyAlignment;
-    return {keys, {Traits::first_key(p_, at, last), Traits::end_key(p_, at, first)}, at, first};
+    return {keys,
+            {Traits::first_key(p_, at, last), Traits::end_key(p_, at, first)},
+            at,
+            first,
+            scales(at)};
   }
 
  private:
@@ -49,18 +53,21 @@ class Scheduler {
     const uint32_t inner = p_.batch_is_inner ? p_.batch : p_.heads;
     const int b = p_.batch_is_inner ? index % inner : index / inner;
     const int h = p_.batch_is_inner ? index / inner : index % inner;
-    const int len_q = length(p_.seq_len_q, 0, b, p_.seq_q, p_.seq_q);
-    const int len_kv = length(p_.seq_len_kv, 1, b, p_.seq_kv, p_.seq_kv);
-    const int start_kv = length(p_.start_kv, 2, b, 0, p_.seq_kv);
-    return {b, h, p_.bottom_right ? len_kv - len_q : 0, len_q, len_kv, start_kv};
+    return read_sequence(p_, b, h);
   }
 
-  NK_DEVICE int length(const char* lengths, int which, int b, int absent, int most) const {
-    if (!lengths) return absent;
-    const char* own = lengths + b * p_.length_strides[which];
-    const int64_t given = p_.length_bytes[which] == 8 ? *reinterpret_cast<const int64_t*>(own)
-                                                      : *reinterpret_cast<const int*>(own);
-    return given < 0 ? 0 : given > most ? most : given;
+  NK_DEVICE HeadScales scales(const Sequence& at) const {
+    if constexpr (Traits::kHasScales) {
+      const auto read = [&](const char* scales, int which, uint32_t head) {
+        const int64_t offset =
+            at.b * p_.scale_batch_strides[which] + head * p_.scale_head_strides[which];
+        return read_scale(scales + offset, p_.scale_bytes[which]);
+      };
+      return {p_.scale * read(p_.q_scales, 0, at.h) * read(p_.k_scales, 1, at.h / p_.heads_per_k),
+              read(p_.v_scales, 2, at.h / p_.heads_per_v),
+              __fdividef(1, read(p_.out_scales, 3, at.h))};
+    }
+    return {};
   }
 
   const Params& p_;

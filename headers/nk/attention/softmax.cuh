@@ -6,27 +6,36 @@
 namespace nk::attention {
 
 struct RowTotal {
-  float reference, sum;  // the sum is of exp(scale * (score - reference))
+  float sum;  // of the weights
+  float log_sum_exp;
 };
 
-// A row's reference need not be its largest score, only near enough that no weight overflows. So it
-// moves only when a score passes it by kHeadroom, and most steps need neither a shuffle nor a
-// rescaled output. Each row decides for itself, so its bits never depend on its neighbours.
+// A score's weight is 2^Lift * exp(scale * (score - reference)). The reference need not be the
+// row's largest score, only near enough that no weight overflows. So it moves only when a score
+// passes it by Headroom powers of two, and most steps need neither a shuffle nor a rescaled output.
+// Each row decides for itself, so its bits never depend on its neighbours.
+template <int Headroom, int Lift>
 class Softmax {
-  static constexpr float kHeadroom = 8;  // in powers of two
   // Past this, rounding reference * scale would show, so scores are first moved to the reference.
   static constexpr float kFar = 1024;
 
+  struct Row {
+    float reference, sum;
+  };
+
  public:
-  // `scale` is positive.
-  NK_DEVICE explicit Softmax(float scale) : rate_(scale * kLog2E) { reset(); }
+  NK_DEVICE Softmax() { reset(); }
 
   NK_DEVICE void reset() { rows_[0] = rows_[1] = {-kInfinity, 0}; }
 
-  NK_DEVICE RowTotal total(int half) const {
+  // `scale` is positive.
+  NK_DEVICE void set_scale(float scale) { rate_ = scale * kLog2E; }
+
+  NK_DEVICE RowTotal total(int half, float scale) const {
     float sum = rows_[half].sum;
     sum += __shfl_xor_sync(kAllLanes, sum, 1);
-    return {rows_[half].reference, sum + __shfl_xor_sync(kAllLanes, sum, 2)};
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    return {sum, fmaf(rows_[half].reference, scale, __logf(sum / (1 << Lift)))};
   }
 
   // Turns scores into weights. If it returns true, earlier weights must shrink by `shrink`.
@@ -46,7 +55,7 @@ class Softmax {
     float sums[2][2] = {{rows_[0].sum}, {rows_[1].sum}};
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], rate_, -offset[Scores::half(i)]));
+      scores[i] = fast_exp2(fmaf(scores[i], rate_, -(offset[Scores::half(i)] - Lift)));
       sums[Scores::half(i)][i % 2] += scores[i];
     }
 #pragma unroll
@@ -66,7 +75,7 @@ class Softmax {
   }
 
   NK_DEVICE bool outgrows(float score, int half) const {
-    return (score - rows_[half].reference) * rate_ > kHeadroom;
+    return (score - rows_[half].reference) * rate_ > Headroom;
   }
 
   template <class Scores>
@@ -75,7 +84,7 @@ class Softmax {
     float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      RowTotal& row = rows_[half];
+      Row& row = rows_[half];
       top[half] = fmaxf(top[half], __shfl_xor_sync(kAllLanes, top[half], 1));
       top[half] = fmaxf(top[half], __shfl_xor_sync(kAllLanes, top[half], 2));
       const bool moves = outgrows(top[half], half);
@@ -93,7 +102,7 @@ class Softmax {
   }
 
   float rate_;  // powers of two for each unit of score
-  RowTotal rows_[2];
+  Row rows_[2];
 };
 
 }  // namespace nk::attention

@@ -16,11 +16,17 @@ struct KeyRange {
   __device__ bool empty() const { return first >= end; }
 };
 
+// What the scales of FP8 tensors come to, for one head.
+struct HeadScales {
+  float of_scores, of_values, of_result;  // the last is a reciprocal
+};
+
 struct alignas(16) Work {
   KeyRange keys;      // that any of the queries sees; empty once there is no more work
   KeyRange unmasked;  // that all of them see
   Sequence sequence;
   int first_query;
+  HeadScales scales;
 };
 
 }  // namespace nk::attention

@@ -14,14 +14,18 @@ namespace nk::gemm {
 template <class Traits>
 class CollectiveKernel {
   using Params = typename Traits::Params;
-  using Element = typename Traits::Element;
+  using ElementA = typename Traits::ElementA;
+  using ElementB = typename Traits::ElementB;
   using Result = typename Traits::Result;
   using Tile = typename Traits::Tile;
   using Cluster = typename Traits::Cluster;
   using Hopper = cutlass::arch::Sm90;
   using TensorCores = cutlass::arch::OpClassTensorOp;
   using RowMajor = cutlass::layout::RowMajor;
-  static constexpr int kAlignment = 16 / sizeof(Element), kResultAlignment = 16 / sizeof(Result);
+  static constexpr int kAlignment = 16 / sizeof(ElementA), kResultAlignment = 16 / sizeof(Result);
+
+  static constexpr int kBoxColumns = 128 / sizeof(ElementA);
+  static constexpr bool kIsFp8 = sizeof(ElementA) == 1;
 
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       Hopper, TensorCores, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float,
@@ -35,7 +39,7 @@ class CollectiveKernel {
                           cutlass::gemm::collective::StageCount<Traits::kStages>>;
 
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      Hopper, TensorCores, Element, typename Traits::LayoutA, kAlignment, Element,
+      Hopper, TensorCores, ElementA, typename Traits::LayoutA, kAlignment, ElementB,
       typename Traits::LayoutB, kAlignment, float, Tile, Cluster, Stages,
       typename Traits::Schedule>::CollectiveOp;
 
@@ -52,6 +56,7 @@ class CollectiveKernel {
   // Each block builds the Params that a host compiler would have, while the last kernel finishes.
   static NK_DEVICE void run(const Params& p) {
     auto& params = shared_at<typename Gemm::Params>(shared_memory() + kParamsAt);
+    if constexpr (kIsFp8) wait_for_previous_kernel();  // which may be writing the scales
     if (threadIdx.x == 0) {
       params = Gemm::to_underlying_arguments(arguments(p), nullptr);
       attach_tensor_maps(params, p);
@@ -67,6 +72,10 @@ class CollectiveKernel {
     typename Gemm::Arguments arguments{};
     arguments.problem_shape = {p.m, p.n, p.k, p.batch};
     arguments.epilogue.thread.alpha = p.alpha;
+    if constexpr (kIsFp8) {
+      arguments.epilogue.thread.alpha *=
+          (p.a_scale ? *p.a_scale : 1) * (p.b_scale ? *p.b_scale : 1);
+    }
     arguments.epilogue.thread.beta = p.beta;
     arguments.epilogue.ptr_C = static_cast<const Result*>(p.c_data);
     arguments.epilogue.dC = {p.c_strides[1], {}, p.c_strides[0]};
@@ -83,8 +92,8 @@ class CollectiveKernel {
 
   static NK_DEVICE void attach_tensor_maps(typename Gemm::Params& params, const Params& p) {
     constexpr int kClusterM = cute::size<0>(Cluster{}), kClusterN = cute::size<1>(Cluster{});
-    attach<Traits::kBoxRowsA, 64, kClusterN>(params.mainloop.tma_load_a, p.a);
-    attach<Traits::kBoxRowsB, 64, kClusterM>(params.mainloop.tma_load_b, p.b);
+    attach<Traits::kBoxRowsA, kBoxColumns, kClusterN>(params.mainloop.tma_load_a, p.a);
+    attach<Traits::kBoxRowsB, kBoxColumns, kClusterM>(params.mainloop.tma_load_b, p.b);
     if constexpr (Traits::kBoxRowsD > 0) {
       attach<Traits::kBoxRowsD, 32, 1>(params.epilogue.tma_load_c, p.c);
       attach<Traits::kBoxRowsD, 32, 1>(params.epilogue.tma_store_d, p.d);

@@ -1,74 +1,93 @@
-// A persistent, warp-specialised GEMM: warpgroup 0 loads, and the others multiply and store.
+// A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands and another their
+// scales; the other warpgroups multiply and store.
 #pragma once
 
-#include "nk/gemm/hopper_epilogue.cuh"
-#include "nk/gemm/hopper_mainloop.cuh"
+#include "nk/gemm/hopper_operands.cuh"
+#include "nk/gemm/hopper_scales.cuh"
 #include "nk/gemm/scheduler.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::gemm {
 
-template <class Traits>
+template <class Traits, class Mainloop, class Epilogue>
 class HopperKernel {
   using Params = typename Traits::Params;
-  using Mainloop = HopperMainloop<Traits>;
-  using Epilogue = HopperEpilogue<Traits>;
-  using Stages = typename Mainloop::Stages;
+  using Operands = HopperOperands<Traits>;
+  using Stages = typename Operands::Stages;
+  using Scales = HopperScales<Traits>;
+  using ScaleSlots = typename Scales::Slots;
+  static constexpr int kOperandWarp = 0, kScaleWarp = 1;
+  static constexpr bool kScaled = Traits::kScaling != Scaling::kNone;
 
-  // Shared memory holds the ring's slots, then the epilogue's buffers, then the barriers.
+  // Shared memory holds the stages, the epilogue's buffers, the scales, and then the barriers.
   static constexpr int kBuffersAt = Stages::kDataBytes;
-  static constexpr int kBarriersAt = kBuffersAt + Epilogue::kSharedBytes;
+  static constexpr int kScalesAt = kBuffersAt + Epilogue::kSharedBytes;
+  static constexpr int kBarriersAt = kScalesAt + ScaleSlots::kDataBytes;
+  static constexpr int kScaleBarriersAt = kBarriersAt + Stages::kBarrierBytes;
 
   // A lone consumer already has all the registers that a thread can address.
   static constexpr bool kMoveRegisters = Traits::kConsumers > 1;
 
  public:
   static constexpr int kThreads = (1 + Traits::kConsumers) * kWarpgroupSize;
-  static constexpr int kSharedBytes = kBarriersAt + Stages::kBarrierBytes;
+  static constexpr int kSharedBytes = kScaleBarriersAt + ScaleSlots::kBarrierBytes;
 
   static NK_DEVICE void run(const Params& p) {
     const int warp = warp_index();
     Stages stages(shared_memory(), shared_memory() + kBarriersAt);
-    if (warp == 0 && elect_one()) {
+    const ScaleSlots scale_slots(shared_memory() + kScalesAt, shared_memory() + kScaleBarriersAt);
+    if (warp == kOperandWarp && elect_one()) {
       prefetch(p.a);
       prefetch(p.b);
-      prefetch(p.d);
+      Epilogue::prefetch_maps(p);
       stages.init(Traits::kConsumers * kWarpsPerGroup);
+      scale_slots.init(Traits::kConsumers * kWarpsPerGroup);
     }
     publish_barriers<Traits::kClusterM * Traits::kClusterN>();
 
     if (warp < kWarpsPerGroup) {
       if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();
-      if (warp == 0 && elect_one()) produce(p, stages);
+      if (warp == kOperandWarp && elect_one()) load_operands(p, stages);
+      if constexpr (kScaled) {
+        if (warp == kScaleWarp) load_scales(p, Scales(scale_slots));
+      }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
-      consume(p, stages, warp - kWarpsPerGroup);
+      consume(p, stages, Scales(scale_slots), warp - kWarpsPerGroup);
     }
   }
 
  private:
-  static NK_DEVICE void produce(const Params& p, Stages& stages) {
+  static NK_DEVICE void load_operands(const Params& p, Stages& stages) {
     for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) {
       const TileOrigin tile = work.tile();
       // Every store depends on these loads, so the consumers need no wait of their own.
       wait_for_previous_kernel();
-      Mainloop::load(p, stages, tile);
+      Operands::load(p, stages, tile);
       if (p.has_c) Epilogue::load_c(p, stages, tile);
     }
     let_next_kernel_start();
     stages.close();
   }
 
-  static NK_DEVICE void consume(const Params& p, Stages& stages, int warp) {
+  static NK_DEVICE void load_scales(const Params& p, Scales scales) {
+    wait_for_previous_kernel();
+    for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) scales.load(p, work.tile());
+    finish_copies();
+  }
+
+  static NK_DEVICE void consume(const Params& p, Stages& stages, Scales scales, int warp) {
+    Mainloop mainloop;
     Epilogue epilogue(p, shared_memory() + kBuffersAt, warp);
     // The first MMA of a tile overwrites these, but NVRTC 12.8 serialises wgmma if they are unset.
-    typename Mainloop::Sums sums = {};
+    typename Operands::Sums sums = {};
     for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) {
       TileOrigin tile;
-      Mainloop::multiply(p, stages, warp / kWarpsPerGroup, sums, [&](int step) {
+      mainloop.multiply(p.k_steps, stages, scales, warp, sums, [&](int step) {
         if (step == 0) tile = work.tile();  // its divisions are free here
         epilogue.store_one_held();
       });
+      if constexpr (Scales::kEachTile) scales.apply(sums, Operands::first_row(warp));
       epilogue.finish(sums, stages, tile);
     }
     epilogue.close();

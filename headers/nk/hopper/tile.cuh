@@ -52,7 +52,7 @@ struct OperandTile {
     }
   }
 
-  // The byte offset of an MMA's operand. `span` is a multiple of 64, and `depth` of 16.
+  // The byte offset of an MMA's operand. `span` is a multiple of 64, and `depth` of an MMA's.
   static NK_DEVICE int offset(uint32_t span, uint32_t depth) {
     const uint32_t row = kDepthIsContiguous ? span : depth;
     const uint32_t column = kDepthIsContiguous ? depth : span;

@@ -24,6 +24,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Holds the phase open until this thread's `copy_word_async`s have landed. It is no arrival.
+  NK_DEVICE void await_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Arrives at this barrier's twin in the cluster's block `rank`.
   NK_DEVICE void arrive_in_block(int rank) const {
     uint32_t twin;

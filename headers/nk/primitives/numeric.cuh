@@ -1,4 +1,4 @@
-// 16-bit floats as storage types. Arithmetic is in fp32.
+// Narrow floats as storage types. Arithmetic is in fp32.
 #pragma once
 
 #include "nk/primitives/base.cuh"
@@ -10,6 +10,15 @@ struct fp16 {
 };
 struct bf16 {
   uint16_t bits;
+};
+struct e4m3 {
+  uint8_t bits;
+};
+struct e5m2 {
+  uint8_t bits;
+};
+struct e8m0 {
+  uint8_t bits;
 };
 
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
@@ -30,23 +39,64 @@ NK_DEVICE float to_float(fp16 value) {
   return wide;
 }
 
-// Rounds two values to nearest even, with `low` in the low half.
-template <class Half>
-NK_DEVICE uint32_t pack(float low, float high) {
-  uint32_t pair;
-  if constexpr (kSame<Half, bf16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    static_assert(kSame<Half, fp16>);
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
+// The exponent field alone would make 0x00 zero rather than 2^-127, and 0xFF infinite, not NaN.
+NK_DEVICE float to_float(e8m0 value) {
+  const bool at_an_end = (value.bits + 1 & 0xfe) == 0;
+  return __uint_as_float(uint32_t{value.bits} << 23 | uint32_t{at_an_end} << 22);
 }
 
-template <class Half>
+// Rounds two values to nearest even, with `low` in the lowest bits. FP8 saturates.
+template <class Narrow>
+NK_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  uint16_t bytes;
+  if constexpr (kSame<Narrow, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (kSame<Narrow, fp16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (kSame<Narrow, e4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  } else {
+    static_assert(kSame<Narrow, e5m2>);
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  }
+  return sizeof(Narrow) == 1 ? bytes : pair;
+}
+
+// Two results of `pack` for FP8, as one word. Spelled so, ptxas merges them as it converts.
+NK_DEVICE uint32_t join_pairs(uint16_t low, uint16_t high) {
+  uint32_t word;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+  return word;
+}
+
+template <class Narrow>
 NK_DEVICE float2 unpack(uint32_t pair) {
-  return {to_float(Half{static_cast<uint16_t>(pair)}),
-          to_float(Half{static_cast<uint16_t>(pair >> 16)})};
+  if constexpr (sizeof(Narrow) == 2) {
+    return {to_float(Narrow{static_cast<uint16_t>(pair)}),
+            to_float(Narrow{static_cast<uint16_t>(pair >> 16)})};
+  } else {
+    const uint16_t bytes = pair;
+    if constexpr (kSame<Narrow, e4m3>) {
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    } else {
+      static_assert(kSame<Narrow, e5m2>);
+      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    }
+    return unpack<fp16>(pair);
+  }
+}
+
+NK_DEVICE float to_float(e4m3 value) { return unpack<e4m3>(value.bits).x; }
+NK_DEVICE float to_float(e5m2 value) { return unpack<e5m2>(value.bits).x; }
+
+template <class Element>
+NK_DEVICE Element round_to(float value) {
+  if constexpr (kSame<Element, float>) {
+    return value;
+  } else {
+    return {static_cast<decltype(Element::bits)>(pack<Element>(value, 0))};
+  }
 }
 
 }  // namespace nk

@@ -1,4 +1,4 @@
-// Moves registers to and from shared memory.
+// Moves data to and from shared memory.
 #pragma once
 
 #include "nk/primitives/base.cuh"
@@ -9,6 +9,15 @@ template <class Value>
 NK_DEVICE Value& shared_at(uint32_t address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }
+
+// Starts to copy the first `bytes` of an aligned word of global memory. The rest become zero.
+NK_DEVICE void copy_word_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+// A thread must outlive its copies.
+NK_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values. Lane i addresses row i % 8 of matrix i / 8.
 NK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* words) {

@@ -11,7 +11,8 @@ namespace gmma = cute::SM90::GMMA;
 using gmma::Major;
 
 constexpr int kMmaRows = 64;
-constexpr int kMmaDepth = 16;
+template <class Element>
+constexpr int kMmaDepth = 32 / sizeof(Element);
 constexpr int kWarpRows = kMmaRows / kWarpsPerGroup;
 
 // A thread's share of a 64 x Columns result. Each warp has 16 rows. In every block of 8 columns,
@@ -65,7 +66,7 @@ NK_DEVICE void mma(Accumulator<Columns>& sum, uint64_t a, uint64_t b, bool accum
   detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a, b);
 }
 
-// The same, with `a` in four registers: 16 columns of an Accumulator, packed in pairs.
+// The same, with `a` in four registers. In 16 bits, they are 16 columns of an Accumulator.
 template <class Atom, int Columns>
 NK_DEVICE void mma(Accumulator<Columns>& sum, const uint32_t* a, uint64_t b, bool accumulate) {
   detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a[0], a[1], a[2], a[3], b);

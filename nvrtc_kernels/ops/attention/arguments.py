@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_flag, parse_fp32
+from nvrtc_kernels.core.scaled import Formats, split_scaled
 from nvrtc_kernels.core.spec import Call
 
 ALIGNMENTS = ("top_left", "bottom_right")
@@ -15,12 +16,15 @@ _OPEN_SIDE = 2**30
 
 
 class Options(NamedTuple):
-    causal: bool
-    window: bool
-    align_is_given: bool
-    scale_is_given: bool
-    return_stats: bool
-    out_dtype: Any
+    causal: bool = False
+    window: bool = False
+    align_is_given: bool = False
+    scale_is_given: bool = False
+    return_stats: bool = False
+    return_amax: bool = False
+    out_dtype: Any = None
+    precision: str = "accurate"
+    formats: Formats = ()
 
 
 def sort_arguments(
@@ -35,7 +39,9 @@ def sort_arguments(
     seq_len_kv: Any,
     start_kv: Any,
     bias: Any,
+    precision: Any,
     return_stats: Any,
+    return_amax: Any,
     out: Any,
     out_dtype: Any,
 ) -> Call:
@@ -46,8 +52,9 @@ def sort_arguments(
         if array is not None:
             arrays[name] = array
     return_stats = parse_flag(return_stats, "return_stats")
+    return_amax = parse_flag(return_amax, "return_amax")
     if out is not None:
-        arrays |= _given_results(out, ["out", "stats"] if return_stats else ["out"])
+        arrays |= _given_results(out, ["out"] + ["stats"] * return_stats + ["amax"] * return_amax)
 
     left, right = (None, None) if window is None else _widths(window)
     scalars = {
@@ -62,7 +69,10 @@ def sort_arguments(
         align is not None,
         scale is not None,
         return_stats,
+        return_amax,
         out_dtype,
+        precision,
+        split_scaled(arrays),
     )
     return Call(arrays, scalars, options)
 
@@ -82,7 +92,7 @@ def _widths(window: Any) -> list[int | None]:
 def _given_results(out: Any, names: list[str]) -> dict[str, Any]:
     given = out if isinstance(out, tuple | list) else (out,)
     if len(given) != len(names):
-        wanted = "(o, stats)" if "stats" in names else "o alone, or set return_stats"
+        wanted = f"(o, {', '.join(names[1:])})" if names[1:] else "o alone, or set return_stats"
         raise SpecError(
             f"out holds {len(given)}, but the results number {len(names)}. Give {wanted}."
         )

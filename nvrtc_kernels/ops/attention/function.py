@@ -6,7 +6,7 @@ from typing import Any
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.ops.attention.arguments import Options, sort_arguments
 from nvrtc_kernels.ops.attention.config import AttentionConfig
-from nvrtc_kernels.ops.attention.operands import read_problem
+from nvrtc_kernels.ops.attention.operands import read_problem, read_scales
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
@@ -24,7 +24,9 @@ def attention(
     seq_len_kv: Any = None,
     start_kv: Any = None,
     bias: Any = None,
+    precision: str = "accurate",
     return_stats: bool = False,
+    return_amax: bool = False,
     out: Any = None,
     out_dtype: Any = None,
     config: AttentionConfig | None = None,
@@ -32,14 +34,16 @@ def attention(
 ) -> Any:
     """Returns softmax(scale * q @ k.T + bias) @ v over each query's visible keys.
 
-    `q` is (B, Hq, Sq, Dqk), `k` is (B, Hk, Skv, Dqk) and `v` is (B, Hv, Skv, Dv), in fp16 or bf16
-    with any strides. `causal` and `window=(left, right)` count from the diagonal that `align`
-    names: "top_left" or "bottom_right". The lengths are device arrays, with a value for each entry.
-    With `return_stats`, the result is (o, stats), where stats is each row's log-sum-exp.
+    `q` is (B, Hq, Sq, Dqk), `k` is (B, Hk, Skv, Dqk) and `v` is (B, Hv, Skv, Dv), with any strides,
+    in fp16, bf16 or FP8, which may be `Scaled`. `causal` and `window=(left, right)` count from the
+    diagonal that `align` names: "top_left" or "bottom_right". The lengths are device arrays, with
+    a value for each entry. Results come in the order (o, stats, amax): each row's log-sum-exp, and
+    the largest magnitude in o. `precision="fast"` leaves FP8 sums in the tensor cores' narrower
+    accumulator.
     """
     arrays, scalars, options = sort_arguments(
         *(q, k, v, scale, causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
-        *(return_stats, out, out_dtype),
+        *(precision, return_stats, return_amax, out, out_dtype),
     )
     return _dispatcher.call(arrays, scalars, options, config, stream)
 
@@ -51,6 +55,8 @@ def implied_specs(tensors: Tensors, options: Options) -> Iterator[AttentionSpec]
     yield AttentionSpec(
         **vars(read_problem(tensors)),
         out_dtype=out_dtype,
+        mx=read_scales(tensors, options.formats).mx,
+        precision=options.precision,
         causal=options.causal,
         window=options.window,
         bias=tensors["bias"].dtype if "bias" in tensors else None,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
-from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.dtypes import E4M3, DType
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.kernel import Variant
@@ -21,6 +21,8 @@ from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.ops import hopper
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.functors import Functors, functors
+from nvrtc_kernels.ops.attention.lengths import SEQUENCE_PARAMS
+from nvrtc_kernels.ops.attention.operands import SCALED
 
 TILE_QUERIES = (64, 128, 192)
 TILE_KEYS = tuple(range(32, 257, 16))
@@ -28,11 +30,11 @@ TILE_KEYS = tuple(range(32, 257, 16))
 # The widths in CUTLASS's main header of atoms. The rest take a second header, slow to parse.
 COMMON_WIDTHS = (32, 64, 96, 128, 192, 256)
 
-_MOST_DEFAULT_STAGES = 6
+_MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
 _REGISTER_MARGIN = 16
 _LEAN_PRODUCER = hopper.Registers(24, 240)  # too few to stage a bias
-_QUEUE_SLOTS, _WORK_BYTES = 4, 48
+_QUEUE_SLOTS, _WORK_BYTES = 4, 64
 _STAGING_SLOTS = 2
 
 
@@ -41,6 +43,7 @@ class Operands:
     """What a kernel needs to know of a problem."""
 
     dtype: DType
+    dtype_kv: DType
     out_dtype: DType
     depth_qk: int  # the head sizes, rounded up to what an MMA takes
     width_v: int
@@ -48,6 +51,12 @@ class Operands:
     window: bool
     bias: DType | None
     bias_is_staged: bool  # by TMA; if not, each element is read where it lies
+    has_scales: bool = False  # for each head
+    promotes: bool = False
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype.size == 1
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,21 @@ class HopperAttention:
         return functors(problem.causal, problem.window, problem.bias, problem.bias_is_staged)
 
     @property
+    def mainloop(self) -> str:
+        return "fp8" if self.operands.is_fp8 else "overlapped"
+
+    @property
+    def part_width(self) -> int:
+        """The columns of one P @ V. To be promoted, they must fit beside the sums."""
+        width = self.operands.width_v
+        if not self.operands.promotes:
+            return width
+        room = hopper.REGISTERS[self.consumers].consumer - _WORKING_REGISTERS - _REGISTER_MARGIN
+        if width + self.tile[1] // 8 <= room:
+            return width
+        return 32 if width % 64 or width == 256 else 64  # ptxas holds two parts at a time
+
+    @property
     def consumers(self) -> int:
         return self.tile[0] // hopper.MMA_ROWS
 
@@ -85,6 +109,10 @@ class HopperAttention:
     @property
     def may_spill(self) -> bool:
         """Found by compiling: such a kernel can be asked for, but is never a default."""
+        if self.operands.is_fp8 and self.consumers == 3:
+            return self.operands.bias is not None
+        if self.operands.is_fp8 and self.operands.width_v == 256 and self.tile[1] > 96:
+            return True
         if self.consumers == 3:
             return self.operands.depth_qk > 128
         return self._needed_registers + _REGISTER_MARGIN > self.registers.consumer
@@ -97,16 +125,17 @@ class HopperAttention:
         ).consumer
         needed = self._needed_registers + self.operands.depth_qk // 4
         crowded = self.operands.bias or self.operands.width_v == 256
-        return not crowded and needed + _REGISTER_MARGIN <= room
+        return not crowded and not self.operands.is_fp8 and needed + _REGISTER_MARGIN <= room
 
     @property
     def score_atom(self) -> str:
-        source = "RS" if self.queries_in_registers else "SS"
-        return hopper.mma_atom(self.tile[1], self.operands.dtype, source)
+        source = "R" if self.queries_in_registers else "S"
+        return hopper.mma_atom(self.tile[1], self.operands.dtype, self.operands.dtype_kv, source)
 
     @property
     def value_atom(self) -> str:
-        return hopper.mma_atom(self.operands.width_v, self.operands.dtype, "RS")
+        weights = E4M3 if self.operands.is_fp8 else self.operands.dtype
+        return hopper.mma_atom(self.part_width, weights, self.operands.dtype_kv, "R", ("K", "MN"))
 
     @property
     def needs_more_atoms(self) -> bool:
@@ -122,8 +151,15 @@ class HopperAttention:
 
     @property
     def stage_bytes(self) -> int:
-        widest = max(self.operands.depth_qk, self.operands.width_v)
-        return self.tile[1] * self._row_bytes(widest) + 2 * hopper.BARRIER_BYTES
+        keys = self.tile[1] * self._row_bytes(self.operands.depth_qk)
+        rows, columns = self.value_tile
+        return max(keys, rows * self._row_bytes(columns)) + 2 * hopper.BARRIER_BYTES
+
+    @property
+    def value_tile(self) -> tuple[int, int]:
+        """As it lies in memory."""
+        keys, width = self.tile[1], self.operands.width_v
+        return (width, keys) if self.operands.is_fp8 else (keys, width)
 
     @property
     def shared_bytes(self) -> int:
@@ -137,7 +173,8 @@ class HopperAttention:
         """For the scores, their rounded weights, the output's sums, and a bias read directly."""
         scores = self.tile[1] // 2
         direct = scores if self.operands.bias and not self.staged else 0
-        return scores + scores // 2 + self.operands.width_v // 2 + direct + _WORKING_REGISTERS
+        weights = 0 if self.operands.is_fp8 else scores // 2  # in FP8 they replace the scores
+        return scores + weights + self.operands.width_v // 2 + direct + _WORKING_REGISTERS
 
     def _row_bytes(self, columns: int) -> int:
         return round_up(columns * self.operands.dtype.size, hopper.SLAB_ROW_BYTES)
@@ -150,6 +187,8 @@ def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> 
             f"tile is {tile}, which has no kernel. Use queries in {TILE_QUERIES}, and a multiple "
             f"of 16 keys from {TILE_KEYS[0]} to {TILE_KEYS[-1]}."
         )
+    if operands.is_fp8 and tile[1] % 32:
+        raise SpecError(f"tile is {tile}. In FP8, use a multiple of 32 keys.")
     bare = HopperAttention(operands, tile, stages=0)
     if bare.staged and tile[1] * bare.staged.size % hopper.SLAB_ROW_BYTES:
         multiple = hopper.SLAB_ROW_BYTES // bare.staged.size
@@ -162,7 +201,8 @@ def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> 
         raise SpecError(
             f"stages is {stages}, too many for shared memory with tile {tile}. Use at most {most}."
         )
-    return replace(bare, stages=stages or min(most, _MOST_DEFAULT_STAGES))
+    enough = _MOST_DEFAULT_FP8_STAGES if operands.is_fp8 else _MOST_DEFAULT_STAGES
+    return replace(bare, stages=stages or min(most, enough))
 
 
 @cache
@@ -173,9 +213,12 @@ def variant(kernel: HopperAttention) -> Variant:
         "window": operands.window,
         f"bias_{operands.bias}": operands.bias,
         "direct": operands.bias and not operands.bias_is_staged,
+        "scaled": operands.has_scales,
+        "fast": (fast := operands.is_fp8 and not operands.promotes),
     }
+    dtypes = "_".join(dict.fromkeys((operands.dtype.name, operands.dtype_kv.name)))
     words = [
-        f"nk_attention_{operands.dtype}_{operands.out_dtype}_d{operands.depth_qk}x{operands.width_v}",
+        f"nk_attention_{dtypes}_{operands.out_dtype}_d{operands.depth_qk}x{operands.width_v}",
         *(name for name, present in features.items() if present),
         "{}x{}_s{}".format(*kernel.tile, kernel.stages),
     ]
@@ -186,6 +229,7 @@ def variant(kernel: HopperAttention) -> Variant:
         params=_params(operands),
         threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
+        sums="fast" if fast else "accurate",
     )
 
 
@@ -196,18 +240,23 @@ def _params(operands: Operands) -> Params:
     elif operands.bias:
         bias["bias"] = pointer_to(f"const {operands.bias.cpp}")
         bias["bias_shape"] = bias["bias_strides"] = LONG.array(4)
+    scales = {}
+    if operands.has_scales:
+        scales = {f"{name}_scales": pointer_to("const char") for name in SCALED}
+        scales |= dict.fromkeys(("scale_batch_strides", "scale_head_strides"), LONG.array(4))
+        scales["scale_bytes"] = INT.array(4)
     return declare_params(
         **maps,
         **bias,
+        **scales,
+        amax=pointer_to("unsigned"),
         o=pointer_to(operands.out_dtype.cpp),
         o_strides=LONG.array(3),
         stats=pointer_to("float"),
         stats_strides=LONG.array(3),
-        **dict.fromkeys(("seq_len_q", "seq_len_kv", "start_kv"), pointer_to("const char")),
-        length_strides=LONG.array(3),
-        length_bytes=INT.array(3),
+        **SEQUENCE_PARAMS,
         scale=FLOAT,
-        **dict.fromkeys(("left", "right", "bottom_right", "seq_q", "seq_kv", "head_dim_v"), INT),
+        **dict.fromkeys(("right", "head_dim_v"), INT),
         **dict.fromkeys(("batch", "heads", "heads_per_k", "heads_per_v"), UINT),
         **dict.fromkeys(
             ("tiles", "query_tiles", "section_heads", "odd_heads", "batch_is_inner"), UINT

@@ -1,4 +1,4 @@
-"""Turns an attention call into steps: copies for what TMA cannot address, round one kernel."""
+"""Turns an attention call into steps: one kernel, with copies and conversions round it."""
 
 from nvrtc_kernels.core.dtypes import INT32
 from nvrtc_kernels.core.extents import ceil_div, round_up
@@ -17,9 +17,13 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import hopper
 from nvrtc_kernels.ops.attention.arguments import LENGTHS
-from nvrtc_kernels.ops.attention.operands import Problem
+from nvrtc_kernels.ops.attention.lengths import sequence_arguments
+from nvrtc_kernels.ops.attention.operands import SCALED, Problem, Scales
+from nvrtc_kernels.ops.attention.values import add_transposed_values
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
 from nvrtc_kernels.ops.hopper import MMA_ROWS, SLAB_ROW_BYTES
+from nvrtc_kernels.ops.quantize.grid import ScaleGrid
+from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 
 _SECTION_BYTES = 24 * 2**20  # of keys and values: half of L2, each part of which caches its own
 _LEAST_SECTION_WAVES = 3  # with fewer, the longest tile outlasts the rest of its section
@@ -31,17 +35,31 @@ def bias_can_be_staged(tensors: Tensors, problem: Problem) -> bool:
 
 
 def lower(
-    tensors: Tensors, problem: Problem, kernel: hopper.HopperAttention, target: Target
+    tensors: Tensors,
+    problem: Problem,
+    scales: Scales,
+    kernel: hopper.HopperAttention,
+    target: Target,
 ) -> Program:
     program = Program()
-    out = tensors["out"]
+    out, amax = tensors["out"], tensors.get("amax")
+    if amax:
+        program.steps.append(MemsetStep(amax.buffer, amax.dtype.size))
     if out.size == 0:
         return program
-    queries, keys = kernel.tile
+    queries = kernel.tile[0]
     bias = tensors["bias"].broadcast_to(problem.score_shape) if "bias" in tensors else None
-    arguments = _lengths(tensors) | _schedule(program, tensors, problem, kernel, target)
-    for name, rows in (("q", MMA_ROWS), ("k", keys), ("v", keys)):
-        arguments[name] = _tensor_map(program, tensors[name], rows) if problem.seq_kv else None
+    arguments = sequence_arguments(tensors, problem)
+    arguments |= _schedule(program, tensors, problem, kernel, target)
+    for name in "qkv":
+        blocks = scales.grids.get(name) if scales.mx else None
+        arguments[name] = (
+            _operand_map(program, tensors, name, blocks, problem, kernel)
+            if problem.seq_kv
+            else None
+        )
+    if kernel.operands.has_scales:
+        arguments |= _head_scales(scales)
     if bias and kernel.staged:
         arguments["staged"] = _tensor_map(program, bias, queries) if problem.seq_kv else None
     elif bias:
@@ -55,17 +73,34 @@ def lower(
         "stats": stats,
         "stats_strides": stats and stats.strides[:3],
         "scale": Scalar("scale", default=problem.head_dim**-0.5),
-        **{name: Scalar(name) for name in ("left", "right", "bottom_right")},
-        **{name: getattr(problem, name) for name in ("batch", "heads", "seq_q", "seq_kv")},
-        "head_dim_v": problem.head_dim_v,
+        "right": Scalar("right"),
+        "amax": amax,
+        **{name: getattr(problem, name) for name in ("batch", "heads", "head_dim_v")},
         "heads_per_k": problem.heads // problem.heads_k,
         "heads_per_v": problem.heads // problem.heads_v,
     }
-    blocks = min(_tiles(problem, kernel), target.sm_count)
-    program.steps.append(KernelStep(hopper.variant(kernel), blocks, arguments))
+    grid = min(_tiles(problem, kernel), target.sm_count)
+    program.steps.append(KernelStep(hopper.variant(kernel), grid, arguments))
     if o is not out:
         add_copy(program, o, out)
     return program
+
+
+def _operand_map(
+    program: Program,
+    tensors: Tensors,
+    name: str,
+    blocks: ScaleGrid | None,
+    problem: Problem,
+    kernel: hopper.HopperAttention,
+) -> TensorMap:
+    tensor, operands, keys = tensors[name], kernel.operands, kernel.tile[1]
+    if not operands.is_fp8 and tensor.dtype is not operands.dtype:
+        tensor = add_dequantized(program, tensor, blocks, operands.dtype)
+    if name == "v" and operands.is_fp8:
+        transposed = add_transposed_values(program, tensors, problem, overhang=keys)
+        return _tensor_map(program, transposed, operands.width_v)
+    return _tensor_map(program, tensor, MMA_ROWS if name == "q" else keys)
 
 
 def _tensor_map(program: Program, tensor: Tensor, rows: int) -> TensorMap:
@@ -73,12 +108,14 @@ def _tensor_map(program: Program, tensor: Tensor, rows: int) -> TensorMap:
     return TensorMap(readable, (rows, SLAB_ROW_BYTES // tensor.dtype.size))
 
 
-def _lengths(tensors: Tensors) -> dict[str, Argument]:
-    given = [tensors.get(name) for name in LENGTHS]
+def _head_scales(scales: Scales) -> dict[str, Argument]:
+    grids = (scales.grids.get(name) for name in SCALED)
+    views = [grid.view if grid and grid.scheme == "tensor" else None for grid in grids]
     return {
-        **dict(zip(LENGTHS, given, strict=True)),
-        "length_strides": tuple(t.byte_strides[0] if t and t.size > 1 else 0 for t in given),
-        "length_bytes": tuple(t.dtype.size if t else 0 for t in given),
+        **{f"{name}_scales": view for name, view in zip(SCALED, views, strict=True)},
+        "scale_batch_strides": tuple(view.byte_strides[0] if view else 0 for view in views),
+        "scale_head_strides": tuple(view.byte_strides[1] if view else 0 for view in views),
+        "scale_bytes": tuple(view.dtype.size if view else 0 for view in views),
     }
 
 
@@ -103,7 +140,9 @@ def _schedule(
     bias = tensors["bias"].broadcast_to(problem.score_shape) if "bias" in tensors else None
     batch_is_inner = bias is not None and bias.strides[0] == 0 and all(bias.strides[1:])
     sharers = 1 if batch_is_inner else problem.heads // max(problem.heads_k, problem.heads_v)
-    head_bytes = problem.seq_kv * (problem.head_dim + problem.head_dim_v) * problem.dtype.size
+    head_bytes = (
+        problem.seq_kv * (problem.head_dim + problem.head_dim_v) * kernel.operands.dtype.size
+    )
     heads = problem.batch * problem.heads
     query_tiles = tiles // heads
     # If tiles are all alike, only a shared bias gains by taking several heads together.

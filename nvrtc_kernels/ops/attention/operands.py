@@ -1,12 +1,18 @@
 """Reads an attention problem from its operands, and refuses operands that do not make one."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from nvrtc_kernels.core.dtypes import INT32, INT64, DType
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.dtypes import FP8, INT32, INT64, DType
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.scaled import Formats
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.attention.arguments import LENGTHS
+from nvrtc_kernels.ops.quantize.grid import Grids, read_grids
+
+SCALED = ("q", "k", "v", "out")
+MX_SCHEMES = {"q": "1x32", "k": "1x32", "v": "32x1"}  # along the axis that each is summed over
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class Problem:
     head_dim: int
     head_dim_v: int
     dtype: DType
+    dtype_kv: DType
 
     @property
     def score_shape(self) -> Shape:
@@ -34,8 +41,8 @@ def read_problem(tensors: Tensors) -> Problem:
                 f"{tensor.buffer} has shape {tensor.shape}. Give (batch, heads, sequence, head "
                 "size); a transposed view is used in place."
             )
-        if tensor.dtype is not q.dtype:
-            raise SpecError(f"q is {q.dtype} and {tensor.buffer} is {tensor.dtype}. Cast one.")
+    if k.dtype is not v.dtype:
+        raise SpecError(f"k is {k.dtype} and v is {v.dtype}. Cast one.")
     for first, second, axis, what in (
         (q, k, 0, "batch"),
         (q, v, 0, "batch"),
@@ -49,7 +56,7 @@ def read_problem(tensors: Tensors) -> Problem:
             )
     (batch, heads, seq_q, head_dim), (_, heads_v, seq_kv, head_dim_v) = q.shape, v.shape
     problem = Problem(
-        batch, heads, k.shape[1], heads_v, seq_q, seq_kv, head_dim, head_dim_v, q.dtype
+        batch, heads, k.shape[1], heads_v, seq_q, seq_kv, head_dim, head_dim_v, q.dtype, k.dtype
     )
     for name in LENGTHS:
         if name in tensors:
@@ -62,11 +69,27 @@ def read_problem(tensors: Tensors) -> Problem:
     return problem
 
 
-def memory_order(tensor: Tensor) -> list[int]:
-    """The axes, outermost first. One whose stride means nothing keeps its place."""
-    strides = tensor.broadcast_to(tensor.shape).strides
-    meaningful = (axis for axis in tensor.order if strides[axis])
-    return [next(meaningful) if stride else axis for axis, stride in enumerate(strides)]
+class Scales(NamedTuple):
+    grids: Grids
+    mx: bool  # all the FP8 operands are MXFP8; if not, none is
+
+
+def read_scales(tensors: Tensors, formats: Formats) -> Scales:
+    grids = read_grids(tensors, formats, allowed=SCALED)
+    for name, grid in grids.items():
+        wanted = MX_SCHEMES.get(name)
+        if grid.scheme not in ("tensor", wanted):
+            kind = SpecError if grid.scheme in MX_SCHEMES.values() else UnsupportedError
+            blocks = f", or per {wanted} block" if wanted else ""
+            raise kind(
+                f"{name} has a scale per {grid.scheme}, which attention does not take. Give one "
+                f"per tensor, or per head in the shape {(*tensors[name].shape[:2], 1, 1)}{blocks}."
+            )
+    mx = [name for name, grid in grids.items() if grid.scheme != "tensor"]
+    for name in "qkv":
+        if mx and name not in mx and tensors[name].dtype in FP8:
+            raise UnsupportedError(f"{mx[0]} is MXFP8 and {name} is other FP8. Make them alike.")
+    return Scales(grids, bool(mx))
 
 
 def _check_lengths(lengths: Tensor, batch: int) -> None:

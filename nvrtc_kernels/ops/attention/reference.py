@@ -7,20 +7,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
+from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.core.spec import Reference
+from nvrtc_kernels.ops.quantize.reference import data_of, values_of
 
 Floats = NDArray[np.float64]
 
 _STATS_ABSOLUTE, _STATS_RELATIVE = 2e-3, 1e-3
 _MOST_SCORES, _MOST_ROWS = 2**23, 2**14
+_LEAST_COLUMNS = 64
+_BF16, _E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 def attention_reference(
     out_dtype: np.dtype[Any],
     causal: bool,
-    q: NDArray[Any],
-    k: NDArray[Any],
-    v: NDArray[Any],
+    q: Any,
+    k: Any,
+    v: Any,
     scale: float | None = None,
     align: str | None = None,
     window: tuple[int | None, int | None] | None = None,
@@ -29,7 +33,12 @@ def attention_reference(
     start_kv: NDArray[Any] | None = None,
     bias: NDArray[Any] | None = None,
     return_stats: bool = False,
+    return_amax: bool = False,
+    result_scale: NDArray[Any] | None = None,
 ) -> dict[str, Reference]:
+    is_mx = isinstance(k, Scaled) and k.block is not None
+    dtype = _BF16 if is_mx else data_of(q).dtype
+    q, k, v = map(values_of, (q, k, v))
     (batch, heads, seq_q, head_dim), seq_kv = q.shape, k.shape[2]
     scale = head_dim**-0.5 if scale is None else scale
     left, right = window or (None, None)
@@ -37,9 +46,9 @@ def attention_reference(
     lens_kv = _clamped(seq_len_kv, batch, seq_kv, absent=seq_kv)
     starts = _clamped(start_kv, batch, seq_kv, absent=0)
 
-    rows = sample_rows(batch * heads * seq_q, min(_MOST_SCORES // max(seq_kv, 1), _MOST_ROWS))
-    values, plain = np.zeros((2, len(rows), v.shape[3]))
-    stats = np.full(len(rows), -np.inf)
+    rows = sample_rows(batch * heads * seq_q, _row_budget(seq_kv))
+    values = np.zeros((len(rows), v.shape[3]))
+    stats, plain_error = np.full(len(rows), -np.inf), np.zeros(len(rows))
     for head, own in rows_by_matrix(rows, seq_q):
         b, h = divmod(head, heads)
         i, j = rows[own, None] % seq_q, np.arange(seq_kv)
@@ -59,18 +68,59 @@ def attention_reference(
             scores[~visible] = -np.inf
             weights, stats[own] = _softmax(scores)
             values[own] = weights @ vals
-            plain[own] = _rounded(_softmax(_rounded(scores, q.dtype))[0], q.dtype) @ vals
+            plain_error[own] = _plain_error(scores, weights, vals, dtype)
 
-    # Weights are rounded to the operands' dtype, so a wider result is no more exact than that.
-    limits = max(map(ml_dtypes.finfo, (q.dtype, out_dtype)), key=lambda each: float(each.eps))
-    largest = np.maximum(np.abs(values).max(axis=1), float(limits.smallest_normal))
-    plain_error = np.nan_to_num(np.abs(plain - values), nan=0, posinf=0).max(axis=1)
-    tolerance = np.where(stats == -np.inf, 0, 2 * plain_error + float(limits.eps) * largest)
-    references = {"out": Reference(rows, values, np.broadcast_to(tolerance[:, None], values.shape))}
+    # Weights are rounded to 16 bits or fewer, so a wider result is no more exact than that.
+    working = _BF16 if dtype.itemsize == 1 else dtype
+    references = {}
+    if return_amax:
+        assert len(rows) == batch * heads * seq_q, "amax takes every row"
+        top = np.abs(values).max(initial=0)
+        allowed = _tolerance(values, plain_error, [working]).max(initial=0)
+        references["amax"] = Reference(np.zeros(1, np.int64), np.array([top]), np.array([allowed]))
+    if result_scale is not None:
+        per_row = np.broadcast_to(result_scale, (batch, heads, seq_q, 1)).astype(np.float64)
+        divisors = per_row[np.unravel_index(rows, (batch, heads, seq_q))]
+        values, plain_error = values / divisors, plain_error / np.abs(divisors[:, 0])
+    if out_dtype.itemsize == 1:
+        largest = float(ml_dtypes.finfo(out_dtype).max)
+        values = values.clip(-largest, largest)
+    tolerance = np.where(stats == -np.inf, 0, _tolerance(values, plain_error, [working, out_dtype]))
+    references["out"] = Reference(rows, values, np.broadcast_to(tolerance[:, None], values.shape))
     if return_stats:
         allowed = _STATS_ABSOLUTE + _STATS_RELATIVE * np.abs(stats)
         references["stats"] = Reference(rows, stats, np.nan_to_num(allowed, posinf=0))
     return references
+
+
+def samples_every_row(rows: int, keys: int) -> bool:
+    return rows <= _row_budget(keys)
+
+
+def _row_budget(keys: int) -> int:
+    return min(_MOST_SCORES // max(keys, 1), _MOST_ROWS)
+
+
+def _plain_error(scores: Floats, weights: Floats, values: Floats, dtype: np.dtype[Any]) -> Floats:
+    """Each row's largest error in a run that rounds as any kernel of this dtype must."""
+    if dtype.itemsize == 1:
+        top = weights.max(axis=1, keepdims=True, initial=0)
+        rounded = _rounded(256 * weights / top, _E4M3) * top / 256
+        # A kernel rounds against a running maximum, so its errors are a second draw. The largest of
+        # a few columns can be tiny by chance, so V is repeated with random signs.
+        copies = _LEAST_COLUMNS // values.shape[1]
+        signs = np.random.default_rng(0).choice([-1, 1], (copies, len(values), 1))
+        values = np.hstack([values, *(signs[1:] * values)])
+    else:
+        rounded = _rounded(_softmax(_rounded(scores, dtype))[0], dtype)
+    errors = np.nan_to_num(np.abs((rounded - weights) @ values), nan=0, posinf=0)
+    return np.asarray(errors.max(axis=1))
+
+
+def _tolerance(values: Floats, plain_error: Floats, dtypes: list[np.dtype[Any]]) -> Floats:
+    limits = max(map(ml_dtypes.finfo, dtypes), key=lambda each: float(each.eps))
+    largest: Floats = np.maximum(np.abs(values).max(axis=1), float(limits.smallest_normal))
+    return 2 * plain_error + float(limits.eps) * largest
 
 
 def _clamped(given: NDArray[Any] | None, batch: int, most: int, absent: int) -> NDArray[np.int64]:

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.dtypes import FP8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import bounds
 from nvrtc_kernels.core.fields import parse_choice
 from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.ops.attention.arguments import ALIGNMENTS
+from nvrtc_kernels.ops.attention.operands import MX_SCHEMES
+from nvrtc_kernels.ops.attention.reference import samples_every_row
+from nvrtc_kernels.ops.quantize.samples import with_scales
 
 if TYPE_CHECKING:
     from nvrtc_kernels.ops.attention.spec import AttentionSpec
@@ -31,6 +34,7 @@ def attention_samples(
     padded: bool = False,
 ) -> Iterator[Sample]:
     """Normal data. What the options leave open is drawn, and padding is filled with NaN."""
+    dtype_kv = spec.dtype_kv or spec.dtype
     for extents in sample_extents({name: getattr(spec, name) for name in _REACH}, _REACH, rng):
         extents |= _head_counts(spec, extents["heads"], rng)
         batch, heads, seq_q, seq_kv, heads_k, heads_v = extents.values()
@@ -39,21 +43,28 @@ def attention_samples(
             window = int(rng.integers(seq_kv + 1)), int(rng.integers(seq_kv // 4 + 1))
         arguments: dict[str, Any] = {
             "q": _normal(rng, spec.dtype, batch, heads, seq_q, spec.head_dim),
-            "k": _normal(rng, spec.dtype, batch, heads_k, seq_kv, spec.head_dim),
-            "v": _normal(rng, spec.dtype, batch, heads_v, seq_kv, spec.head_dim_v),
+            "k": _normal(rng, dtype_kv, batch, heads_k, seq_kv, spec.head_dim),
+            "v": _normal(rng, dtype_kv, batch, heads_v, seq_kv, spec.head_dim_v),
             "scale": scale,
             "align": parse_choice(align or rng.choice(ALIGNMENTS), "align", ALIGNMENTS),
             "window": window,
             "return_stats": True,
+            "return_amax": samples_every_row(batch * heads * seq_q, seq_kv),
         }
         if spec.bias:
             arguments["bias"] = _normal(rng, spec.bias, 1, heads, seq_q, seq_kv)
         if padded:
             _pad(arguments, rng)
+        for name in "qkv":
+            if arguments[name].itemsize == 1:
+                arguments[name] = _scaled(rng, arguments[name], name, spec.mx)
+        result_scale = None
+        if parse_dtype(spec.out_dtype) in FP8:
+            result_scale = (2 ** rng.uniform(-9, -5, (heads, 1, 1))).astype(np.float32)
         label = f"{batch} x {heads}/{heads_k}/{heads_v} heads x {seq_q}x{seq_kv}"
         label += f", {arguments['align']}" * (spec.causal or spec.window)
         label += f", window {window}" * spec.window
-        yield Sample(label, spec._with_extents(extents), arguments)
+        yield Sample(label, spec._with_extents(extents), arguments, result_scale=result_scale)
 
 
 def _head_counts(spec: "AttentionSpec", near: int, rng: np.random.Generator) -> dict[str, int]:
@@ -72,6 +83,12 @@ def _head_counts(spec: "AttentionSpec", near: int, rng: np.random.Generator) -> 
 
 def _normal(rng: np.random.Generator, dtype: str, *shape: int) -> NDArray[Any]:
     return rng.standard_normal(shape, np.float32).astype(parse_dtype(dtype).numpy)
+
+
+def _scaled(rng: np.random.Generator, data: NDArray[Any], name: str, mx: bool) -> Any:
+    """Scales of q and k stay near 1, or the softmax would be flat."""
+    scheme = MX_SCHEMES[name] if mx else str(rng.choice(["tensor", "head", "matrix"]))
+    return with_scales(rng, data, scheme, octaves=8 if name == "v" else 2 if mx else 1)
 
 
 def _pad(arguments: dict[str, Any], rng: np.random.Generator) -> None:

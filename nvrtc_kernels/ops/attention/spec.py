@@ -6,31 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from nvrtc_kernels.core.dtypes import BF16, FP16, FP32, parse_dtype
+from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.extents import Extent, clamp, parse_extent, round_up
 from nvrtc_kernels.core.fields import (
+    PRECISIONS,
+    parse_choice,
     parse_count,
     parse_flag,
     parse_supported_dtype,
+    require_same,
     require_within,
     settle,
 )
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.scaled import Format
 from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import choice, hopper, lowering, reference, samples
 from nvrtc_kernels.ops.attention.arguments import LONGEST_SEQUENCE, Options, sort_arguments
 from nvrtc_kernels.ops.attention.config import AttentionConfig
-from nvrtc_kernels.ops.attention.operands import memory_order, read_problem
+from nvrtc_kernels.ops.attention.operands import read_problem, read_scales
+from nvrtc_kernels.ops.attention.values import TRANSPOSE_VARIANT
 from nvrtc_kernels.ops.copy.lowering import copy_variant
-from nvrtc_kernels.ops.hopper import MMA_DEPTH, require_hopper
+from nvrtc_kernels.ops.hopper import MMA_DEPTH_BYTES, require_hopper
+from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 
 _EXTENTS = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
 _TYPICAL = {"batch": 4, "heads": 32, "seq_q": 4096, "seq_kv": 4096}  # where ranges are ranked
 _FLOATS = (FP16, BF16, FP32)
+_OPERAND_DTYPES = (FP16, BF16, *FP8)
 _LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
 
 
@@ -40,14 +47,20 @@ class AttentionSpec(Spec):
 
     An extent is a number, a range, or None for any. `window` says whether a call may give one, and
     `bias` is the dtype of the bias, if there is one. Every kernel takes any scale, alignment and
-    lengths, and can return stats, so the spec says nothing of those.
+    lengths, and can return stats and amax, so the spec says nothing of those.
+
+    `dtype` is q's, and by default also `dtype_kv` and `out_dtype`; the result of FP8 is bf16. With
+    `mx` the FP8 operands are MXFP8. Without, they may have a scale for each head.
     """
 
     head_dim: int
     _: KW_ONLY
     head_dim_v: Any = None
     dtype: Any = "bf16"
+    dtype_kv: Any = None
     out_dtype: Any = None
+    mx: bool = False
+    precision: str = "accurate"
     causal: bool = False
     window: bool = False
     bias: Any = None
@@ -63,15 +76,24 @@ class AttentionSpec(Spec):
     _extents = _EXTENTS
 
     def __post_init__(self) -> None:
-        dtype = parse_supported_dtype(self.dtype, "dtype", (FP16, BF16))
-        out_dtype = dtype if self.out_dtype is None else self.out_dtype
+        dtype = parse_supported_dtype(self.dtype, "dtype", _OPERAND_DTYPES)
+        given_kv = dtype if self.dtype_kv is None else self.dtype_kv
+        dtype_kv = parse_supported_dtype(given_kv, "dtype_kv", _OPERAND_DTYPES)
+        mx = parse_flag(self.mx, "mx")
+        _require_compatible(dtype, dtype_kv, mx)
+        precision = parse_choice(self.precision, "precision", PRECISIONS)
+        usual = BF16 if dtype in FP8 else dtype
+        out_dtype = usual if self.out_dtype is None else self.out_dtype
         head_dim_v = self.head_dim if self.head_dim_v is None else self.head_dim_v
         settle(
             self,
             head_dim=_parse_head_size(self.head_dim, "head_dim"),
             head_dim_v=_parse_head_size(head_dim_v, "head_dim_v"),
             dtype=dtype.name,
-            out_dtype=parse_supported_dtype(out_dtype, "out_dtype", _FLOATS).name,
+            out_dtype=parse_supported_dtype(out_dtype, "out_dtype", (*_FLOATS, *FP8)).name,
+            dtype_kv=None if dtype_kv is dtype else dtype_kv.name,
+            mx=mx,
+            precision=precision if dtype in FP8 and not mx else "accurate",
             causal=parse_flag(self.causal, "causal"),
             window=parse_flag(self.window, "window"),
             **{name: parse_extent(getattr(self, name), name) for name in _EXTENTS[:4]},
@@ -101,7 +123,13 @@ class AttentionSpec(Spec):
             chosen = {choice.rank(menu, shape, card)[0] for card in every_card(target)}
             ranked = choice.rank(menu, shape, target)
             kernels += [hopper.variant(each) for each in ranked if each in chosen or not exact]
-        copies = [copy_variant(*[parse_dtype(name)] * 2) for name in (self.dtype, self.out_dtype)]
+        operands = self._operands(bias_is_staged=False)
+        if operands.is_fp8:
+            kernels.append(TRANSPOSE_VARIANT)
+        else:
+            narrow = (dtype for dtype in self._dtypes if dtype in FP8)
+            kernels += [dequantize_variant(dtype, operands.dtype) for dtype in narrow]
+        copies = [copy_variant(dtype, dtype) for dtype in (operands.dtype, operands.out_dtype)]
         return list(dict.fromkeys(kernels + copies))
 
     def _call(
@@ -118,25 +146,23 @@ class AttentionSpec(Spec):
         start_kv: Any = None,
         bias: Any = None,
         return_stats: Any = False,
+        return_amax: Any = False,
         out: Any = None,
     ) -> Call:
         return sort_arguments(
             *(q, k, v, scale, self.causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
-            *(return_stats, out, None),
+            *(self.precision, return_stats, return_amax, out, None),
         )
 
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         problem = read_problem(tensors)
         for name in (*_EXTENTS, "head_dim", "head_dim_v"):
             require_within(getattr(self, name), getattr(problem, name), name)
-        bias = tensors["bias"].dtype.name if "bias" in tensors else None
-        given = {"dtype": problem.dtype.name, "bias": bias, "window": options.window or self.window}
-        for name, value in given.items():
-            if value != getattr(self, name):
-                raise SpecError(
-                    f"The call's {name} is {value}, but the spec's is {getattr(self, name)}. "
-                    "Change one."
-                )
+        require_same(self.dtype, problem.dtype.name, "dtype")
+        require_same(self.dtype_kv or self.dtype, problem.dtype_kv.name, "dtype_kv")
+        require_same(self.mx, read_scales(tensors, options.formats).mx, "mx")
+        require_same(self.bias, tensors["bias"].dtype.name if "bias" in tensors else None, "bias")
+        require_same(self.window, options.window or self.window, "window")
         AttentionSpec(**vars(problem))  # for its refusals, which an open extent would let pass
         uses_diagonal = self.causal or options.window
         if uses_diagonal and not options.align_is_given and problem.seq_q != problem.seq_kv:
@@ -146,44 +172,62 @@ class AttentionSpec(Spec):
                 'PyTorch does, or align="bottom_right" to pair the last ones, as with a KV cache.'
             )
         rows = problem.score_shape[:3]
-        shape, order = (*rows, problem.head_dim_v), memory_order(tensors["q"])
+        shape, order = (*rows, problem.head_dim_v), tensors["q"].meaningful_order
         results = [Tensor.dense("out", parse_dtype(self.out_dtype), shape, order)]
         if options.return_stats:
             as_column = "stats" in tensors and tensors["stats"].rank == 4
             results.append(Tensor.dense("stats", FP32, (*rows, 1) if as_column else rows))
+        if options.return_amax:
+            given = tensors.get("amax")
+            results.append(
+                Tensor.dense("amax", FP32, given.shape if given and given.size == 1 else ())
+            )
         return results
+
+    def _result_format(self, options: Options) -> Format | None:
+        return dict(options.formats).get("out")
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
         problem = read_problem(tensors)
         return {name: getattr(problem, name) for name in _EXTENTS}
 
-    def _typical_tensors(self) -> Tensors:
+    def _typical_call(self) -> tuple[Tensors, Options]:
         batch, heads, seq_q, seq_kv = self._typical_extents()
         layouts = {
             "q": (self.dtype, seq_q, self.head_dim),
-            "k": (self.dtype, seq_kv, self.head_dim),
-            "v": (self.dtype, seq_kv, self.head_dim_v),
+            "k": (self.dtype_kv or self.dtype, seq_kv, self.head_dim),
+            "v": (self.dtype_kv or self.dtype, seq_kv, self.head_dim_v),
             "out": (self.out_dtype, seq_q, self.head_dim_v),
             "bias": (self.bias, seq_q, seq_kv),
         }
-        return {
+        tensors = {
             name: Tensor.dense(name, parse_dtype(dtype), (batch, heads, rows, columns))
             for name, (dtype, rows, columns) in layouts.items()
             if dtype
         }
+        return tensors, Options()  # scales would change no step
 
-    def _lower(self, tensors: Tensors, target: Target, config: AttentionConfig | None) -> Program:
+    def _lower(
+        self, tensors: Tensors, options: Options, target: Target, config: AttentionConfig | None
+    ) -> Program:
         problem = read_problem(tensors)
         menu = self._menu(target, config, lowering.bias_can_be_staged(tensors, problem))
         shape = choice.Shape(problem.batch * problem.heads, problem.seq_q, problem.seq_kv)
-        return lowering.lower(tensors, problem, choice.rank(menu, shape, target)[0], target)
+        scales = read_scales(tensors, options.formats)
+        return lowering.lower(tensors, problem, scales, choice.rank(menu, shape, target)[0], target)
 
     def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
         return samples.attention_samples(self, rng, **options)
 
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         out_dtype = parse_dtype(self.out_dtype).numpy
-        return reference.attention_reference(out_dtype, self.causal, **sample.arguments)
+        return reference.attention_reference(
+            out_dtype, self.causal, result_scale=sample.result_scale, **sample.arguments
+        )
+
+    @property
+    def _dtypes(self) -> list[DType]:
+        return [parse_dtype(name) for name in (self.dtype, self.dtype_kv or self.dtype)]
 
     def _typical_extents(self) -> list[int]:
         return [clamp(value, getattr(self, name)) for name, value in _TYPICAL.items()]
@@ -196,21 +240,39 @@ class AttentionSpec(Spec):
         self, target: Target, config: AttentionConfig | None, bias_is_staged: bool
     ) -> tuple[hopper.HopperAttention, ...]:
         require_hopper(target)
-        operands = hopper.Operands(
-            parse_dtype(self.dtype),
-            parse_dtype(self.out_dtype),
-            depth_qk=round_up(self.head_dim, MMA_DEPTH),
+        if self.bias and not bias_is_staged:
+            # A config is for the staged kernel. This one needs more registers, and picks its own.
+            self._menu(target, config, bias_is_staged=True)
+            config = None
+        return choice.menu(self._operands(bias_is_staged), config)
+
+    def _operands(self, bias_is_staged: bool) -> hopper.Operands:
+        """FP8 reaches the kernel only if q is FP8 too, and none is MXFP8."""
+        (dtype, given_kv), out_dtype = self._dtypes, parse_dtype(self.out_dtype)
+        dtype = BF16 if self.mx else dtype
+        return hopper.Operands(
+            dtype,
+            given_kv if dtype in FP8 else dtype,
+            out_dtype,
+            depth_qk=round_up(self.head_dim, MMA_DEPTH_BYTES // dtype.size),
             width_v=min(width for width in hopper.COMMON_WIDTHS if width >= self.head_dim_v),
             causal=self.causal,
             window=self.window,
             bias=self.bias and parse_dtype(self.bias),
             bias_is_staged=bias_is_staged,
+            has_scales=out_dtype in FP8 or (given_kv in FP8 and not self.mx),
+            promotes=dtype in FP8 and self.precision == "accurate",
         )
-        if self.bias and not bias_is_staged:
-            # A config is for the staged kernel. This one needs more registers, and picks its own.
-            self._menu(target, config, bias_is_staged=True)
-            config = None
-        return choice.menu(operands, config)
+
+
+def _require_compatible(dtype: DType, dtype_kv: DType, mx: bool) -> None:
+    pair = f"q is {dtype}, and k and v are {dtype_kv}"
+    if dtype_kv not in FP8 and dtype is not dtype_kv:
+        raise SpecError(f"{pair}. Cast them to one dtype.")
+    if mx and dtype_kv not in FP8:
+        raise SpecError(f"mx is set, but {pair}. Set dtype to 'e4m3' or 'e5m2'.")
+    if mx and dtype is FP16:
+        raise UnsupportedError(f"{pair} in MXFP8, whose range fp16 lacks. Cast q to bf16.")
 
 
 def _parse_head_size(given: Any, field: str) -> int:

@@ -12,25 +12,27 @@ from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.hopper import configure
 from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling
 
-# The tiles and clusters that a call picks from. Keep it short: warming a cache builds them all.
-_MENU: Sequence[tuple[tuple[int, ...], tuple[int, ...]]] = (
-    ((128, 256, 64), (2, 1)),
-    ((128, 192, 64), (2, 1)),
-    ((128, 128, 64), (1, 1)),
-    ((64, 128, 64), (1, 1)),
-    ((64, 64, 64), (1, 1)),
+Entry = tuple[tuple[int, ...], tuple[int, ...]]  # a tile's M and N, and a cluster
+
+# What a call picks from. Keep them short: warming a cache builds them all.
+_MENU: Sequence[Entry] = (
+    ((128, 256), (2, 1)),
+    ((128, 192), (2, 1)),
+    ((128, 128), (1, 1)),
+    ((64, 128), (1, 1)),
+    ((64, 64), (1, 1)),
 )
+_CONVERTING_MENU = [(tile, (1, 1)) for tile in ((128, 128), (128, 64), (128, 16), (64, 16))]
 
 # Beside those, what tuning tries. The model never picks them.
-LONG_SHOTS = (
-    GemmConfig(tile=(128, 256, 64), cluster=(1, 1)),
-    GemmConfig(tile=(256, 128, 64), cluster=(1, 2)),
-    GemmConfig(tile=(192, 192, 64), cluster=(1, 1)),
-    GemmConfig(tile=(128, 64, 64), cluster=(1, 1)),
-    GemmConfig(tile=(64, 256, 64), cluster=(1, 1)),
-    GemmConfig(schedule="cooperative"),
-    GemmConfig(schedule="pingpong"),
+_LONG_SHOTS: Sequence[Entry] = (
+    ((128, 256), (1, 1)),
+    ((256, 128), (1, 2)),
+    ((192, 192), (1, 1)),
+    ((128, 64), (1, 1)),
+    ((64, 256), (1, 1)),
 )
+_LONG_SHOT_SCHEDULES = ("cooperative", "pingpong")
 
 # What one SM does in a cycle.
 _MULTIPLY_ADDS = 4096
@@ -55,9 +57,10 @@ def menu(operands: Operands, config: GemmConfig | None) -> tuple[Tiling, ...]:
     config = config or GemmConfig()
     if config.family == "collective":
         return (collective.configure(operands, config),)
-    entries = _MENU
+    usual = _CONVERTING_MENU if operands.converts else _MENU
+    entries = [((*tile, operands.step_depth), cluster) for tile, cluster in usual]
     if config.tile is not None:
-        clusters = [cluster for tile, cluster in _MENU if tile == config.tile]
+        clusters = [cluster for tile, cluster in entries if tile == config.tile]
         entries = [(config.tile, cluster) for cluster in clusters or [(2, 1), (1, 1)]]
     kernels, refusal = [], None
     for tile, cluster in entries:
@@ -70,6 +73,12 @@ def menu(operands: Operands, config: GemmConfig | None) -> tuple[Tiling, ...]:
     return tuple(dict.fromkeys(kernels))
 
 
+def long_shots(operands: Operands, one_scale_each: bool) -> list[Tiling]:
+    configs = [GemmConfig(tile=(*t, operands.step_depth), cluster=c) for t, c in _LONG_SHOTS]
+    configs += [GemmConfig(schedule=each) for each in _LONG_SHOT_SCHEDULES if one_scale_each]
+    return [] if operands.converts else [menu(operands, config)[0] for config in configs]
+
+
 def rank(kernels: tuple[Tiling, ...], shape: Shape, target: Target) -> list[Tiling]:
     return sorted(kernels, key=lambda kernel: _cycles(kernel, shape, target))
 
@@ -79,12 +88,12 @@ def _cycles(kernel: Tiling, shape: Shape, target: Target) -> float:
     tile_m, tile_n, tile_k = kernel.tile
     rows, columns = kernel.patch_grid(shape.m, shape.n)
     waves = ceil_div(shape.batch * rows * columns, kernel.resident_clusters(target))
-    row_bytes = tile_k * kernel.operands.dtype.size
+    row_bytes = tile_k * kernel.operands.dtype_a.size
     # Every strip of 64 rows reads all of B's tile.
     shared_rows = tile_m // 64 * (64 + tile_n)
     l2_rows = tile_m / kernel.cluster[1] + tile_n / kernel.cluster[0]
     step = max(
-        tile_m * tile_n * tile_k / _MULTIPLY_ADDS,
+        tile_m * tile_n * tile_k * kernel.operands.dtype_b.size / 2 / _MULTIPLY_ADDS,
         shared_rows * row_bytes / _SHARED_BYTES,
         l2_rows * row_bytes / _L2_BYTES,
     )

@@ -1,6 +1,6 @@
 """The `collective` GEMM kernel, which CUTLASS's CollectiveBuilder makes: its limits and launch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
@@ -9,9 +9,8 @@ from nvrtc_kernels.core.kernel import MOST_BLOCKS, Variant
 from nvrtc_kernels.core.params import FLOAT, INT, LONG, TENSOR_MAP, declare_params, pointer_to
 from nvrtc_kernels.core.program import Argument, KernelStep, Scalar, TensorMap
 from nvrtc_kernels.core.targets import HOPPER, Target
-from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling, require_known_cluster
+from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling, Tiling, Views, require_known_cluster
 from nvrtc_kernels.ops.hopper import BARRIER_BYTES, MMA_ROWS, WARPGROUP_THREADS
 
 _SCHEDULE_TYPES = {
@@ -23,10 +22,12 @@ _SCHEDULE_TYPES = {
 }
 _WARPGROUPS = {"tma": 1, "warp_specialized": 2, "pingpong": 3, "cooperative": 3}
 _MOST_SUMS = 128  # for each thread; CUTLASS spills past this
-_BOX_COLUMNS, _RESULT_BOX_COLUMNS = 64, 32
+_RESULT_BOX_COLUMNS = 32
 _RESULT_STAGES = 4
 _BARRIERS_BYTES = 1024  # beside the stages' own, with the padding round them
 _BUILD_BYTES, _TMA_EPILOGUE_BUILD_BYTES = 2000 * 2**20, 3600 * 2**20
+
+_ONE_SCALE = "The collective family takes one scale for each operand. Use the default family."
 
 _PARAMS = declare_params(
     **dict.fromkeys("abcd", TENSOR_MAP),
@@ -34,6 +35,7 @@ _PARAMS = declare_params(
     d_data=pointer_to("void"),
     c_strides=LONG.array(2),
     d_strides=LONG.array(2),
+    **dict.fromkeys(("a_scale", "b_scale"), pointer_to("const float")),
     alpha=FLOAT,
     beta=FLOAT,
     **dict.fromkeys(("m", "n", "k", "batch", "swizzle"), INT),
@@ -62,7 +64,14 @@ class CollectiveGemm(Tiling):
 
     @property
     def schedule_type(self) -> str:
-        return _SCHEDULE_TYPES[self.schedule]
+        return _SCHEDULE_TYPES[self.schedule] + "FP8FastAccum" * (
+            self.fast and self.schedule != "tma"
+        )
+
+    @property
+    def fast(self) -> bool:
+        """What the builder makes of "auto" always promotes its sums."""
+        return self.operands.fast and self.schedule != "auto"
 
     @property
     def epilogue_type(self) -> str:
@@ -89,12 +98,12 @@ class CollectiveGemm(Tiling):
     @property
     def box_a(self) -> tuple[int, int]:
         rows = self.tile[0 if self.operands.a_is_k_major else 2]
-        return rows // self.cluster[1], _BOX_COLUMNS
+        return rows // self.cluster[1], self.operands.step_depth
 
     @property
     def box_b(self) -> tuple[int, int]:
         rows = self.tile[1 if self.operands.b_is_k_major else 2]
-        return rows // self.cluster[0], _BOX_COLUMNS
+        return rows // self.cluster[0], self.operands.step_depth
 
     @property
     def box_d(self) -> tuple[int, int] | None:
@@ -110,9 +119,12 @@ class CollectiveGemm(Tiling):
         result = _RESULT_STAGES * prod(self.box_d or (0,)) * self.operands.out_dtype.size
         return result + self.params_bytes + _BARRIERS_BYTES
 
-    def step(
-        self, a: Tensor, b: Tensor, c: Tensor | None, d: Tensor, transposed: bool, target: Target
-    ) -> KernelStep:
+    def step(self, views: Views, transposed: bool, target: Target) -> KernelStep:
+        a, b, c, d, *grids = views
+        scales = [each.view if each else None for each in grids]
+        for scale in filter(None, scales):
+            if any(scale.strides):
+                raise UnsupportedError(f"{scale.buffer} holds many scales. {_ONE_SCALE}")
         batch, m, n = d.shape
         rows, columns = self.patch_grid(m, n)
         if self.persistent:
@@ -135,6 +147,8 @@ class CollectiveGemm(Tiling):
             "d_data": d,
             "c_strides": source.strides[:2],
             "d_strides": d.strides[:2],
+            "a_scale": scales[0],
+            "b_scale": scales[1],
             "alpha": Scalar("alpha"),
             "beta": Scalar("beta") if c else 0.0,
             "m": m,
@@ -155,18 +169,31 @@ def configure(operands: Operands, config: GemmConfig) -> CollectiveGemm:
         explicit = "cooperative" if tall else "pingpong"
         schedule = "auto" if epilogue in (None, "auto") else explicit
     epilogue = epilogue or {"auto": "auto", "tma": "no_smem"}.get(schedule, "tma")
-    tile = config.tile or (128, 256 if schedule == "cooperative" else 128, 64)
+    if operands.scaling is Scaling.EACH_STEP or operands.column_group == 1:
+        raise UnsupportedError(f"The operands have scales for their blocks or lines. {_ONE_SCALE}")
+    if schedule == "tma" and operands.promotes:
+        raise UnsupportedError(
+            "schedule is 'tma', which has only the fast FP8 sum. Use another, or precision='fast'."
+        )
     cluster = config.cluster or (2, 1)
     require_known_cluster(cluster)
-    kernel = CollectiveGemm(operands, tile, cluster, config.stages, schedule, epilogue)
+    depth = operands.step_depth
+    kernel = CollectiveGemm(
+        operands, config.tile or (128, 128, depth), cluster, config.stages, schedule, epilogue
+    )
+    # Promoting sums takes a second set of them.
+    area = 2 * _MOST_SUMS * kernel.mma_rows // (2 if operands.is_fp8 and not kernel.fast else 1)
+    if config.tile is None and schedule != "auto":
+        height = min(128, area // 128)
+        kernel = replace(kernel, tile=(height, area // height, depth))
 
-    widths = [n for n in (64, 128, 192, 256) if tile[0] // kernel.mma_rows * n <= 2 * _MOST_SUMS]
+    tile, depths = kernel.tile, sorted({depth, 128})
+    widths = [n for n in (64, 128, 192, 256) if tile[0] * n <= area]
     heights = [m for m in (64, 128, 256) if m % kernel.mma_rows == 0]
-    if tile[0] not in heights or tile[1] not in widths or tile[2] not in (64, 128):
+    if tile[0] not in heights or tile[1] not in widths or tile[2] not in depths:
         raise SpecError(
             f"tile is {tile}, which schedule {schedule!r} does not take. Use M in {heights}, K in "
-            f"[64, 128], and N in multiples of 64 up to 256, with M * N at most "
-            f"{2 * _MOST_SUMS * kernel.mma_rows:,}."
+            f"{depths}, and N in multiples of 64 up to 256, with M * N at most {area:,}."
         )
     most = (HOPPER.shared_bytes - kernel.other_bytes) // kernel.stage_bytes
     if (config.stages or 2) > most:
@@ -190,5 +217,6 @@ def _variant(kernel: CollectiveGemm) -> Variant:
         shared_bytes=fitted or HOPPER.shared_bytes,
         cluster=(kernel.cluster[0], kernel.cluster[1], 1),
         family="collective",
+        sums="fast" if kernel.fast else "accurate",
         build_bytes=_TMA_EPILOGUE_BUILD_BYTES if kernel.box_d else _BUILD_BYTES,
     )

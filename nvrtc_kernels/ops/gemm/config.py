@@ -17,6 +17,7 @@ SCHEDULES = {
     "cooperative": ("no_smem", "tma"),
 }
 _EPILOGUE_SCHEDULES = ("auto", "no_smem", "tma")
+_DEQUANTIZE = ("ahead", "on_load")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,8 @@ class GemmConfig:
 
     `tile` is one block's (M, N, K), and `cluster` counts blocks along (M, N). A column-major result
     is computed as the transposed product, so there M and N change places. The two schedules belong
-    to the "collective" family, and imply it.
+    to the "collective" family, and imply it. `dequantize` says when MXFP8 operands become bf16:
+    "ahead", or "on_load", which also computes the transposed product.
     """
 
     family: str | None = None
@@ -34,6 +36,7 @@ class GemmConfig:
     cluster: Any = None
     schedule: str | None = None
     epilogue_schedule: str | None = None
+    dequantize: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("tile", "stages", "cluster"):
@@ -50,6 +53,8 @@ class GemmConfig:
             if cluster[2:] not in ((), (1,)):
                 raise SpecError(f"cluster is {cluster}. Its third number must be 1.")
             settle(self, cluster=cluster[:2])
+        if self.dequantize is not None:
+            settle(self, dequantize=parse_choice(self.dequantize, "dequantize", _DEQUANTIZE))
         if (self.schedule, self.epilogue_schedule) != (None, None):
             self._settle_schedules()
 

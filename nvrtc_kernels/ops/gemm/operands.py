@@ -8,6 +8,7 @@ from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import Shape, Tensor
+from nvrtc_kernels.ops.quantize.grid import require_matrix
 
 LAYOUTS = ("row", "col")
 
@@ -19,6 +20,7 @@ class Problem:
     n: int
     k: int
     dtype: DType
+    dtype_b: DType
 
     @property
     def extents(self) -> dict[str, int]:
@@ -31,14 +33,8 @@ class Problem:
 
 def read_problem(tensors: Tensors) -> Problem:
     a, b = tensors["a"], tensors["b"]
-    for tensor in (a, b):
-        if tensor.rank < 2:
-            raise SpecError(
-                f"{tensor.buffer} has shape {tensor.shape}, and needs two axes or more. "
-                "Give a vector an axis of size 1."
-            )
-    if a.dtype is not b.dtype:
-        raise SpecError(f"a is {a.dtype} and b is {b.dtype}. Cast one to the other's dtype.")
+    require_matrix(a)
+    require_matrix(b)
     if a.shape[-1] != b.shape[-2]:
         hint = "Did you mean b's transpose?" if a.shape[-1] == b.shape[-1] else "Make K the same."
         raise SpecError(
@@ -52,7 +48,7 @@ def read_problem(tensors: Tensors) -> Problem:
             "Make each pair equal, or one of it 1."
         )
     batch_shape = tuple(second if first == 1 else first for first, second in pairs)
-    return Problem(batch_shape, a.shape[-2], b.shape[-1], a.shape[-1], a.dtype)
+    return Problem(batch_shape, a.shape[-2], b.shape[-1], a.shape[-1], a.dtype, b.dtype)
 
 
 def possible_layouts(matrix: Tensor, preferred: str) -> list[str]:

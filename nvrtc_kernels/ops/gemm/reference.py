@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference
+from nvrtc_kernels.ops.quantize.reference import values_of
 
-# Of |a| @ |b|, for sums in fp32: four times what cuBLAS needs on normal data.
-SUM_ERROR = 2.0**-19
+# Of |a| @ |b|: four times what cuBLAS needs on normal data.
+_SUM_ERRORS = {"fp32": 2.0**-19, "accurate fp8": 2.0**-10, "fast fp8": 2.0**-10}
+_FAST_DEPTH = 1024  # past this K, the fast sum's error grows with K's square root
 
 _MOST_MULTIPLIES = 2**33
 _MOST_VALUES = 2**22
@@ -20,12 +22,14 @@ _MOST_VALUES = 2**22
 def gemm_reference(
     out_dtype: np.dtype[Any],
     exact: bool,
-    a: NDArray[Any],
-    b: NDArray[Any],
+    sums: str,
+    a: Any,
+    b: Any,
     c: NDArray[Any] | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
 ) -> Reference:
+    a, b = values_of(a), values_of(b)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (m, k), n = a.shape[-2:], b.shape[-1]
     budget = min(_MOST_MULTIPLIES // max(n * k, 1), _MOST_VALUES // max(n, 1))
@@ -51,4 +55,5 @@ def gemm_reference(
     limits = ml_dtypes.finfo(out_dtype)
     # Below the smallest normal number, the spacing of a float stops shrinking.
     spacing = float(limits.eps) * np.maximum(np.abs(values), float(limits.smallest_normal))
-    return Reference(rows, values, spacing + SUM_ERROR * magnitudes)
+    growth = max(k / _FAST_DEPTH, 1) ** 0.5 if sums == "fast fp8" else 1
+    return Reference(rows, values, spacing + _SUM_ERRORS[sums] * growth * magnitudes)

@@ -13,6 +13,7 @@ from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.gemm.operands import LAYOUTS
+from nvrtc_kernels.ops.quantize.samples import with_scales
 
 if TYPE_CHECKING:
     from nvrtc_kernels.ops.gemm.spec import GemmSpec
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 _REACH = {"m": 2047, "n": 2047, "k": 1023, "batch": 2}
 _LARGEST_INTEGER = 2
 _EXACT_BELOW = 2**24  # whole numbers below this are exact in fp32
+_FAST_EXACT_BELOW = 2**13
+_OCTAVES, _EXACT_OCTAVES = 8, 2  # that scales range over
 
 
 def gemm_samples(
@@ -36,16 +39,19 @@ def gemm_samples(
     for extents in sample_extents({name: getattr(spec, name) for name in _REACH}, _REACH, rng):
         m, n, k, batch = extents.values()
         lead = () if batch == 1 else (batch,)
-        kinds = [False] * (not integers) + [True] * _sums_are_exact(k, alpha, beta)
+        kinds = [False] * (not integers) + [True] * _sums_are_exact(spec, k, alpha, beta)
         if not kinds:
             raise SpecError(
                 f"With k = {k}, alpha = {alpha} and beta = {beta}, sums of integers are not exact. "
                 "Use multiples of 1/16, or leave out `integers`."
             )
         for exact in kinds:
+            a = _matrix(rng, (*lead, m, k), spec.dtype, spec.layout_a, exact)
+            b = _matrix(rng, (*lead, k, n), spec.dtype_b or spec.dtype, spec.layout_b, exact)
+            octaves = _EXACT_OCTAVES if exact else _OCTAVES
             arguments: dict[str, Any] = {
-                "a": _matrix(rng, (*lead, m, k), spec.dtype, spec.layout_a, exact),
-                "b": _matrix(rng, (*lead, k, n), spec.dtype, spec.layout_b, exact),
+                "a": with_scales(rng, a, spec.scale_a, octaves, exact),
+                "b": with_scales(rng, b, spec.scale_b, octaves, exact),
                 "alpha": alpha,
                 "beta": beta,
             }
@@ -55,9 +61,12 @@ def gemm_samples(
             yield Sample(label, spec._with_extents(extents), arguments, exact)
 
 
-def _sums_are_exact(k: int, alpha: float, beta: float) -> bool:
+def _sums_are_exact(spec: "GemmSpec", k: int, alpha: float, beta: float) -> bool:
     # In sixteenths, so that scalars such as 0.5 count too.
     largest = 16 * (abs(alpha) * k * _LARGEST_INTEGER + abs(beta)) * _LARGEST_INTEGER
+    largest *= 2 ** (_EXACT_OCTAVES * (bool(spec.scale_a) + bool(spec.scale_b)))
+    if spec.precision == "fast" and k * _LARGEST_INTEGER**2 >= _FAST_EXACT_BELOW:
+        return False
     return (16 * alpha).is_integer() and (16 * beta).is_integer() and largest < _EXACT_BELOW
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import cupy
 
+from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
 from nvrtc_kernels.runtime.arrays.library import Allocator, Form, StreamLibrary, element_strides
 from nvrtc_kernels.runtime.device import Device
@@ -28,6 +29,13 @@ class CuPy(StreamLibrary):
         return addresses, forms
 
     def allocator(self, tensor: Tensor, device: Device) -> Allocator:
+        try:
+            cupy.empty(0, tensor.dtype.numpy)
+        except (TypeError, ValueError):
+            raise UnsupportedError(
+                f"{tensor.buffer} would be {tensor.dtype}, which CuPy {cupy.__version__} cannot "
+                "hold. Use PyTorch, JAX or NumPy arrays."
+            ) from None
         order = tensor.order
         stored = tensor.permuted(order).shape
         back = [order.index(axis) for axis in range(tensor.rank)]

@@ -33,6 +33,14 @@ class DeviceArray:
     def dtype(self) -> np.dtype[Any]:
         return self._tensor.dtype.numpy
 
+    @property
+    def mT(self) -> "DeviceArray":
+        """A view with the last two axes swapped."""
+        if self._tensor.rank < 2:
+            raise ValueError("it has fewer than two axes")
+        offset = self._address - self._allocation.address
+        return DeviceArray(self._tensor.transposed(), self._allocation, offset)
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self._tensor.dtype})"
 

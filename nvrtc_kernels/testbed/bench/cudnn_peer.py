@@ -1,12 +1,14 @@
 """cuDNN's fused attention, through its Python front end."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import cudnn
 import torch
+
+from nvrtc_kernels.core.scaled import Scaled
 
 # Our headers come with CUDA 12's runtime, which PyTorch loads beside its own.
 os.environ.setdefault(
@@ -17,6 +19,7 @@ _TYPES = {
     torch.float16: cudnn.data_type.HALF,
     torch.bfloat16: cudnn.data_type.BFLOAT16,
     torch.float32: cudnn.data_type.FLOAT,
+    torch.float8_e4m3fn: cudnn.data_type.FP8_E4M3,
 }
 
 
@@ -35,12 +38,7 @@ def cudnn_attention(
     return_stats: bool = False,
 ) -> Callable[[], Any]:
     """Plans the call that `nk.attention` would make. Give both lengths, as int32, or neither."""
-    graph = cudnn.pygraph(
-        io_data_type=_TYPES[q.dtype],
-        intermediate_data_type=cudnn.data_type.FLOAT,
-        compute_data_type=cudnn.data_type.FLOAT,
-        handle=_handle(),
-    )
+    graph = _new_graph(q)
     arrays = {"q": q, "k": k, "v": v} | ({} if bias is None else {"bias": bias})
     if seq_len_q is not None:
         arrays |= {
@@ -61,20 +59,64 @@ def cudnn_attention(
     results = [q.new_empty(*q.shape[:3], v.shape[-1])]
     if return_stats:
         results.append(q.new_empty(*q.shape[:3], 1, dtype=torch.float32))
-    buffers = {inputs[name]: array for name, array in arrays.items()}
+    execute = _build(graph, {inputs[name]: x for name, x in arrays.items()}, outputs, results)
+
+    def run() -> Any:
+        execute()
+        return (results[0], results[1][..., 0]) if return_stats else results[0]
+
+    return run
+
+
+def cudnn_fp8_attention(q: Scaled, k: Scaled, v: Scaled, *, causal: bool) -> Callable[[], Any]:
+    """On Hopper its result is FP8. It is returned as it is, with V's scale."""
+    graph = _new_graph(q.data)
+    scalars = {"descale_q": q.scale, "descale_k": k.scale, "descale_v": v.scale}
+    scalars |= {"scale_s": q.scale.new_tensor(256), "descale_s": q.scale.new_tensor(1 / 256)}
+    scalars["scale_o"] = 1 / v.scale
+    arrays = {"q": q.data, "k": k.data, "v": v.data}
+    arrays |= {name: value.view(1, 1, 1, 1) for name, value in scalars.items()}
+    inputs = {name: graph.tensor_like(array) for name, array in arrays.items()}
+    o, _, *amaxes = graph.sdpa_fp8(
+        **inputs,
+        attn_scale=q.data.shape[-1] ** -0.5,
+        generate_stats=False,
+        **({"right_bound": 0} if causal else {}),
+    )
+    results = [torch.empty_like(q.data), *(q.scale.new_empty(1, 1, 1, 1) for _ in amaxes)]
+    execute = _build(graph, {inputs[name]: x for name, x in arrays.items()}, [o, *amaxes], results)
+
+    def run() -> Any:
+        execute()
+        return results[0]
+
+    return run
+
+
+def _new_graph(operand: Any) -> Any:
+    return cudnn.pygraph(
+        io_data_type=_TYPES[operand.dtype],
+        intermediate_data_type=cudnn.data_type.FLOAT,
+        compute_data_type=cudnn.data_type.FLOAT,
+        handle=_handle(),
+    )
+
+
+def _build(
+    graph: Any, buffers: dict[Any, Any], outputs: Sequence[Any], results: Sequence[Any]
+) -> Callable[[], None]:
     for output, result in zip(outputs, results, strict=False):
         output.set_output(True).set_dim(list(result.shape)).set_stride(list(result.stride()))
         output.set_data_type(_TYPES[result.dtype])
         buffers[output] = result
     graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    workspace = q.new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
+    workspace = results[0].new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
 
-    def run() -> Any:
+    def execute() -> None:
         cudnn.set_stream(handle=_handle(), stream=torch.cuda.current_stream().cuda_stream)
         graph.execute(buffers, workspace, handle=_handle())
-        return (results[0], results[1][..., 0]) if return_stats else results[0]
 
-    return run
+    return execute
 
 
 @cache

@@ -27,6 +27,9 @@ class Entrants(NamedTuple):
     ours: Call
     peer: Call
     inputs: Sequence[Any]
+    # What our result must agree with, and how closely, if not with the peer's to a few roundings.
+    expected: Call | None = None
+    row_error: float | None = None
 
 
 def race(case: str, flops: float, make_entrants: Callable[[], Entrants]) -> Row:
@@ -45,7 +48,9 @@ def race(case: str, flops: float, make_entrants: Callable[[], Entrants]) -> Row:
         our_result.fill_(float("nan"))
         ours.replay()
         peer.replay()
-        correct = _agree(our_result, peer_result) and _agree(order[-1].ours(), peer_result)
+        last = order[-1]
+        expected = last.expected() if last.expected else peer_result
+        correct = _agree(our_result, expected, last) and _agree(last.ours(), expected, last)
 
         turns = [ours.replay, peer.replay, peer.replay, ours.replay]
         times = time_in_turn(stream.cuda_stream, turns * (_WARM_UP_ROUNDS + REPLAYS))
@@ -72,6 +77,7 @@ def _capture(calls: Sequence[Call], stream: Any) -> tuple[Any, Any]:
     return graph, result
 
 
-def _agree(ours: Any, peer: Any) -> bool:
-    allowed = _ROW_ERROR * torch.finfo(ours.dtype).eps * peer.abs().amax(-1).float()
+def _agree(ours: Any, peer: Any, entrants: Entrants) -> bool:
+    share = entrants.row_error or _ROW_ERROR * torch.finfo(ours.dtype).eps
+    allowed = share * peer.abs().amax(-1).float()
     return bool(((ours.float() - peer).abs().amax(-1) <= allowed).all())

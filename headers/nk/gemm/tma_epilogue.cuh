@@ -2,7 +2,7 @@
 #pragma once
 
 #include "nk/gemm/coordinates.cuh"
-#include "nk/gemm/hopper_mainloop.cuh"
+#include "nk/gemm/hopper_operands.cuh"
 #include "nk/hopper/chunk.cuh"
 
 namespace nk::gemm {
@@ -11,21 +11,23 @@ namespace nk::gemm {
 // the next tile's MMAs. So the tensor cores idle only while the sums are converted, and the SMs'
 // writes do not all meet in L2 at once.
 template <class Traits>
-class HopperEpilogue {
+class TmaEpilogue {
   using Params = typename Traits::Params;
-  using Mainloop = HopperMainloop<Traits>;
-  using Stages = typename Mainloop::Stages;
-  using Sums = typename Mainloop::Sums;
+  using Operands = HopperOperands<Traits>;
+  using Stages = typename Operands::Stages;
+  using Sums = typename Operands::Sums;
   using Result = Chunk<typename Traits::Result>;
   using Writer = ChunkWriter<typename Traits::Result>;
 
   static constexpr int kSlabs = Traits::kTileN / Result::kColumns;
-  static constexpr int kChunks = kSlabs * Mainloop::kStrips;
+  static constexpr int kChunks = kSlabs * Operands::kStrips;
   static constexpr int kHeld = Traits::kHeldChunks;
-  static_assert(kHeld >= 1 && kHeld <= kChunks);
+  static_assert(kHeld <= kChunks);
 
  public:
   static constexpr int kSharedBytes = Traits::kConsumers * kWarpsPerGroup * Writer::kBytesPerWarp;
+
+  static NK_DEVICE void prefetch_maps(const Params& p) { prefetch(p.d); }
 
   // C follows a tile's operands through the ring, one slab to a slot, so it needs no memory of its
   // own and is on its way before the MMAs end.
@@ -38,11 +40,8 @@ class HopperEpilogue {
     }
   }
 
-  NK_DEVICE HopperEpilogue(const Params& p, uint32_t buffers, int warp)
-      : p_(p),
-        writer_(buffers, warp),
-        first_row_(warp / kWarpsPerGroup * Mainloop::kConsumerRows +
-                   warp % kWarpsPerGroup * kWarpRows) {}
+  NK_DEVICE TmaEpilogue(const Params& p, uint32_t buffers, int warp)
+      : p_(p), writer_(buffers, warp), first_row_(Operands::first_row(warp)) {}
 
   NK_DEVICE void finish(Sums& sums, Stages& stages, TileOrigin tile) {
     store_all_held();
@@ -93,7 +92,7 @@ class HopperEpilogue {
     for (int slab = 0; slab < kSlabs; ++slab) {
       const auto slot = stages.take();
 #pragma unroll
-      for (int strip = 0; strip < Mainloop::kStrips; ++strip) {
+      for (int strip = 0; strip < Operands::kStrips; ++strip) {
         Result c;
         c.read(slot.data + (first_row_ + strip * kMmaRows) * kSlabRowBytes);
         float* sum = sums[strip].values + slab * Result::kValues;
@@ -138,7 +137,7 @@ class HopperEpilogue {
   Writer writer_;
   int first_row_;  // of this warp, within the tile
   TileOrigin tile_;
-  Result held_[kHeld];
+  Result held_[kHeld ? kHeld : 1];
   int next_held_ = kHeld;
 };
 

@@ -1,7 +1,7 @@
-// A consumer warpgroup of a Hopper attention kernel: 64 queries, one tile of keys at a time.
+// A consumer warpgroup of a 16-bit attention kernel: 64 queries, one tile of keys at a time.
 #pragma once
 
-#include "nk/attention/hopper_memory.cuh"
+#include "nk/attention/hopper_scoring.cuh"
 #include "nk/attention/output.cuh"
 #include "nk/hopper/chunk.cuh"
 
@@ -13,7 +13,7 @@ namespace nk::attention {
 //
 // Consumers take turns to start their MMAs, which keeps one's softmax under another's MMAs.
 template <class Traits>
-class HopperMainloop {
+class OverlappedMainloop {
   using Params = typename Traits::Params;
   using Element = typename Traits::Element;
   using Memory = HopperMemory<Traits>;
@@ -22,6 +22,7 @@ class HopperMainloop {
   using Scores = Accumulator<Traits::kTileN>;
   using Sums = Accumulator<Traits::kWidthV>;
   static constexpr int kTileN = Traits::kTileN, kConsumers = Traits::kConsumers;
+  static constexpr int kDepth = kMmaDepth<Element>;
 
   // The keys of one step.
   struct Step {
@@ -33,12 +34,12 @@ class HopperMainloop {
   };
 
  public:
-  NK_DEVICE HopperMainloop(const Params& p, int warp)
+  NK_DEVICE OverlappedMainloop(const Params& p, int warp)
       : p_(p),
         consumer_(warp / kWarpsPerGroup),
         first_row_(warp * kWarpRows),
         queries_(Memory::queries(consumer_)),
-        softmax_(softmax_scale()) {}
+        scoring_(p, first_row_) {}
 
   NK_DEVICE void run() {
     if (consumer_ == kConsumers - 1) pass_turn();
@@ -96,8 +97,12 @@ class HopperMainloop {
     if (!Traits::kQueriesInRegisters && now_.key + kTileN >= end_key_) {
       Memory::Queries::release(query_slot_);
     }
-    apply_score();
-    apply_mask();
+    scoring_.apply_score(scores_, now_.work(), now_.key);
+    now_.masked = now_.key < unmasked_.first || now_.key + kTileN > unmasked_.end;
+    if (now_.masked) scoring_.apply_mask(scores_, now_.work(), now_.key);
+    if (!kFollowsAStep || (Traits::kHasScales && now_.opens_tile)) {
+      softmax_.set_scale(scoring_.softmax_scale(now_.work()));
+    }
     float shrink[2];
     const bool shrinks = softmax_.weigh(scores_, shrink);
     scores_.pin();
@@ -134,7 +139,7 @@ class HopperMainloop {
   NK_DEVICE void start_scores(uint32_t keys) {
     mma_begin();
 #pragma unroll
-    for (int d = 0; d < Traits::kDepthQk; d += kMmaDepth) {
+    for (int d = 0; d < Traits::kDepthQk; d += kDepth) {
       const uint64_t k = Memory::TileK::descriptor(keys, 0, d);
       if constexpr (Traits::kQueriesInRegisters) {
         mma<typename Traits::ScoreAtom>(scores_, held_queries_[d / 64].words + d % 64 / 4, k,
@@ -151,7 +156,7 @@ class HopperMainloop {
     if (last_.masked) clear_dead_values(values);
     mma_begin();
 #pragma unroll
-    for (int key = 0; key < kTileN; key += kMmaDepth) {
+    for (int key = 0; key < kTileN; key += kDepth) {
       const uint64_t v = Memory::TileV::descriptor(values, 0, key);
       mma<typename Traits::ValueAtom>(sums_, weights_ + key / 4, v, key > 0 || !last_.opens_tile);
     }
@@ -188,74 +193,14 @@ class HopperMainloop {
     NamedBarrier<kWarpgroupSize>{1 + kConsumers + consumer_}.sync();
   }
 
-  // Without a score functor the scale is folded into the exponent, where it must be positive.
-  NK_DEVICE float softmax_scale() const {
-    return Traits::kHasScore || p_.scale == 0 ? 1 : fabsf(p_.scale);
-  }
-
-  NK_DEVICE void apply_score() {
-    if constexpr (Traits::kStagedBytes > 0) {
-      using Staged = Chunk<typename Traits::Staged>;
-      const auto slot = staging_.take();
-      const uint32_t rows = slot.data + first_row_ * kSlabRowBytes;
-#pragma unroll
-      for (int slab = 0; slab < Memory::TileStaged::kSlabs; ++slab) {
-        Staged staged;
-        staged.read(rows + slab * Memory::TileStaged::kSlabBytes);
-#pragma unroll
-        for (int i = 0; i < Staged::kValues; i += 2) {
-          rescore(slab * Staged::kValues + i, staged.pair(i).x);
-          rescore(slab * Staged::kValues + i + 1, staged.pair(i).y);
-        }
-      }
-      fence_async_proxy();
-      __syncwarp();
-      Memory::Staging::release(slot);
-    } else if constexpr (Traits::kHasScore) {
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) rescore(i, 0);
-    } else if (p_.scale <= 0) {
-#pragma unroll
-      for (float& score : scores_.values) score *= p_.scale == 0 ? 0.0f : -1.0f;
-    }
-  }
-
-  NK_DEVICE void rescore(int i, float staged) {
-    scores_[i] = Traits::score(p_, now_.work().sequence, query_of(i), key_of(i),
-                               scores_[i] * p_.scale, staged);
-  }
-
-  NK_DEVICE void apply_mask() {
-    now_.masked = now_.key < unmasked_.first || now_.key + kTileN > unmasked_.end;
-    if (!now_.masked) return;
-    const Sequence at = now_.work().sequence;
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) {
-      scores_[i] = Traits::mask(p_, at, query_of(i), key_of(i)) ? scores_[i] : -kInfinity;
-    }
-  }
-
-  NK_DEVICE int query_of(int i) const {
-    return now_.work().first_query + first_row_ + Scores::row(i);
-  }
-  NK_DEVICE int key_of(int i) const { return now_.key + Scores::column(i); }
-
   NK_DEVICE void close_rows(float (&shares)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      shares[half] = Output<Traits>::close_row(p_, last_.work(), first_row_ + Sums::row(2 * half),
-                                               softmax_.total(half), softmax_scale());
-    }
+    const float scale = scoring_.softmax_scale(last_.work());
+    Output<Traits>::close_rows(p_, last_.work(), first_row_, softmax_, scale, shares);
     softmax_.reset();
   }
 
   NK_DEVICE void store(const float (&shares)[2]) const {
-    const Work work = last_.work();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row_ + Sums::row(2 * half);
-      Output<Traits>::store_row(p_, work, row, half, sums_, shares[half]);
-    }
+    Output<Traits>::store(p_, last_.work(), first_row_, sums_, shares);
     __syncwarp();
     Queue::release(last_.tile);
   }
@@ -275,7 +220,7 @@ class HopperMainloop {
   const int first_row_;  // of this warp, within the tile
   typename Memory::Queries queries_;
   Stages stages_ = Memory::stages();
-  typename Memory::Staging staging_ = Memory::staging();
+  HopperScoring<Traits> scoring_;
   Queue queue_ = Memory::queue();
 
   Step now_, last_;
@@ -285,7 +230,7 @@ class HopperMainloop {
   typename Memory::Queries::Slot query_slot_;
   Chunk<Element> held_queries_[Memory::TileQ::kSlabs];
 
-  Softmax softmax_;
+  Softmax<8, 0> softmax_;
   // The first MMA overwrites these two, but NVRTC 12.8 serialises wgmma if they are unset.
   Scores scores_ = {};
   Sums sums_ = {};

@@ -1,0 +1,114 @@
+"""A quantised operand, and how one is taken apart for a call and put together for a result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.fields import parse_choice, settle
+
+MX_BLOCKS = ((1, 32), (32, 1))
+BLOCKS = (*MX_BLOCKS, (1, 128), (128, 1), (128, 128))
+LAYOUTS = ("plain", "128x4")
+
+# With four axes, (32, 1) blocks in the 128x4 layout lie as cuDNN has V's, which is not the
+# transpose of how (1, 32) blocks lie. This names the transpose of either.
+TRANSPOSED_LAYOUT = "128x4.mt"
+
+
+class Format(NamedTuple):
+    block: tuple[int, int] | None = None
+    layout: str = "plain"
+
+
+Formats = tuple[tuple[str, Format], ...]  # of a call's scaled operands, by name
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """FP8 `data` whose value is data * scale.
+
+    `block=(r, c)` gives one scale to each r x c block of the last two axes. With no `block`,
+    `scale` broadcasts. `layout` is "plain", or "128x4" for cuDNN's and cuBLAS's tiles of MXFP8
+    scales.
+    """
+
+    data: Any
+    scale: Any
+    block: tuple[int, int] | None = None
+    layout: str = "plain"
+
+    def __post_init__(self) -> None:
+        block, layout = parse_format(self.block, self.layout, (*LAYOUTS, TRANSPOSED_LAYOUT))
+        settle(self, block=block, layout=layout)
+        if isinstance(self.scale, np.generic):
+            settle(self, scale=np.asarray(self.scale))
+
+    @property
+    def mT(self) -> "Scaled":
+        """Swaps the last two axes."""
+        data, scale, layout = _transposed(self.data, "data"), self.scale, self.layout
+        if layout != "plain":
+            if len(data.shape) == 4:
+                layout = TRANSPOSED_LAYOUT if layout == "128x4" else "128x4"
+        elif rank := len(getattr(scale, "shape", ())):
+            scale = scale[:, None] if rank == 1 else _transposed(scale, "scale")
+        return Scaled(data, scale, self.block and (self.block[1], self.block[0]), layout)
+
+
+def parse_format(block: Any, layout: Any, layouts: Sequence[str] = LAYOUTS) -> Format:
+    """A block is a pair, or text such as "1x32"."""
+    layout = parse_choice(layout, "layout", layouts)
+    if block is not None:
+        text = block_name(block) if isinstance(block, tuple | list) else str(block).strip().lower()
+        known = {block_name(each): each for each in BLOCKS}
+        if text not in known:
+            raise SpecError(
+                f"block is {block!r}. Use one of {', '.join(map(str, BLOCKS))}, or its name, such "
+                'as "1x32". For a scale that broadcasts, leave it out.'
+            )
+        block = known[text]
+    if layout != "plain" and block not in MX_BLOCKS:
+        raise SpecError(
+            f"layout is {layout!r} and block is {block}. Use that layout with (1, 32) or (32, 1)."
+        )
+    return Format(block, layout)
+
+
+def block_name(block: Sequence[int]) -> str:
+    return "x".join(map(str, block))
+
+
+def scale_name(operand: str) -> str:
+    return f"{operand}.scale"
+
+
+def split_scaled(arrays: dict[str, Any]) -> Formats:
+    """Replaces each scaled operand by its data, and adds its scale as an array of its own."""
+    if Scaled not in map(type, arrays.values()):
+        return ()
+    scaled = {name: each for name, each in arrays.items() if type(each) is Scaled}
+    for name, each in scaled.items():
+        arrays[name], arrays[scale_name(name)] = each.data, each.scale
+    return tuple([(name, Format(each.block, each.layout)) for name, each in scaled.items()])
+
+
+def join_results(arrays: Mapping[str, Any], names: Sequence[str], scaled: Format | None) -> Any:
+    """What a function returns, which is also what its `out` takes. The first may be `scaled`."""
+    results = [arrays[name] for name in names if name != scale_name(names[0])]
+    if scaled:
+        results[0] = Scaled(results[0], arrays[scale_name(names[0])], *scaled)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _transposed(array: Any, field: str) -> Any:
+    try:
+        return array.mT
+    except (AttributeError, ValueError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"{field} is a {type(array).__name__} whose .mT fails: {error}. "
+            "Make a Scaled of transposed arrays yourself."
+        ) from None

@@ -1,0 +1,59 @@
+"""The step that lays V out for FP8 attention, whose MMA wants the keys contiguous."""
+
+from nvrtc_kernels.core.extents import ceil_div, round_up
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
+from nvrtc_kernels.core.program import Argument, KernelStep, Program, tma_can_read
+from nvrtc_kernels.core.spec import Tensors
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.attention.lengths import SEQUENCE_PARAMS, sequence_arguments
+from nvrtc_kernels.ops.attention.operands import Problem
+from nvrtc_kernels.ops.copy.lowering import add_repack
+
+_WARPS = 4
+_PATCH_KEYS, _PATCH_CHANNELS = 128, 32  # of one warp
+_SHUFFLED_KEYS = 16
+_MOST_BLOCKS = 2**20
+
+TRANSPOSE_VARIANT = Variant(
+    "nk_transpose_values",
+    "transpose_values.cu.jinja",
+    traits=None,
+    params=declare_params(
+        **{"from": pointer_to("const unsigned char"), "to": pointer_to("unsigned char")},
+        **dict.fromkeys(("from_strides", "to_strides"), LONG.array(3)),
+        patches=LONG,
+        **SEQUENCE_PARAMS,
+        **dict.fromkeys(("head_dim_v", "overhang"), INT),
+        **dict.fromkeys(("heads", "patches_across", "patches_down"), UINT),
+    ),
+    threads=32 * _WARPS,
+)
+
+
+def add_transposed_values(
+    program: Program, tensors: Tensors, problem: Problem, overhang: int
+) -> Tensor:
+    """`overhang` is how far past a sequence's end the attention kernel may read."""
+    v = tensors["v"] if tma_can_read(tensors["v"]) else add_repack(program, tensors["v"])
+    batch, heads, keys, channels = v.shape
+    shape = (batch, heads, channels, round_up(keys, _SHUFFLED_KEYS))
+    transposed = program.add_scratch("transposed v", v.dtype, shape)
+    across, down = ceil_div(channels, _PATCH_CHANNELS), ceil_div(keys, _PATCH_KEYS)
+    patches = batch * heads * across * down
+    arguments: dict[str, Argument] = {
+        **sequence_arguments(tensors, problem),
+        "from": v,
+        "to": transposed,
+        "from_strides": v.broadcast_to(v.shape).strides[:3],
+        "to_strides": transposed.strides[:3],
+        "patches": patches,
+        "head_dim_v": channels,
+        "overhang": overhang,
+        "heads": heads,
+        "patches_across": across,
+        "patches_down": down,
+    }
+    blocks = min(ceil_div(patches, _WARPS), _MOST_BLOCKS)
+    program.steps.append(KernelStep(TRANSPOSE_VARIANT, blocks, arguments))
+    return transposed
