@@ -11,6 +11,7 @@ from tests.compile.test_gemm_kernels import assert_fast_hopper_kernel
     [
         nk.AttentionSpec(64),
         nk.AttentionSpec(64, dtype="fp16", causal=True, window=True),
+        nk.AttentionSpec(64, window=True),
         nk.AttentionSpec(128),
         nk.AttentionSpec(128, dtype="fp16", causal=True),
         nk.AttentionSpec(128, causal=True, bias="bf16"),

@@ -25,7 +25,8 @@ _CALLS = {
     "**": "nk::power",
 }
 _FORMS = {"negate": "-{}", "~": "~{}", "where": "{} ? {} : {}"}
-_BOOL_FORMS = {"~": "!{}", "&": "{} && {}", "|": "{} || {}"}
+# No operation can trap, and && would put a branch on every element of a tile.
+_BOOL_FORMS = {"~": "!{}", "&": "bool({} & {})", "|": "bool({} | {})"}
 
 
 def to_cpp(node: Expression) -> str:

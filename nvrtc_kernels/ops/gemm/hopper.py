@@ -101,7 +101,9 @@ class HopperGemm(Tiling):
     def held_chunks(self) -> int:
         """How much of a finished tile waits in registers, to be stored under the next one."""
         chunks = self._sums * self.operands.out_dtype.size // 4 // _CHUNK_REGISTERS
-        room = self._spare_registers - self.operands.promotes * self.atom_columns // 2
+        room = self._spare_registers
+        if self.operands.promotes:  # for an MMA's result, and for scales that are read meanwhile
+            room -= self.atom_columns // 2 + 2 * _CHUNK_REGISTERS
         return min(chunks, max(room, 0) // _CHUNK_REGISTERS, _MOST_HELD_CHUNKS)
 
     @property
