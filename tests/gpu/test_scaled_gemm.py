@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import nvrtc_kernels as nk
 from tests.gpu.test_gemm import TILES, assert_passes
 from tests.gpu.test_quantize import few_examples
+from tests.support.processes import run_script
 from tests.support.scaled_calls import GEMM_KINDS, scaled_gemm_calls
 
 E4M3 = ml_dtypes.float8_e4m3fn
@@ -77,3 +78,19 @@ def test_quantising_and_multiplying_in_one_graph(torch):
         expected = nk.dequantize(a, "fp32").double() @ nk.dequantize(b, "fp32").double()
         assert (d - expected).abs().max() < 2e-3 * expected.abs().max()
         assert (d - x.double() @ w.double().T).norm() < 0.05 * expected.norm()
+
+
+def test_a_precompiled_program_compiles_nothing(empty_cache):
+    nk.precompile(
+        [
+            nk.QuantizeSpec(per="row"),
+            nk.GemmSpec(range(1, 65), 64, 128, dtype="e4m3", scale_a="row", scale_b="column"),
+        ]
+    )
+    script = """
+        import ml_dtypes, numpy as np, nvrtc_kernels as nk
+        x = np.ones((64, 128), ml_dtypes.bfloat16)
+        w = nk.quantize(x, per="row")
+        print([float(nk.gemm(nk.quantize(x[:m], per="row"), w.mT)[-1, -1]) for m in (1, 64)])
+    """
+    assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1").strip() == "[128.0, 128.0]"

@@ -6,20 +6,24 @@ import pytest
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
 from nvrtc_kernels.core.sampling import sample_rows
+from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.testbed.check import Case, Report
 from nvrtc_kernels.testbed.compare import compare
 from tests.support.gemm_calls import DTYPE_PAIRS
+from tests.support.scaled_calls import GEMM_KINDS
+
+KINDS = [{"dtype": dtype, "out_dtype": out_dtype} for dtype, out_dtype in DTYPE_PAIRS] + GEMM_KINDS
 
 
-@pytest.fixture(params=[(*pair, exact) for pair in DTYPE_PAIRS for exact in (0, 1)], ids=str)
+@pytest.fixture(params=[(kind, exact) for kind in KINDS for exact in (0, 1)], ids=str)
 def sample(request):
-    dtype, out_dtype, exact = request.param
-    spec = nk.GemmSpec(40, 56, 1024, batch=2, dtype=dtype, out_dtype=out_dtype)
+    kind, exact = request.param
+    spec = nk.GemmSpec(40, 56, 1024, batch=2, **kind)
     return list(spec._samples(np.random.default_rng(0), alpha=0.5, beta=2))[exact]
 
 
 def in_fp32(sample, depth=None):
-    a, b, c = (sample.arguments[name].astype(np.float32) for name in "abc")
+    a, b, c = (values_of(sample.arguments[name]).astype(np.float32) for name in "abc")
     sums = 0.5 * (a[..., :depth] @ b[..., :depth, :]) + 2 * c
     return sums.astype(parse_dtype(sample.spec.out_dtype).numpy)
 

@@ -8,6 +8,7 @@ from nvrtc_kernels.deploy.manifest import read_manifest
 from nvrtc_kernels.deploy.precompile import Warming
 from nvrtc_kernels.plans.recorder import record
 from tests.support.processes import ROOT, run_command
+from tests.support.scaled_calls import GEMM_KINDS, QUANTIZE_KINDS
 
 CLEAN = (ROOT / "examples" / "kernels.toml").read_text()
 
@@ -111,3 +112,18 @@ def test_a_recording_adds_to_a_typed_file_or_warns(path, monkeypatch):
     monkeypatch.setenv("NVRTC_KERNELS_RECORD", str(path / "inside a file"))
     with pytest.warns(RuntimeWarning, match="Nothing is recorded"):
         record(nk.GemmSpec(), None, HOPPER)
+
+
+def test_scaled_specs_come_back_from_a_recording(path, monkeypatch):
+    specs = [nk.GemmSpec(**kind) for kind in GEMM_KINDS]
+    specs += [nk.AttentionSpec(64, dtype_kv="e4m3", mx=True), nk.AttentionSpec(64, dtype="e5m2")]
+    specs += [*(nk.QuantizeSpec(**kind) for kind in QUANTIZE_KINDS), nk.DequantizeSpec(rows=5)]
+    monkeypatch.setenv("NVRTC_KERNELS_RECORD", str(path))
+    for spec in specs:
+        record(spec, None, HOPPER)
+    assert read_manifest(path).entries == [(spec, None) for spec in specs]
+
+
+def test_a_block_typed_as_a_list_is_told_its_name(path):
+    with pytest.raises(nk.SpecError, match='such as "1x32"'):
+        read(path, "[[quantize]]\nblock = [1, 32]")
