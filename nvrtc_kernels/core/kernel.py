@@ -30,6 +30,7 @@ class Variant:
     shared_bytes: int = 0
     cluster: Dim3 = (1, 1, 1)
     build_bytes: int = BUILD_BYTES
+    build_seconds: float = 0.3  # roughly, so that the longest builds can start first
     family: str = "hopper"
     sums: str = "accurate"
     blocks_per_sm: int = 1  # that its registers must allow

@@ -32,7 +32,7 @@ def get_kernels(
     pool = ThreadPoolExecutor(threads)
     try:
         # The slowest first, so that none is left to run alone at the end.
-        order = sorted(range(len(units)), key=lambda i: -units[i].build_bytes)
+        order = sorted(range(len(units)), key=lambda i: -units[i].build_seconds)
         futures = {pool.submit(_outcome, units[i], compile_one): i for i in order}
         yield from ((futures[future], future.result()) for future in as_completed(futures))
     finally:

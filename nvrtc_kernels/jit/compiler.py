@@ -16,6 +16,7 @@ _FIRST_ERROR = re.compile(r"^(.+?)\((\d+)\): (?:catastrophic )?error.*$", re.MUL
 def compile_unit(unit: Unit, call: Callable[..., Reply] = call_nvrtc) -> Kernel:
     headers = {**toolchain.forwarding_headers(), **unit.headers}
     reply = call(
+        toolchain.nvrtc_library(),
         unit.source.encode(),
         _file_name(unit).encode(),
         {name.encode(): text.encode() for name, text in headers.items()},

@@ -1,62 +1,68 @@
 """One call of NVRTC, on plain values.
 
-Run as a script, this is a build worker. It imports nothing of the package, to start quickly.
+Run as a script, this is a build worker. To start quickly it imports nothing of the package, and
+not cuda.bindings either, which takes a third as long to import as a GEMM takes to build.
 """
 
 import ctypes
 import pickle
 import signal
 import sys
-from collections.abc import Callable
 from typing import Any
 
 Reply = dict[str, Any]  # "status" and "log"; on success also "symbol", "ptx" and "cubin"
 
 
 def call_nvrtc(
+    library: str,
     source: bytes,
     file_name: bytes,
     headers: dict[bytes, bytes],
     options: list[bytes],
     expression: bytes | None,
 ) -> Reply:
-    from cuda.bindings import nvrtc  # late, so that a worker can first choose the library
-
-    status, program = nvrtc.nvrtcCreateProgram(
-        source, file_name, len(headers), list(headers.values()), list(headers)
+    nvrtc, program = ctypes.CDLL(library), ctypes.c_void_p()
+    nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
+    texts, names = _strings(*headers.values()), _strings(*headers)
+    status = nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source, file_name, len(headers), texts, names
     )
     if status:
-        return {"status": status.name, "log": b""}
+        return {"status": nvrtc.nvrtcGetErrorString(status).decode(), "log": b""}
 
-    def fetch(get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
-        # Not bytes: for a size of 1, NVRTC would overwrite an object that the interpreter shares.
-        buffer = bytearray(get_size(program)[1] or 0)
-        if buffer:
-            get(program, buffer)
-        return bytes(buffer)
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        if size.value:
+            nvrtc[f"nvrtcGet{what}"](program, buffer)
+        return buffer.raw
 
     try:
         if expression:
             nvrtc.nvrtcAddNameExpression(program, expression)
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-        reply = {"status": status.name, "log": log}
+        status = nvrtc.nvrtcCompileProgram(program, len(options), _strings(*options))
+        reply = {"status": nvrtc.nvrtcGetErrorString(status).decode(), "log": fetch("ProgramLog")}
         if not status:
-            reply["symbol"] = expression and nvrtc.nvrtcGetLoweredName(program, expression)[1]
-            reply["ptx"] = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
-            reply["cubin"] = fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+            symbol = ctypes.c_char_p()
+            if expression:
+                nvrtc.nvrtcGetLoweredName(program, expression, ctypes.byref(symbol))
+            reply |= {"symbol": symbol.value, "ptx": fetch("PTX"), "cubin": fetch("CUBIN")}
         return reply
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def serve(library: str) -> None:
+def _strings(*strings: bytes) -> Any:
+    return (ctypes.c_char_p * len(strings))(*strings)
+
+
+def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-    ctypes.CDLL(library)  # the parent's NVRTC, which may not be the first that a search finds
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         pickle.dump(call_nvrtc(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve()

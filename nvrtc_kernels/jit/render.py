@@ -37,6 +37,7 @@ class Unit:
     target: str
     expression: str | None = None  # names the kernel, if `name` is only a label
     build_bytes: int = BUILD_BYTES
+    build_seconds: float = 0
 
     @cached_property
     def id(self) -> str:
@@ -47,7 +48,8 @@ class Unit:
 def render(variant: Variant, target: str) -> Unit:
     template = _environment().get_template(variant.template)
     source = template.render(kernel=variant, traits=variant.traits)
-    return replace(unit_of(variant.name, source, target), build_bytes=variant.build_bytes)
+    unit = unit_of(variant.name, source, target)
+    return replace(unit, build_bytes=variant.build_bytes, build_seconds=variant.build_seconds)
 
 
 def unit_of(name: str, source: str, target: str) -> Unit:

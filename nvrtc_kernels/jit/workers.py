@@ -20,8 +20,16 @@ from nvrtc_kernels.jit.render import Unit
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # versions 2 and 1
 
-# A heap that grows in large steps, on huge pages, takes a seventh of the page faults.
-_MALLOC_TUNING = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
+# A heap that grows in large steps, on huge pages, and never shrinks takes few page faults.
+_MALLOC_TUNING = ":".join(
+    f"glibc.malloc.{name}={value}"
+    for name, value in {
+        "hugetlb": 1,
+        "top_pad": 2**26,
+        "mmap_threshold": 2**25,
+        "trim_threshold": 2**30,
+    }.items()
+)
 
 
 def worker_count(jobs: int | None, bytes_each: int) -> int:
@@ -87,7 +95,6 @@ class Workers:
         # NVRTC 13.0 finds its own builtins only on this path.
         libraries = filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])
         lists = {
-            "PYTHONPATH": map(str, sys.path),
             "LD_LIBRARY_PATH": libraries,
             "GLIBC_TUNABLES": filter(None, [_MALLOC_TUNING, os.environ.get("GLIBC_TUNABLES")]),
         }
@@ -95,7 +102,7 @@ class Workers:
             if self._closed:
                 raise CompileError("The build was stopped.")
             process = subprocess.Popen(
-                [sys.executable, "-P", "-S", nvrtc_call.__file__, library],
+                [sys.executable, "-P", "-S", nvrtc_call.__file__],
                 env=os.environ | {name: ":".join(each) for name, each in lists.items()},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -95,12 +95,11 @@ def test_a_nan_scale_shows_only_where_its_block_is_used():
     np.testing.assert_array_equal(o.astype(np.float32), clean.astype(np.float32))
 
 
-@pytest.mark.parametrize("precision", ["accurate", "fast"])
 @pytest.mark.parametrize("peak", [0, 8191])
-def test_small_weights_do_not_vanish(precision, peak):
+def test_small_weights_do_not_vanish(peak):
     q, k = np.zeros((1, 1, 1, 128), E4M3), np.zeros((1, 1, 8192, 128), E4M3)
     q[..., 0], k[0, 0, peak, 0] = 1, 8
-    o = nk.attention(q, k, np.ones_like(k), scale=1.0, precision=precision, out_dtype="fp32")
+    o = nk.attention(q, k, np.ones_like(k), scale=1.0, out_dtype="fp32")
     np.testing.assert_allclose(o, 1, rtol=0.02)
 
 

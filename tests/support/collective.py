@@ -6,6 +6,7 @@ from nvrtc_kernels.testbed.suite import COLLECTIVE_CONFIGS
 TOUR = [({"dtype": "fp16", "layout_d": "col"}, config) for config in COLLECTIVE_CONFIGS]
 PER_TENSOR = {"dtype": "e4m3", "scale_a": "tensor", "scale_b": "tensor"}
 OTHERS = [
+    (PER_TENSOR, nk.GemmConfig(family="collective")),
     (PER_TENSOR, nk.GemmConfig(schedule="cooperative")),
     ({**PER_TENSOR, "dtype_b": "e5m2", "precision": "fast"}, nk.GemmConfig(schedule="pingpong")),
     ({}, nk.GemmConfig(schedule="cooperative")),

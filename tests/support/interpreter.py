@@ -116,12 +116,13 @@ class Interpreter:
         layout, (outer, inner, span, depth) = p[f"{name}_scale_layout"], data.shape
         lines, k = np.arange(span), np.arange(depth)
         lines -= lines % (operands.column_group if name == "b" else 1)
-        steps = k - k % 128 if operands.scaling.name == "EACH_STEP" else 0 * k
+        steps = k // 128 if operands.scaling.name == "EACH_STEP" else 0 * k
         along = [np.arange(outer) * layout[0], np.arange(inner) * layout[1]]
-        along += [scale_offsets(layout[2:8], span)[lines], scale_offsets(layout[8:], depth)[steps]]
+        along += [scale_offsets(layout[3:9], span)[lines], layout[2] * steps]
         words = outer_sum(along)
         assert np.all((self.buffers[scales.buffer][1] + words) % 4 == 0)
         if operands.converts:
+            assert layout[9] == -(-depth // 32)
             return data * self.gather(scales, E8M0, words + k % 128 // 32)
         return data * self.gather(scales, FP32, words)
 

@@ -7,7 +7,8 @@
 namespace nk::attention {
 
 // In FP8 the softmax takes as long as the MMAs, so the aim is as many consumers as registers allow.
-// Each does one thing at a time, and P @ V takes the registers that the scores leave.
+// Each does one thing at a time, and P @ V takes the registers that the scores leave. They
+// take turns to start the softmax.
 //
 // The MMA keeps only about 14 bits of a running sum. Unless the fast sum is asked for, each step's
 // product starts from zero, and is added to the sums as they are rescaled.
@@ -29,10 +30,12 @@ class Fp8Mainloop {
   NK_DEVICE Fp8Mainloop(const Params& p, int warp)
       : p_(p),
         first_row_(warp * kWarpRows),
-        queries_(Memory::queries(warp / kWarpsPerGroup)),
+        turns_{warp / kWarpsPerGroup},
+        queries_(Memory::queries(turns_.consumer)),
         scoring_(p, first_row_) {}
 
   NK_DEVICE void run() {
+    turns_.start();
     auto queue = Memory::queue();
     // With the wait at the top of the loop, ptxas would take the warp to have diverged.
     auto slot = queue.take();
@@ -66,7 +69,7 @@ class Fp8Mainloop {
         scoring_.apply_mask(scores, work, key);
 
       float shrink[2] = {1, 1};
-      const bool shrinks = softmax.weigh(scores, shrink);
+      const bool shrinks = softmax.weigh(scores, shrink, turns_);
       Weights weights;
       round_weights(weights, scores);
       const auto values = stages_.take();
@@ -141,6 +144,7 @@ class Fp8Mainloop {
 
   const Params& p_;
   const int first_row_;  // of this warp, within the tile
+  const Turns<Traits::kConsumers> turns_;
   typename Memory::Queries queries_;
   Stages stages_ = Memory::stages();
   HopperScoring<Traits> scoring_;

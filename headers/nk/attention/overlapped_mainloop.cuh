@@ -21,7 +21,7 @@ class OverlappedMainloop {
   using Queue = typename Memory::Queue;
   using Scores = Accumulator<Traits::kTileN>;
   using Sums = Accumulator<Traits::kWidthV>;
-  static constexpr int kTileN = Traits::kTileN, kConsumers = Traits::kConsumers;
+  static constexpr int kTileN = Traits::kTileN;
   static constexpr int kDepth = kMmaDepth<Element>;
 
   // The keys of one step.
@@ -36,13 +36,13 @@ class OverlappedMainloop {
  public:
   NK_DEVICE OverlappedMainloop(const Params& p, int warp)
       : p_(p),
-        consumer_(warp / kWarpsPerGroup),
+        turns_{warp / kWarpsPerGroup},
         first_row_(warp * kWarpRows),
-        queries_(Memory::queries(consumer_)),
+        queries_(Memory::queries(turns_.consumer)),
         scoring_(p, first_row_) {}
 
   NK_DEVICE void run() {
-    if (consumer_ == kConsumers - 1) pass_turn();
+    turns_.start();
     if (!open_tile()) return;
     next_ = stages_.take();
     step<false>();
@@ -80,14 +80,14 @@ class OverlappedMainloop {
   template <bool kFollowsAStep>
   NK_DEVICE void step() {
     const auto keys = next_;
-    await_turn();
+    turns_.await();
     start_scores(keys.data);
     typename Stages::Slot values;
     if constexpr (kFollowsAStep) {
       values = stages_.take();
       start_values(values.data);
     }
-    pass_turn();
+    turns_.pass();
 
     float shares[2];
     if (kFollowsAStep && now_.opens_tile) close_rows(shares);
@@ -190,7 +190,7 @@ class OverlappedMainloop {
       }
     }
     fence_async_proxy();
-    NamedBarrier<kWarpgroupSize>{1 + kConsumers + consumer_}.sync();
+    NamedBarrier<kWarpgroupSize>{turns_.kBarriers + turns_.consumer}.sync();
   }
 
   NK_DEVICE void close_rows(float (&shares)[2]) {
@@ -205,18 +205,8 @@ class OverlappedMainloop {
     Queue::release(last_.tile);
   }
 
-  using Turn = NamedBarrier<2 * kWarpgroupSize>;
-
-  NK_DEVICE void await_turn() const {
-    if constexpr (kConsumers > 1) Turn{1 + consumer_}.sync();
-  }
-
-  NK_DEVICE void pass_turn() const {
-    if constexpr (kConsumers > 1) Turn{consumer_ + 1 == kConsumers ? 1 : consumer_ + 2}.arrive();
-  }
-
   const Params& p_;
-  const int consumer_;
+  const Turns<Traits::kConsumers> turns_;
   const int first_row_;  // of this warp, within the tile
   typename Memory::Queries queries_;
   Stages stages_ = Memory::stages();

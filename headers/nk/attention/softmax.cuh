@@ -1,6 +1,7 @@
 // The online softmax of a thread's two rows. The four lanes of a quad share each row.
 #pragma once
 
+#include "nk/attention/turns.cuh"
 #include "nk/primitives/numeric.cuh"
 
 namespace nk::attention {
@@ -39,10 +40,13 @@ class Softmax {
   }
 
   // Turns scores into weights. If it returns true, earlier weights must shrink by `shrink`.
-  template <class Scores>
-  NK_DEVICE bool weigh(Scores& scores, float (&shrink)[2]) {
+  // A turn covers only the first exponentials, since one warp cannot keep their unit busy.
+  template <class Scores, int Consumers = 1>
+  NK_DEVICE bool weigh(Scores& scores, float (&shrink)[2], Turns<Consumers> turns = {}) {
+    constexpr int kInTurn = Scores::kSize / (Consumers == 2 ? 2 : 8);
     float top[2], offset[2];
     find_tops(scores, top);
+    turns.await();
     bool unusual = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -57,6 +61,7 @@ class Softmax {
     for (int i = 0; i < Scores::kSize; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], rate_, -(offset[Scores::half(i)] - Lift)));
       sums[Scores::half(i)][i % 2] += scores[i];
+      if (i == kInTurn - 1) turns.pass_after(sums[0][0] + sums[0][1] + sums[1][0] + sums[1][1]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) rows_[half].sum = sums[half][0] + sums[half][1];

@@ -1,4 +1,4 @@
-// A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands and another their
+// A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands and two their
 // scales; the other warpgroups multiply and store.
 #pragma once
 
@@ -16,7 +16,7 @@ class HopperKernel {
   using Stages = typename Operands::Stages;
   using Scales = HopperScales<Traits>;
   using ScaleSlots = typename Scales::Slots;
-  static constexpr int kOperandWarp = 0, kScaleWarp = 1;
+  static constexpr int kOperandWarp = 0, kRowScaleWarp = 1, kColumnScaleWarp = 2;
   static constexpr bool kScaled = Traits::kScaling != Scaling::kNone;
 
   // Shared memory holds the stages, the epilogue's buffers, the scales, and then the barriers.
@@ -41,7 +41,7 @@ class HopperKernel {
       prefetch(p.b);
       Epilogue::prefetch_maps(p);
       stages.init(Traits::kConsumers * kWarpsPerGroup);
-      scale_slots.init(Traits::kConsumers * kWarpsPerGroup);
+      Scales::init(scale_slots, Traits::kConsumers * kWarpsPerGroup);
     }
     publish_barriers<Traits::kClusterM * Traits::kClusterN>();
 
@@ -49,7 +49,8 @@ class HopperKernel {
       if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();
       if (warp == kOperandWarp && elect_one()) load_operands(p, stages);
       if constexpr (kScaled) {
-        if (warp == kScaleWarp) load_scales(p, Scales(scale_slots));
+        if (warp == kRowScaleWarp) Scales(scale_slots).load_for_rows(p);
+        if (warp == kColumnScaleWarp) Scales(scale_slots).load_for_columns(p);
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
@@ -68,12 +69,6 @@ class HopperKernel {
     }
     let_next_kernel_start();
     stages.close();
-  }
-
-  static NK_DEVICE void load_scales(const Params& p, Scales scales) {
-    wait_for_previous_kernel();
-    for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) scales.load(p, work.tile());
-    finish_copies();
   }
 
   static NK_DEVICE void consume(const Params& p, Stages& stages, Scales scales, int warp) {

@@ -1,9 +1,10 @@
-// Brings the scales of FP8 operands to the consumers, through a ring of their own. One warp gathers
-// them word by word, so they may lie in any layout.
+// Brings the scales of FP8 operands to the consumers, through a ring of their own. A warp for each
+// operand gathers them word by word, so they may lie in any layout.
 #pragma once
 
 #include "nk/gemm/scheduler.cuh"
 #include "nk/hopper/ring.cuh"
+#include "nk/primitives/grid.cuh"
 #include "nk/primitives/shared.cuh"
 #include "nk/primitives/wgmma.cuh"
 #include "nk/quantize/scales.cuh"
@@ -13,8 +14,9 @@ namespace nk::gemm {
 enum class Scaling { kNone, kEachTile, kEachStep };
 
 struct ScaleLayout {
-  int64_t outer_batch_stride, inner_batch_stride;
-  ScaleAxis span, depth;
+  int64_t outer_batch_stride, inner_batch_stride, step_stride;
+  ScaleAxis span;
+  int64_t scales_along_k;
 };
 
 // A slot has a word for each of the tile's rows, then one for each kColumnGroup of its columns.
@@ -66,20 +68,18 @@ class HopperScales {
 
   NK_DEVICE explicit HopperScales(Slots slots) : slots_(slots) {}
 
-  // Producer: a whole warp runs this.
-  NK_DEVICE void load(const Params& p, TileOrigin tile) {
-#pragma unroll 1
-    for (int step = 0; step < (kEachStep ? p.k_steps : 1); ++step) {
-      const auto slot = slots_.wait_until_free();
-      const int k = step * Traits::kTileK;
-      gather<Traits::kTileM, 1>(slot.data, p.a_scales, p.a_scale_layout, tile, tile.row, k);
-      if constexpr (kColumnWords > 0) {
-        gather<kColumnWords, kGroup>(slot.data + kColumnsAt, p.b_scales, p.b_scale_layout, tile,
-                                     tile.column, k);
-      }
-      slot.full.await_copies();
-      __syncwarp();
-      if (lane_index() == 0) slot.full.arrive();
+  // Every lane that gathers arrives for itself.
+  static NK_DEVICE void init(const Slots& slots, int consumer_warps) {
+    slots.init(consumer_warps, kWarpSize + min(kColumnWords, kWarpSize));
+  }
+
+  NK_DEVICE void load_for_rows(const Params& p) {
+    load<Traits::kTileM, 1>(p, 0, p.a_scales, p.a_scale_layout, &TileOrigin::row);
+  }
+
+  NK_DEVICE void load_for_columns(const Params& p) {
+    if constexpr (kColumnWords > 0) {
+      load<kColumnWords, kGroup>(p, kColumnsAt, p.b_scales, p.b_scale_layout, &TileOrigin::column);
     }
   }
 
@@ -111,21 +111,39 @@ class HopperScales {
   }
 
  private:
+  // This warp shares its scheduler with busy consumers, so a step must take few instructions.
   template <int Words, int Spacing>
-  static NK_DEVICE void gather(uint32_t to, const char* scales, const ScaleLayout& layout,
-                               TileOrigin tile, int first, int k) {
-    const char* const line = scales + tile.outer_batch * layout.outer_batch_stride +
-                             tile.inner_batch * layout.inner_batch_stride + layout.depth.offset(k);
-    // An e8m0 scale past the end of K may be NaN, which zeros in the data would not hide.
-    const int bytes = kAreMx ? min(layout.depth.count - (k >> layout.depth.shift), 4) : 4;
+  NK_DEVICE void load(const Params& p, int start, const char* scales, const ScaleLayout& layout,
+                      int TileOrigin::* first) {
+    constexpr int kWordsPerLane = (Words + kWarpSize - 1) / kWarpSize;
+    static_assert(Words < kWarpSize || Words % kWarpSize == 0);
+    if (lane_index() >= Words) return;
+    wait_for_previous_kernel();
+    for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) {
+      const TileOrigin tile = work.tile();
+      const char* from[kWordsPerLane];
+#pragma unroll
+      for (int i = 0; i < kWordsPerLane; ++i) {
+        from[i] = scales + tile.outer_batch * layout.outer_batch_stride +
+                  tile.inner_batch * layout.inner_batch_stride +
+                  layout.span.offset(tile.*first + (lane_index() + i * kWarpSize) * Spacing);
+      }
 #pragma unroll 1
-    for (int word = lane_index(); word < Words; word += kWarpSize) {
-      if (scales) {
-        copy_word_async(to + word * 4, line + layout.span.offset(first + word * Spacing), bytes);
-      } else {
-        shared_at<float>(to + word * 4) = 1;
+      for (int step = 0; step < (kEachStep ? p.k_steps : 1); ++step) {
+        const auto slot = slots_.wait_until_free();
+        const uint32_t to = slot.data + start + lane_index() * 4;
+        // An e8m0 scale past the end of K may be NaN, which zeros in the data would not hide.
+        const int bytes = kAreMx ? min(static_cast<int>(layout.scales_along_k) - 4 * step, 4) : 4;
+#pragma unroll
+        for (int i = 0; i < kWordsPerLane; ++i) {
+          if (scales) copy_word_async(to + i * kWarpSize * 4, from[i], bytes);
+          if (!scales) shared_at<float>(to + i * kWarpSize * 4) = 1;
+          from[i] += layout.step_stride;
+        }
+        scales ? slot.full.arrive_after_copies() : slot.full.arrive();
       }
     }
+    finish_copies();
   }
 
   Slots slots_;

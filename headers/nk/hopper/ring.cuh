@@ -1,4 +1,4 @@
-// A ring of shared-memory slots that one producer thread fills and whole warps drain.
+// A ring of shared-memory slots that a producer fills and whole warps drain.
 #pragma once
 
 #include "nk/primitives/barrier.cuh"
@@ -25,10 +25,10 @@ class Ring {
 
   NK_DEVICE Ring(uint32_t data, uint32_t barriers) : data_(data), barriers_(barriers) {}
 
-  NK_DEVICE void init(int consumer_warps) const {
+  NK_DEVICE void init(int consumer_warps, int producers = 1) const {
 #pragma unroll
     for (int i = 0; i < Slots; ++i) {
-      slot(i).full.init(1);
+      slot(i).full.init(producers);
       slot(i).empty().init(consumer_warps * ClusterSize);
     }
   }

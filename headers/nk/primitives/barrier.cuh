@@ -24,9 +24,9 @@ struct Barrier {
                  : "memory");
   }
 
-  // Holds the phase open until this thread's `copy_word_async`s have landed. It is no arrival.
-  NK_DEVICE void await_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  // Arrives once this thread's `copy_word_async`s have landed.
+  NK_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
   // Arrives at this barrier's twin in the cluster's block `rank`.

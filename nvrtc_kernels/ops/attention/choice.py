@@ -17,7 +17,7 @@ _LONG_SHOTS = ((64, 128), (128, 64), (128, 176), (192, 64))
 _ENOUGH_STAGES = 4  # two each of K and V
 
 # A third consumer hides more of the softmax, which matters more the smaller the heads are.
-_THIRD_CONSUMER_GAIN = 0.055  # at a head size of 128
+_THIRD_CONSUMER_GAIN = 0.055  # at a head size of 128, in 16 bits
 _KEYS_PER_TILE = 64  # what storing a tile's result costs
 
 
@@ -75,5 +75,5 @@ def _time(kernel: HopperAttention, shape: Shape, target: Target) -> float:
         busiest = max(waves * (shape.seq_kv - hidden + overhang + _KEYS_PER_TILE), longest)
     else:
         busiest = ceil(waves) * longest
-    smallness = 256 / max(operands.depth_qk + operands.width_v, 128)
+    smallness = 512 / max((operands.depth_qk + operands.width_v) * operands.dtype.size, 256)
     return queries * busiest / (1 + _THIRD_CONSUMER_GAIN * smallness**2 * (kernel.consumers == 3))

@@ -229,6 +229,7 @@ def variant(kernel: HopperAttention) -> Variant:
         params=_params(operands),
         threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
+        build_seconds=1 + (kernel.tile[1] + operands.width_v) / 512,
         sums="fast" if fast else "accurate",
     )
 

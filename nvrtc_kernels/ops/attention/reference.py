@@ -38,6 +38,7 @@ def attention_reference(
 ) -> dict[str, Reference]:
     is_mx = isinstance(k, Scaled) and k.block is not None
     dtype = _BF16 if is_mx else data_of(q).dtype
+    copies = _LEAST_COLUMNS // data_of(v).shape[3] if data_of(v).itemsize == 1 else 1
     q, k, v = map(values_of, (q, k, v))
     (batch, heads, seq_q, head_dim), seq_kv = q.shape, k.shape[2]
     scale = head_dim**-0.5 if scale is None else scale
@@ -68,7 +69,7 @@ def attention_reference(
             scores[~visible] = -np.inf
             weights, stats[own] = _softmax(scores)
             values[own] = weights @ vals
-            plain_error[own] = _plain_error(scores, weights, vals, dtype)
+            plain_error[own] = _plain_error(scores, weights, _repeated(vals, copies), dtype)
 
     # Weights are rounded to 16 bits or fewer, so a wider result is no more exact than that.
     working = _BF16 if dtype.itemsize == 1 else dtype
@@ -101,16 +102,18 @@ def _row_budget(keys: int) -> int:
     return min(_MOST_SCORES // max(keys, 1), _MOST_ROWS)
 
 
+def _repeated(values: Floats, copies: int) -> Floats:
+    """A kernel's rounding errors are a second draw, and the largest of a few columns' can be tiny
+    by chance. Copies with random signs give the plain run more of them."""
+    signs = np.random.default_rng(0).choice([-1, 1], (copies, len(values), 1))
+    return np.hstack([values, *(signs[1:] * values)])
+
+
 def _plain_error(scores: Floats, weights: Floats, values: Floats, dtype: np.dtype[Any]) -> Floats:
     """Each row's largest error in a run that rounds as any kernel of this dtype must."""
     if dtype.itemsize == 1:
         top = weights.max(axis=1, keepdims=True, initial=0)
         rounded = _rounded(256 * weights / top, _E4M3) * top / 256
-        # A kernel rounds against a running maximum, so its errors are a second draw. The largest of
-        # a few columns can be tiny by chance, so V is repeated with random signs.
-        copies = _LEAST_COLUMNS // values.shape[1]
-        signs = np.random.default_rng(0).choice([-1, 1], (copies, len(values), 1))
-        values = np.hstack([values, *(signs[1:] * values)])
     else:
         rounded = _rounded(_softmax(_rounded(scores, dtype))[0], dtype)
     errors = np.nan_to_num(np.abs((rounded - weights) @ values), nan=0, posinf=0)

@@ -216,6 +216,7 @@ def _variant(kernel: CollectiveGemm) -> Variant:
         threads=_WARPGROUPS[kernel.actual_schedule] * WARPGROUP_THREADS,
         shared_bytes=fitted or HOPPER.shared_bytes,
         cluster=(kernel.cluster[0], kernel.cluster[1], 1),
+        build_seconds=45 if kernel.box_d else 20,
         family="collective",
         sums="fast" if kernel.fast else "accurate",
         build_bytes=_TMA_EPILOGUE_BUILD_BYTES if kernel.box_d else _BUILD_BYTES,

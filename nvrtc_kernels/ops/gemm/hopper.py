@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain
 from math import prod
 
 from nvrtc_kernels.core.dtypes import DType
@@ -27,7 +26,7 @@ from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops import hopper
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling, Tiling, Views, require_known_cluster
-from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS
+from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, ScaleGrid
 
 # For each tile height, the widths whose sums fit in registers.
 TILE_WIDTHS = {
@@ -44,7 +43,7 @@ _MOST_HELD_CHUNKS = 4
 _WORKING_REGISTERS = 40  # for addresses and counters, beside the sums and the held chunks
 _BAND_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
 
-_SCALE_LAYOUT = ParamType("nk::gemm::ScaleLayout", "qq" + 2 * SCALE_AXIS.code, 8)
+_SCALE_LAYOUT = ParamType("nk::gemm::ScaleLayout", f"qqq{SCALE_AXIS.code}q", 8)
 
 
 @dataclass(frozen=True)
@@ -150,8 +149,7 @@ class HopperGemm(Tiling):
         if self.operands.scaling is not Scaling.NONE:
             for name, grid in (("a", views.a_scales), ("b", views.b_scales)):
                 arguments[f"{name}_scales"] = grid.view if grid else None
-                layout = (*grid.view.byte_strides[:2], *chain(*grid.axes())) if grid else None
-                arguments[f"{name}_scale_layout"] = layout
+                arguments[f"{name}_scale_layout"] = self._scale_layout(grid) if grid else None
         clusters = min(patches, self.resident_clusters(target))
         return KernelStep(self.variant, clusters * prod(self.cluster), arguments)
 
@@ -169,6 +167,11 @@ class HopperGemm(Tiling):
         group = self.operands.column_group
         words = self.tile[0] + round_up(self.tile[1] // group if group else 0, 2)
         return 4 * words + 2 * hopper.BARRIER_BYTES if self.operands.scaling is when else 0
+
+    def _scale_layout(self, grid: ScaleGrid) -> tuple[int, ...]:
+        span, depth = grid.axes()
+        step_stride = {0: 0, 1: depth.per_1, 4: depth.per_4}[self.tile[2] >> depth.shift]
+        return *grid.view.byte_strides[:2], step_stride, *span, depth.scales
 
     def _result_arguments(self, c: Tensor | None, d: Tensor) -> dict[str, Argument]:
         if self.stores_directly:
@@ -220,6 +223,7 @@ def _variant(kernel: HopperGemm) -> Variant:
         threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
         cluster=(prod(kernel.cluster), 1, 1),
+        build_seconds=0.4 + kernel.tile[0] * kernel.tile[1] / 2**16,
         sums="fast" if kernel.operands.fast else "accurate",
     )
 

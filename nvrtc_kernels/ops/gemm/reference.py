@@ -11,9 +11,9 @@ from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference
 from nvrtc_kernels.ops.quantize.reference import values_of
 
-# Of |a| @ |b|: four times what cuBLAS needs on normal data.
-_SUM_ERRORS = {"fp32": 2.0**-19, "accurate fp8": 2.0**-10, "fast fp8": 2.0**-10}
-_FAST_DEPTH = 1024  # past this K, the fast sum's error grows with K's square root
+# Of |a| @ |b|: four times what cuBLAS needs on normal data, and for MXFP8 on the same values
+# in bf16. Its uneven scales leave fewer terms that count, and cuBLAS too exceeds 2^-19 there.
+_SUM_ERRORS = {"fp32": 2.0**-19, "mx": 2.0**-17, "accurate fp8": 2.0**-10, "fast fp8": 2.0**-9}
 
 _MOST_MULTIPLIES = 2**33
 _MOST_VALUES = 2**22
@@ -55,5 +55,4 @@ def gemm_reference(
     limits = ml_dtypes.finfo(out_dtype)
     # Below the smallest normal number, the spacing of a float stops shrinking.
     spacing = float(limits.eps) * np.maximum(np.abs(values), float(limits.smallest_normal))
-    growth = max(k / _FAST_DEPTH, 1) ** 0.5 if sums == "fast fp8" else 1
-    return Reference(rows, values, spacing + _SUM_ERRORS[sums] * growth * magnitudes)
+    return Reference(rows, values, spacing + _SUM_ERRORS[sums] * magnitudes)

@@ -186,8 +186,8 @@ class GemmSpec(Spec):
         return samples.gemm_samples(self, rng, **options)
 
     def _reference(self, sample: Sample) -> dict[str, Reference]:
-        sums = "fp32" if self._is_mx or self._dtypes[0] not in FP8 else f"{self.precision} fp8"
-        out_dtype = self._dtypes[2].numpy
+        sums = f"{self.precision} fp8" if self._dtypes[0] in FP8 else "fp32"
+        sums, out_dtype = "mx" if self._is_mx else sums, self._dtypes[2].numpy
         return {"out": reference.gemm_reference(out_dtype, sample.exact, sums, **sample.arguments)}
 
     @property
