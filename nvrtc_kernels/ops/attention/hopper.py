@@ -33,7 +33,8 @@ COMMON_WIDTHS = (32, 64, 96, 128, 192, 256)
 _MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
 _REGISTER_MARGIN = 16
-_LEAN_PRODUCER = hopper.Registers(24, 240)  # too few to stage a bias
+_STORING_MARGINS = {1: 32, 2: 16, 4: 24}  # by the size of a result's element
+_LEAN_PRODUCER = hopper.Registers(24, 240)
 _QUEUE_SLOTS, _WORK_BYTES = 4, 64
 _STAGING_SLOTS = 2
 
@@ -99,8 +100,7 @@ class HopperAttention:
     def registers(self) -> hopper.Registers:
         needed = self._needed_registers + self.queries_in_registers * self.operands.depth_qk // 4
         usual = hopper.REGISTERS[self.consumers]
-        tight = self.consumers == 2 and needed + _REGISTER_MARGIN > usual.consumer
-        return _LEAN_PRODUCER if tight and not self.staged else usual
+        return self._most_registers if needed + self._margin > usual.consumer else usual
 
     @property
     def fits_registers(self) -> bool:
@@ -109,23 +109,22 @@ class HopperAttention:
     @property
     def may_spill(self) -> bool:
         """Found by compiling: such a kernel can be asked for, but is never a default."""
-        if self.operands.is_fp8 and self.consumers == 3:
-            return self.operands.bias is not None
-        if self.operands.is_fp8 and self.operands.width_v == 256 and self.tile[1] > 96:
-            return True
+        operands, spare = self.operands, self.registers.consumer - self._needed_registers
+        if self.consumers == 3 and operands.is_fp8:
+            return operands.bias is not None or (operands.window and spare < _REGISTER_MARGIN)
         if self.consumers == 3:
-            return self.operands.depth_qk > 128
-        return self._needed_registers + _REGISTER_MARGIN > self.registers.consumer
+            return operands.depth_qk > 128
+        if operands.is_fp8 and operands.width_v == 256:
+            return self.tile[1] > (64 if operands.promotes else 96)
+        return spare < self._margin
 
     @property
     def queries_in_registers(self) -> bool:
         """Then Q @ K reads a third less shared memory."""
-        room = (
-            _LEAN_PRODUCER if self.consumers == 2 else hopper.REGISTERS[self.consumers]
-        ).consumer
+        room = self._most_registers.consumer
         needed = self._needed_registers + self.operands.depth_qk // 4
         crowded = self.operands.bias or self.operands.width_v == 256
-        return not crowded and not self.operands.is_fp8 and needed + _REGISTER_MARGIN <= room
+        return not crowded and not self.operands.is_fp8 and needed + self._margin <= room
 
     @property
     def score_atom(self) -> str:
@@ -175,6 +174,19 @@ class HopperAttention:
         direct = scores if self.operands.bias and not self.staged else 0
         weights = 0 if self.operands.is_fp8 else scores // 2  # in FP8 they replace the scores
         return scores + weights + self.operands.width_v // 2 + direct + _WORKING_REGISTERS
+
+    @property
+    def _most_registers(self) -> hopper.Registers:
+        """A lean producer has too few to stage a bias, or to fill empty rows with fp32."""
+        can_be_lean = self.consumers == 2 and not self.staged and self.operands.out_dtype.size < 4
+        return _LEAN_PRODUCER if can_be_lean else hopper.REGISTERS[self.consumers]
+
+    @property
+    def _margin(self) -> int:
+        """A 16-bit kernel stores a result while it holds the next scores."""
+        if self.operands.is_fp8 or self.staged:  # a staged bias leaves no smaller tile to take
+            return _REGISTER_MARGIN
+        return _STORING_MARGINS[self.operands.out_dtype.size]
 
     def _row_bytes(self, columns: int) -> int:
         return round_up(columns * self.operands.dtype.size, hopper.SLAB_ROW_BYTES)
