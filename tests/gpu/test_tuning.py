@@ -48,8 +48,8 @@ def test_the_winner_serves_later_calls_here_and_in_other_processes(torch, empty_
 def test_a_wrong_candidate_is_reported_and_never_chosen(monkeypatch):
     lower = nk.GemmSpec._lower
 
-    def skip_the_work(spec, tensors, target, config):
-        return Program() if config == FAST else lower(spec, tensors, target, config)
+    def skip_the_work(spec, tensors, options, target, config):
+        return Program() if config == FAST else lower(spec, tensors, options, target, config)
 
     monkeypatch.setattr(nk.GemmSpec, "_lower", skip_the_work)
     tuning = nk.autotune(SPEC, [FAST, SLOW, nk.GemmConfig(tile=(1, 2, 3))])
