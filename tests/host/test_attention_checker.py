@@ -7,6 +7,7 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import E4M3, parse_dtype
+from nvrtc_kernels.ops.attention.reference import attention_reference
 from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.testbed.compare import compare
 
@@ -43,6 +44,20 @@ def verdicts(sample, o, stats):
 
 def test_an_honest_result_passes(sample):
     assert verdicts(sample, *as_a_kernel_would(sample)) == [True, True]
+
+
+@pytest.mark.parametrize("tile", [32, 64, 128])
+def test_one_pass_fp8_rounding_passes_where_few_keys_hold_the_weight(tile):
+    rng = np.random.default_rng(tile)
+    q, k, v = (rng.standard_normal((1, 1, n, 64)).astype(E4M3.numpy) for n in (16_384, 256, 256))
+    weights = np.exp(5 / 8 * q[0, 0].astype(float) @ k[0, 0].astype(float).T)
+    tops = np.maximum.accumulate(weights.reshape(len(weights), -1, tile).max(-1), -1)
+    unit = tops.repeat(tile, -1) / 256
+    rounded = (weights / unit).astype(E4M3.numpy).astype(float) * unit
+    o = rounded @ v[0, 0].astype(float) / weights.sum(-1, keepdims=True)
+    reference = attention_reference(np.dtype("float32"), False, q, k, v, scale=5 / 8)["out"]
+    assert compare("out", o, reference).passed
+    assert not compare("out", 1.08 * o, reference).passed
 
 
 def test_one_wrong_element_or_all_zeros_fail(sample):

@@ -1,5 +1,6 @@
 """Attention on the host in float64, and how close a kernel must come to it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +17,7 @@ Floats = NDArray[np.float64]
 _STATS_ABSOLUTE, _STATS_RELATIVE = 2e-3, 1e-3
 _MOST_SCORES, _MOST_ROWS = 2**23, 2**14
 _LEAST_COLUMNS = 64
+_OCTAVE_PLACES = 8
 _BF16, _E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
@@ -112,12 +114,21 @@ def _repeated(values: Floats, copies: int) -> Floats:
 def _plain_error(scores: Floats, weights: Floats, values: Floats, dtype: np.dtype[Any]) -> Floats:
     """Each row's largest error in a run that rounds as any kernel of this dtype must."""
     if dtype.itemsize == 1:
-        top = weights.max(axis=1, keepdims=True, initial=0)
-        rounded = _rounded(256 * weights / top, _E4M3) * top / 256
+        runs = _fp8_runs(weights)
     else:
-        rounded = _rounded(_softmax(_rounded(scores, dtype))[0], dtype)
-    errors = np.nan_to_num(np.abs((rounded - weights) @ values), nan=0, posinf=0)
-    return np.asarray(errors.max(axis=1))
+        runs = iter([_rounded(_softmax(_rounded(scores, dtype))[0], dtype)])
+    errors = [np.nan_to_num(np.abs((run - weights) @ values), nan=0, posinf=0) for run in runs]
+    return np.asarray(np.sqrt(np.mean(np.max(errors, axis=2) ** 2, axis=0)))
+
+
+def _fp8_runs(weights: Floats) -> Iterator[Floats]:
+    """Weights are rounded with the largest so far at 256. Before a row's largest, what that is
+    depends on the tiles, and only its place within an octave matters. So each run takes one."""
+    top = weights.max(axis=1, keepdims=True, initial=0)
+    before_top = np.maximum.accumulate(weights, axis=1) < top
+    for place in np.arange(_OCTAVE_PLACES) / _OCTAVE_PLACES:
+        unit = top / 256 * np.where(before_top, 2**place, 1)
+        yield _rounded(weights / unit, _E4M3) * unit
 
 
 def _tolerance(values: Floats, plain_error: Floats, dtypes: list[np.dtype[Any]]) -> Floats:
