@@ -23,6 +23,7 @@ from nvrtc_kernels.ops.custom.compiling import compile, compile_operator
 from nvrtc_kernels.ops.custom.tensor_map import TensorMap
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
+from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec, grouped_gemm
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.ops.quantize.function import dequantize, quantize
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
@@ -45,6 +46,7 @@ __all__ = [
     "GemmConfig",
     "GemmSpec",
     "Graph",
+    "GroupedGemmSpec",
     "Kernel",
     "Launch",
     "Plan",
@@ -63,6 +65,7 @@ __all__ = [
     "compile_operator",
     "dequantize",
     "gemm",
+    "grouped_gemm",
     "notes",
     "precompile",
     "quantize",

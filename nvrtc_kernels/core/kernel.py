@@ -33,6 +33,7 @@ class Variant:
     build_seconds: float = 0.3  # roughly, so that the longest builds can start first
     family: str = "hopper"
     sums: str = "accurate"
+    options: tuple[str, ...] = ()  # for NVRTC, beside the usual ones
     blocks_per_sm: int = 1  # that its registers must allow
     # A user's kernel takes each parameter by itself, is given its cluster at launch, and does not
     # wait for the kernel before it.

@@ -26,6 +26,7 @@ INT = ParamType("int", "i", 4)
 UINT = ParamType("unsigned", "I", 4)
 LONG = ParamType("long long", "q", 8)
 FLOAT = ParamType("float", "f", 4)
+DOUBLE = ParamType("double", "d", 8)
 TENSOR_MAP = ParamType("nk::TensorMap", "128s", 64)
 
 

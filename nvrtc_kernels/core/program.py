@@ -30,6 +30,8 @@ class TensorMap:
     tensor: Tensor
     box: Shape
     swizzle: int | None = None  # in bytes; by default the width of the box
+    rounds_to_tf32: bool = False  # as it loads; the tensor cores alone would truncate
+    is_streamed: bool = False  # read about once, so L2 should fetch it in longer runs
 
 
 def tma_can_read(tensor: Tensor) -> bool:
@@ -47,8 +49,9 @@ def tma_can_write(tensor: Tensor) -> bool:
     return tma_can_read(tensor) and tensor.shape[-1] * tensor.dtype.size % ALIGNMENT == 0
 
 
-# A Tensor stands for its address, and None for zero bytes.
-Argument = int | float | bytes | Shape | Scalar | Tensor | TensorMap | None
+# A Tensor stands for its address, and None for zero bytes. A list fills an array.
+Single = int | float | bytes | Shape | Scalar | Tensor | TensorMap | None
+Argument = Single | list[Single]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -123,7 +124,7 @@ class Spec(ABC):
         """This spec as a manifest's table, without the fields that have their default."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {
-            field.name: format_extent(value) if isinstance(value, range | None) else value
+            field.name: field.metadata.get("in_table", _in_table)(value)
             for field, value in values
             if value != field.default
         }
@@ -138,11 +139,8 @@ class Spec(ABC):
         return cls(**table)
 
     def _manifest_entry(self, config: Any = None) -> str:
-        lines = [f"{key} = {json.dumps(value)}" for key, value in self._table().items()]
-        if config is not None:
-            pairs = (f"{key} = {json.dumps(x)}" for key, x in config_table(config).items())
-            lines.append(f"config = {{ {', '.join(pairs)} }}")
-        return "\n".join((f"[[{self._operator}]]", *lines))
+        table = self._table() | ({} if config is None else {"config": config_table(config)})
+        return "\n".join((f"[[{self._operator}]]", *_toml_pairs(table)))
 
     @classmethod
     def _config_from_table(cls, table: object) -> Any:
@@ -154,6 +152,17 @@ class Spec(ABC):
     def _check_config(self, config: object) -> None:
         if config is not None and not isinstance(config, self._config_type):
             raise SpecError(f"config is {config!r}. Give None, or a {self._config_type.__name__}.")
+
+
+def _in_table(value: Any) -> Any:
+    return format_extent(value) if isinstance(value, range | None) else value
+
+
+def _toml_pairs(table: Mapping[str, Any]) -> Iterator[str]:
+    quoted = partial(json.dumps, ensure_ascii=False)
+    for key, value in table.items():
+        text = f"{{ {', '.join(_toml_pairs(value))} }}" if type(value) is dict else quoted(value)
+        yield f"{key if key.isascii() else quoted(key)} = {text}"
 
 
 def require_spec(spec: object) -> None:

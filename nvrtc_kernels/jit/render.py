@@ -49,7 +49,12 @@ def render(variant: Variant, target: str) -> Unit:
     template = _environment().get_template(variant.template)
     source = template.render(kernel=variant, traits=variant.traits)
     unit = unit_of(variant.name, source, target)
-    return replace(unit, build_bytes=variant.build_bytes, build_seconds=variant.build_seconds)
+    return replace(
+        unit,
+        options=unit.options + variant.options,
+        build_bytes=variant.build_bytes,
+        build_seconds=variant.build_seconds,
+    )
 
 
 def unit_of(name: str, source: str, target: str) -> Unit:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nvrtc_kernels.core.dtypes import BF16, E4M3, E5M2, FP16, DType
+from nvrtc_kernels.core.dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, DType
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.targets import HOPPER, Target
 
@@ -13,7 +13,7 @@ SLAB_ROW_BYTES = 128
 BARRIER_BYTES = 8
 WRITER_BYTES = 2 * MMA_ROWS * SLAB_ROW_BYTES  # a consumer warpgroup's buffers for its results
 
-_ATOM_NAMES = {FP16: "F16", BF16: "BF16", E4M3: "E4M3", E5M2: "E5M2"}
+_ATOM_NAMES = {FP16: "F16", BF16: "BF16", E4M3: "E4M3", E5M2: "E5M2", FP32: "TF32", INT8: "S8"}
 
 
 class Registers(NamedTuple):
@@ -38,10 +38,14 @@ def require_hopper(target: Target) -> None:
 def mma_atom(
     columns: int, a: DType, b: DType, a_from: str = "S", majors: tuple[str, str] = ("K", "K")
 ) -> str:
-    """CUTLASS's wgmma atom. A comes from shared memory (S) or registers (R). FP8 is K-major."""
-    name = f"MMA_64x{columns}x{MMA_DEPTH_BYTES // b.size}_F32{_ATOM_NAMES[a]}{_ATOM_NAMES[b]}"
-    if b.size == 1:
-        return f"{name}_{a_from}S_TN<>"
+    """CUTLASS's wgmma atom. A comes from shared memory (S) or registers (R).
+
+    Only 16-bit operands may be other than K-major.
+    """
+    dtypes = f"{'S32' if a is INT8 else 'F32'}{_ATOM_NAMES[a]}{_ATOM_NAMES[b]}"
+    name = f"MMA_64x{columns}x{MMA_DEPTH_BYTES // b.size}_{dtypes}"
+    if b.size != 2:
+        return f"{name}_{a_from}S_TN" + "<>" * (a is not INT8)
     return f"{name}_{a_from}S<nk::Major::{majors[0]}, nk::Major::{majors[1]}>"
 
 

@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Container
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.kernel import Dim3
-from nvrtc_kernels.core.params import TENSOR_MAP
-from nvrtc_kernels.core.program import KernelStep, MemsetStep, Scalar, TensorMap
+from nvrtc_kernels.core.params import TENSOR_MAP, ParamType
+from nvrtc_kernels.core.program import KernelStep, MemsetStep, Scalar, Single, TensorMap
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.runtime.driver import check, cu
 from nvrtc_kernels.runtime.functions import Function
@@ -29,28 +30,17 @@ class KernelCommand:
         self._function = function
         params = step.variant.params
         self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
-        base = ctypes.addressof(self._block)
-        start = round_up(base, TENSOR_MAP.alignment)
+        start = round_up(ctypes.addressof(self._block), TENSOR_MAP.alignment)
         offsets = [0] if step.variant.is_ours else [field.offset for field in params.fields]
         self._pointers = (ctypes.c_void_p * len(offsets))(*(start + each for each in offsets))
 
         self.patches: list[tuple[str, Patch]] = []
         for field in params.fields:
-            write = partial(field.type.packer.pack_into, self._block, start - base + field.offset)
-            match argument := step.arguments[field.name]:
-                case TensorMap():
-                    slot = TensorMapSlot(argument, start + field.offset)
-                    self.patches.append((argument.tensor.buffer, slot.point_at))
-                case Tensor():
-                    self.patches.append((argument.buffer, write))
-                case Scalar() if argument.name in inputs:
-                    self.patches.append((argument.name, write))
-                case Scalar():
-                    write(argument.default)
-                case tuple():
-                    write(*argument)
-                case int() | float() | bytes():
-                    write(argument)
+            argument, kind = step.arguments[field.name], field.type
+            if isinstance(argument, list):
+                kind = replace(kind, length=None)
+            for i, each in enumerate(argument if isinstance(argument, list) else [argument]):
+                self._place(each, kind, start + field.offset + i * kind.packer.size, inputs)
 
         self.starts_early = step.variant.is_ours
         self._config = function.launch_config(function.fit_grid(step.blocks))
@@ -60,6 +50,22 @@ class KernelCommand:
         self.enqueue: Callable[[], tuple[Any, ...]] = partial(
             cu.cuLaunchKernelEx, self._config, function.handle, ctypes.addressof(self._pointers), 0
         )
+
+    def _place(self, value: Single, kind: ParamType, address: int, inputs: Container[str]) -> None:
+        write = partial(kind.packer.pack_into, self._block, address - ctypes.addressof(self._block))
+        match value:
+            case TensorMap():
+                self.patches.append((value.tensor.buffer, TensorMapSlot(value, address).point_at))
+            case Tensor():
+                self.patches.append((value.buffer, write))
+            case Scalar() if value.name in inputs:
+                self.patches.append((value.name, write))
+            case Scalar():
+                write(value.default)
+            case tuple():
+                write(*value)
+            case int() | float() | bytes():
+                write(value)
 
     def set_stream(self, stream: int) -> None:
         self._config.hStream = stream

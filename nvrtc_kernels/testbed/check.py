@@ -88,6 +88,8 @@ def check_command(spec: Spec, config: Any, **options: Any) -> str:
         flag = f"--{name.replace('_', '-')}"
         if value is True:
             words.append(flag)
+        elif isinstance(value, dict):
+            words += [f"{flag.removesuffix('s')}={key}={each}" for key, each in value.items()]
         elif isinstance(value, tuple):
             words.append(f"{flag}={'x'.join(map(str, value))}")
         elif value is not None and value is not False:

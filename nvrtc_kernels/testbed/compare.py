@@ -74,7 +74,8 @@ def compare(
         rounded = expected.astype(result.dtype).astype(np.float64)
         error = np.abs(got - expected) / tolerance
     agree = (got == expected) | (np.isinf(got) & (got == rounded))
-    error[agree | (np.isnan(got) & np.isnan(expected))] = 0
+    # An endless tolerance is where an expression is singular within its operands' errors.
+    error[agree | (np.isnan(got) & np.isnan(expected)) | (tolerance == np.inf)] = 0
     error[np.isnan(error)] = np.inf
 
     rows, columns = np.nonzero(error > 1)

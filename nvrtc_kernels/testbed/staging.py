@@ -63,6 +63,10 @@ class Staged:
 
 
 def _to_device(value: Any, device: Device) -> Any:
+    if isinstance(value, dict):
+        return {name: _to_device(each, device) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_to_device(each, device) for each in value)
     if isinstance(value, Scaled):
         parts = {name: host.to_device(getattr(value, name), device) for name in ("data", "scale")}
         return replace(value, **parts)  # type: ignore[arg-type]

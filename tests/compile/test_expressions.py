@@ -1,20 +1,23 @@
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.core.expressions.tree import OPERATIONS, apply
-from nvrtc_kernels.jit.cache import get_kernel
-from nvrtc_kernels.jit.render import unit_of
-from tests.support.expressions import CASES, X, source
+from nvrtc_kernels.core.expressions.tree import OPERATIONS
+from tests.support.expressions import CASES, case_spec
 
 
-def test_every_operation_has_a_case_and_compiles_without_a_warning():
-    assert {name for name in OPERATIONS if f"operation={name!r}" not in repr(CASES)} == set()
-    assert "warning" not in get_kernel(unit_of("evaluate", source(), "sm_90a")).log
+@pytest.mark.parametrize("dtype", ["fp16", "fp64"])
+def test_every_operation_has_a_case_and_compiles_without_a_warning(dtype):
+    spec = case_spec(" + ".join(f"({text})" for text in CASES), dtype)
+    assert {x for x in OPERATIONS if f"operation={x!r}" not in repr(spec._formula.tree)} == set()
+    assert "warning" not in nk.build(spec, "sm_90a")[0].log
 
 
-@pytest.mark.parametrize(
-    ("operands", "words"), [(("&", X, 1), "a float"), (("exp", X, X), "Give it 1")]
-)
-def test_operands_that_do_not_fit_are_refused(operands, words):
-    with pytest.raises(nk.SpecError, match=words):
-        apply(*operands)
+def test_an_inputs_name_never_reaches_the_source():
+    def kernel(*names):
+        inputs = dict(zip(names, ("bf16[n]", "float", "int32[:]"), strict=True))
+        spec = nk.GemmSpec(
+            64, 64, 64, epilogue="acc + {} * {} - {}[m]".format(*names), inputs=inputs
+        )
+        return nk.build(spec, "sm_90a")[0]
+
+    assert kernel("int", "threadIdx", "größe").id == kernel("a", "b", "c").id

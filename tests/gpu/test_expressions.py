@@ -1,40 +1,43 @@
-"""The C++ that trees print, run on the GPU beside NumPy."""
-
 import numpy as np
 import pytest
 
-from nvrtc_kernels.core.dtypes import FP16, FP32
-from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.params import LONG, declare_params, pointer_to
-from nvrtc_kernels.core.program import KernelStep, Program
-from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.jit.cache import get_kernel
-from nvrtc_kernels.jit.render import unit_of
-from nvrtc_kernels.runtime.arrays import host
-from nvrtc_kernels.runtime.executable import Executable
-from tests.support.expressions import CASES, TABLE, source
+import nvrtc_kernels as nk
+from tests.gpu.test_gemm import assert_passes
+from tests.support.expressions import (
+    CASES,
+    RANDOM_INPUTS,
+    assert_is_case,
+    case_arguments,
+    case_spec,
+    random_expression,
+)
 
 
-@pytest.fixture(scope="module")
-def results(device):
-    out = host.to_device(np.zeros((len(CASES), 256), "float32"), device)
-    table = host.to_device(TABLE, device)
-    params = declare_params(
-        out=pointer_to("float"),
-        table=pointer_to("const nk::fp16"),
-        table_shape=LONG.array(2),
-        table_strides=LONG.array(2),
-    )
-    variant = Variant("evaluate", "", None, params, threads=256)
-    arguments = {"out": Tensor("out", FP32, (), ()), "table": Tensor("table", FP16, (), ())}
-    step = KernelStep(variant, 1, {**arguments, "table_shape": (3, 5), "table_strides": (5, 1)})
-    with device:
-        kernel = get_kernel(unit_of(variant.name, source(), device.target.name))
-        device.load(kernel, variant)
-        Executable(Program([step]), device, ["out", "table"]).run([out._address, table._address], 0)
-    return dict(zip(CASES, out._read(), strict=True))
+@pytest.mark.parametrize("dtype", ["fp16", "fp64"])
+@pytest.mark.parametrize("text", CASES)
+def test_each_operation_means_what_it_does_in_python(text, dtype):
+    assert_is_case(nk.Plan(case_spec(text, dtype))(**case_arguments(dtype)), text)
 
 
-def test_each_operation_means_what_it_does_in_python(results):
-    for name, (_, expected) in CASES.items():
-        np.testing.assert_allclose(results[name], expected, rtol=2e-5, atol=1e-6, err_msg=name)
+@pytest.mark.parametrize("seed", range(60))
+def test_random_expressions(seed):
+    rng = np.random.default_rng(seed)
+    text = f"{random_expression(rng, 4)} + {random_expression(rng, 2)} * acc"
+    m, out_dtype = int(rng.choice([9, 150])), rng.choice(["fp32", "bf16"])
+    spec = nk.GemmSpec(m, 136, 200, out_dtype=out_dtype, epilogue=text, inputs=RANDOM_INPUTS)
+    assert_passes(spec, nk.GemmConfig(split_k=1 + seed % 2), seed=seed, alpha=0.125)
+
+
+def test_the_longest_expression():
+    term = "+".join(["tanh(acc*n)"] * 18)
+    assert_passes(nk.GemmSpec(300, 264, 64, epilogue="-".join([f"({term})"] * 18)), alpha=2**-10)
+
+
+def test_new_scalars_compile_nothing():
+    a = np.ones((40, 40), "float16")
+    nk.gemm(a, a, epilogue="acc * s + t", inputs={"s": 1.0, "t": 0})
+    before = nk.stats().compiles
+    for t in range(20):
+        d = nk.gemm(a, a, epilogue="acc * s + t", inputs={"s": t / 4, "t": t})
+        assert (d == 11 * t).all()
+    assert nk.stats().compiles == before

@@ -8,8 +8,8 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import BF16
 from nvrtc_kernels.core.targets import HOPPER, HOPPER_MOST_SMS
 from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.gemm.arguments import Options
 from nvrtc_kernels.ops.gemm.function import implied_specs
-from nvrtc_kernels.ops.gemm.spec import Options
 from nvrtc_kernels.plans.validation import checked_results
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
 from tests.support.interpreter import Interpreter

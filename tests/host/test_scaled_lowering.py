@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.ops.gemm.arguments import Options
 from nvrtc_kernels.ops.gemm.function import implied_specs
-from nvrtc_kernels.ops.gemm.spec import Options
 from nvrtc_kernels.plans.validation import checked_results
 from tests.host.test_gemm_lowering import cards
 from tests.support.scaled_calls import (

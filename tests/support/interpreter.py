@@ -6,8 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from nvrtc_kernels.core.dtypes import E8M0, FP32
+from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate
+from nvrtc_kernels.core.expressions.tree import Element, walk
 from nvrtc_kernels.core.kernel import dim3
 from nvrtc_kernels.core.program import MemsetStep, Scalar, TensorMap
+from tests.support.views import cast
 
 
 def scale_offsets(axis, elements):
@@ -32,6 +35,7 @@ class Interpreter:
         kernels = {
             "copy.cu.jinja": self.copy,
             "gemm_hopper.cu.jinja": self.gemm,
+            "gemm_reduction.cu.jinja": self.add_parts,
             "gemm_collective.cu.jinja": self.collective,
             "quantize.cu.jinja": self.quantize,
             "dequantize.cu.jinja": self.dequantize,
@@ -56,6 +60,8 @@ class Interpreter:
                 field.type.packer.pack(*argument)
 
     def resolve(self, argument):
+        if isinstance(argument, list):
+            return [self.resolve(each) for each in argument]
         if isinstance(argument, Scalar):
             return self.scalars[argument.name]
         if not isinstance(argument, TensorMap):
@@ -85,35 +91,76 @@ class Interpreter:
         buffer, indices = self.locate(tensor, dtype, byte_offsets)
         return buffer[indices].astype(np.float64)
 
-    def copy(self, traits, source, destination, shape, rank, runs, **strides):
-        assert all(extent == 1 for extent in shape[rank:])
-        assert runs == -(-shape[0] // traits.run_length) * prod(shape[1:])
-        values = self.view(source, shape, strides["source_strides"])
-        self.view(destination, shape, strides["destination_strides"])[...] = values
+    def copy(self, traits, source, destination, shape, steps, counts, **p):
+        assert all(extent == 1 for extent in shape[p["rank"] :])
+        assert counts == tuple(-(-n // step) for n, step in zip(shape, steps, strict=True))
+        assert p["pieces"] == prod(counts)
+        values = self.view(source, shape, p["source_strides"])
+        self.view(destination, shape, p["destination_strides"])[...] = values
 
-    def gemm(self, traits, a, b, c, d, alpha, beta, has_c, **p):
-        a = a if traits.operands.a_is_k_major else a.mT
-        b = b if traits.operands.b_is_k_major else b.mT
-        if traits.stores_directly:
-            shape = (*a.shape[:2], p["rows"], p["columns"])
-            c, d = c and self.view(c, shape, p["c_strides"]), self.view(d, shape, p["d_strides"])
-        else:
-            assert d.shape[3] * d.itemsize % 16 == 0 or "result" in self.program.scratch
-        assert (a.dtype, b.dtype) == (traits.operands.dtype_a.numpy, traits.operands.dtype_b.numpy)
-        assert p["patch_rows"] == -(-d.shape[2] // (traits.tile[0] * traits.cluster[0]))
-        assert p["patch_columns"] == -(-d.shape[3] // (traits.tile[1] * traits.cluster[1]))
-        assert p["patches"] == prod(d.shape[:2]) * p["patch_rows"] * p["patch_columns"]
+    def gemm(self, traits, **p):
+        operands, sums = traits.operands, []
+        assert tuple(len(p[name]) for name in "ab") == operands.parts
+        for i in range(max(operands.parts)):
+            a, b = (self.factor(traits, name, min(i, len(p[name]) - 1), p) for name in "ab")
+            sums.append(a @ b.mT)
+        assert sums[0].shape[2:] == (p["rows"], p["columns"])
+        assert (p["patch_rows"], p["patch_columns"]) == traits.patch_grid(*sums[0].shape[2:])
         assert p["k_steps"] == -(-a.shape[3] // traits.tile[2])
-        a, b = (self.scaled(traits, x, name, p) for x, name in ((a, "a"), (b, "b")))
-        sums = alpha * (a @ b.mT)
-        d[...] = sums + beta * c.astype(np.float64) if has_c else sums
+        assert p["inner_batches"] == a.shape[1]
+        if not traits.stores_directly:
+            assert (p["c_map"] is None) != p["has_c"]
+            assert p["d_map"] is None or p["columns"] * p["d_map"].itemsize % 16 == 0
+        results = self.finish(operands.outcome, sums, p)
+        d = self.view(p["d"], results.shape, p["d_strides"])
+        if operands.grouped:
+            assert operands.a_is_k_major  # a box must start on 16 bytes
+            ends = self.view(p["offsets"], (p["groups"],), (p["offsets_stride"],))
+            d[0, 0], starts = 0, np.maximum.accumulate([0, *ends])
+            for group, (start, end) in enumerate(zip(starts, ends, strict=False)):
+                d[0, group, start : max(end, 0)] = results[0, group, start : max(end, 0)]
+            return
+        patches = prod(d.shape[:2]) * p["patch_rows"] * p["patch_columns"]
+        assert p["whole_patches"] + p["split_patches"] == patches
+        splits = -(-p["k_steps"] // p["part_steps"])
+        assert p["units"] == p["whole_patches"] + splits * p["split_patches"]
+        if p["split_patches"]:
+            self.unfinished = d, results, splits * p["split_patches"]
+        else:
+            d[...] = results
 
-    def scaled(self, traits, data, name, p):
+    def add_parts(self, traits, parts, part_size, patch, **p):
+        d, results, count = self.unfinished
+        assert parts.size == count * patch[2] * patch[3] * part_size
+        d[...] = results
+
+    def finish(self, outcome, sums, p):
+        shape = sums[0].shape
+        c = self.view(p["c"], shape, p["c_strides"]).astype(np.float64) if p["has_c"] else 0
+        names = ("acc0", "acc1") if outcome.paired else ("acc",)
+        known = {x: p["alpha"] * y + p["beta"] * c for x, y in zip(names, sums, strict=True)}
+        outer, inner, *place = np.indices(shape, sparse=True)
+        known |= zip("nm" if outcome.transposed else "mn", place, strict=True)
+        known["g"] = outer * shape[1] + inner
+        known |= {f"p.{param}": p[param] for param, used in outcome.inputs if used.axes is None}
+        for node in walk(outcome.tree):
+            if isinstance(node, Element):
+                extents, strides = p[f"{node.param}_shape"], p[f"{node.param}_strides"]
+                assert p[node.param].dtype is node.dtype
+                assert not node.is_bare or strides[-1] == 1 or extents[-1] == 1
+                known[node.param] = self.view(p[node.param], extents, strides)
+        known = {name: Bounded(np.asarray(x)) for name, x in known.items()}
+        values = evaluate(outcome.tree, known, outcome.real).value
+        return np.broadcast_to(cast(values, outcome.out_dtype.numpy), shape)
+
+    def factor(self, traits, name, part, p):
         """Fetches scales no more often than the kernel does."""
-        data, scales, operands = data.astype(np.float64), p.get(f"{name}_scales"), traits.operands
-        if scales is None:
+        operands, data = traits.operands, p[name][part]
+        assert data.dtype == getattr(operands, f"dtype_{name}").numpy
+        data = (data if getattr(operands, f"{name}_is_k_major") else data.mT).astype(np.float64)
+        if (scales := p.get(f"{name}_scales", [None] * 2)[part]) is None:
             return data
-        layout, (outer, inner, span, depth) = p[f"{name}_scale_layout"], data.shape
+        layout, (outer, inner, span, depth) = p[f"{name}_scale_layouts"][part], data.shape
         lines, k = np.arange(span), np.arange(depth)
         lines -= lines % (operands.column_group if name == "b" else 1)
         steps = k // 128 if operands.scaling.name == "EACH_STEP" else 0 * k

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
@@ -11,9 +12,24 @@ from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
 MARGIN = 64  # elements on each side of a view
 
 
+def poison(dtype):
+    return 113 if dtype.kind in "iub" else np.nan
+
+
+def cast(values, dtype):
+    """As a kernel does: to nearest even, and saturating for integers and FP8."""
+    if dtype.kind == "i":
+        values = np.rint(np.nan_to_num(values)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    elif dtype.itemsize == 1:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        values = np.clip(values, -largest, largest)
+    with np.errstate(over="ignore"):
+        return np.asarray(values).astype(dtype)
+
+
 @dataclass
 class Placed:
-    """A view of `storage`, which is NaN wherever the view is not."""
+    """A view of `storage`, which is poison wherever the view is not."""
 
     storage: np.ndarray
     offset: int
@@ -38,8 +54,10 @@ class Placed:
 
     def untouched_outside_view(self):
         rest = Placed(self.storage.copy(), self.offset, self.shape, self.strides)
-        rest.view[...] = np.nan
-        return bool(np.isnan(rest.storage).all())
+        rest.view[...] = poison(self.storage.dtype)
+        return np.array_equal(
+            rest.storage, np.full_like(rest.storage, poison(rest.storage.dtype)), equal_nan=True
+        )
 
 
 @st.composite
@@ -72,4 +90,4 @@ def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1), repea
     below = -sum(r for r in reach if r < 0)
     offset = MARGIN + below + -below % unit + sometimes(1, 4)
     size = offset + sum(r for r in reach if r > 0) + 1 + MARGIN
-    return Placed(np.full(size, np.nan, dtype), offset, tuple(shape), tuple(strides))
+    return Placed(np.full(size, poison(dtype), dtype), offset, tuple(shape), tuple(strides))

@@ -37,9 +37,8 @@ class HopperScoring {
         Staged staged;
         staged.read(rows + slab * Memory::TileStaged::kSlabBytes);
 #pragma unroll
-        for (int i = 0; i < Staged::kValues; i += 2) {
-          rescore(slab * Staged::kValues + i, staged.pair(i).x);
-          rescore(slab * Staged::kValues + i + 1, staged.pair(i).y);
+        for (int i = 0; i < Staged::kValues; ++i) {
+          rescore(slab * Staged::kValues + i, to_float(staged[i]));
         }
       }
       fence_async_proxy();

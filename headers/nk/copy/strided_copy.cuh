@@ -1,4 +1,4 @@
-// Copies between two strided views of one shape.
+// Copies between two strided views of one shape. Axis 0 is the destination's innermost.
 #pragma once
 
 #include "nk/primitives/grid.cuh"
@@ -6,43 +6,87 @@
 
 namespace nk::copy {
 
-// A warp moves one run of a row at a time. Neighbouring warps take the same run of neighbouring
-// rows, so that in a transposing copy they share the sectors that they read.
+// A block moves a piece of axes 0 and 1 at a time: rows of a warp's length, or, where axis 1 is the
+// source's innermost, a square that is turned in shared memory.
 template <class Traits>
-NK_DEVICE void strided_copy(const typename Traits::Params& p) {
+class StridedCopy {
+  using Params = typename Traits::Params;
   using From = typename Traits::From;
-  constexpr int kPerLane = Traits::kRunLength / kWarpSize;
-  const int64_t warps = gridDim.x * (blockDim.x / kWarpSize);
-  const int64_t warp = blockIdx.x * (blockDim.x / kWarpSize) + warp_index();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  using To = typename Traits::To;
+  static constexpr int kWarps = Traits::kWarps, kSide = Traits::kSide, kRun = Traits::kRunLength;
 
-  for (int64_t run = warp; run < p.runs; run += warps) {
-    const From* from = p.source;
-    typename Traits::To* to = p.destination;
-    // Axis 0 is the row itself. What the other axes leave of `run` is its place in the row.
-    uint64_t rest = run;
-#pragma unroll 1
-    for (int axis = 1; axis < p.rank; ++axis) {
-      const int64_t index = rest % p.shape[axis];
-      rest /= p.shape[axis];
-      from += index * p.source_strides[axis];
-      to += index * p.destination_strides[axis];
-    }
-    const int64_t first = rest * Traits::kRunLength + lane_index();
+  struct Piece {
+    const From* from;
+    To* to;
+    int extents[2];
+  };
 
-    From values[kPerLane];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const int64_t column = first + i * kWarpSize;
-      if (column < p.shape[0]) values[i] = from[column * p.source_strides[0]];
-    }
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const int64_t column = first + i * kWarpSize;
-      if (column < p.shape[0]) to[column * p.destination_strides[0]] = Traits::convert(values[i]);
+ public:
+  static NK_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    for (int64_t index = blockIdx.x; index < p.pieces; index += gridDim.x) {
+      p.turns ? turn_square(p, find(p, index)) : copy_rows(p, find(p, index));
     }
   }
-}
+
+ private:
+  static NK_DEVICE Piece find(const Params& p, uint64_t index) {
+    Piece piece = {p.source, p.destination};
+#pragma unroll 1
+    for (int axis = 0; axis < p.rank; ++axis) {
+      const int64_t first = index % p.counts[axis] * p.steps[axis];
+      index /= p.counts[axis];
+      piece.from += first * p.source_strides[axis];
+      piece.to += first * p.destination_strides[axis];
+      const int extent = min(p.shape[axis] - first, p.steps[axis]);
+      if (axis == 0) piece.extents[0] = extent;
+      if (axis == 1) piece.extents[1] = extent;
+    }
+    return piece;
+  }
+
+  // With a single row, the warps take its runs in turn.
+  static NK_DEVICE void copy_rows(const Params& p, Piece piece) {
+    const int warp = warp_index(), row = p.steps[1] > 1 ? warp : 0;
+    const int first = (warp - row) * kRun + lane_index();
+    const int left = row < piece.extents[1] ? piece.extents[0] - first : 0;
+    const From* from = piece.from + row * p.source_strides[1] + first * p.source_strides[0];
+    To* to = piece.to + row * p.destination_strides[1] + first * p.destination_strides[0];
+    From values[kRun / kWarpSize];
+#pragma unroll
+    for (int i = 0; i < kRun; i += kWarpSize, from += kWarpSize * p.source_strides[0]) {
+      values[i / kWarpSize] = i < left ? *from : From{};
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; i += kWarpSize, to += kWarpSize * p.destination_strides[0]) {
+      if (i < left) *to = Traits::convert(values[i / kWarpSize]);
+    }
+  }
+
+  static NK_DEVICE void turn_square(const Params& p, Piece piece) {
+    constexpr int kLines = kWarps * kWarpSize / kSide;
+    // A row takes an odd number of banks, so a column meets them all.
+    __shared__ From square[kSide][kSide + (sizeof(From) < 4 ? 4 / sizeof(From) : 1)];
+    const int along = threadIdx.x % kSide, line = threadIdx.x / kSide;
+    const From* from = piece.from + along * p.source_strides[1] + line * p.source_strides[0];
+    To* to = piece.to + along * p.destination_strides[0] + line * p.destination_strides[1];
+    const int to_read = along < piece.extents[1] ? piece.extents[0] - line : 0;
+    const int to_write = along < piece.extents[0] ? piece.extents[1] - line : 0;
+    From values[kSide / kLines];
+#pragma unroll
+    for (int i = 0; i < kSide; i += kLines, from += kLines * p.source_strides[0]) {
+      values[i / kLines] = i < to_read ? *from : From{};
+    }
+#pragma unroll
+    for (int i = 0; i < kSide; i += kLines) square[line + i][along] = values[i / kLines];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kSide; i += kLines, to += kLines * p.destination_strides[1]) {
+      if (i < to_write) *to = Traits::convert(square[along][line + i]);
+    }
+    __syncthreads();
+  }
+};
 
 }  // namespace nk::copy

@@ -12,27 +12,28 @@ class ChainedMainloop {
   using TileA = typename Operands::TileA;
   using TileB = typename Operands::TileB;
   using Stages = typename Operands::Stages;
+  using Sums = TileSums<Traits>;
 
  public:
   // One batch of MMAs stays in flight, so a slot is released a step after it was taken.
   // `meanwhile(step)` runs under each step's MMAs.
   template <class Meanwhile>
   NK_DEVICE void multiply(int steps, Stages& stages, HopperScales<Traits>&, int warp,
-                          typename Operands::Sums& sums, Meanwhile meanwhile) {
+                          Sums& sums, Meanwhile meanwhile) {
     typename Stages::Slot previous;
     int step = 0;
 #pragma unroll 1
     do {
       const auto slot = stages.take();
-      const uint32_t a =
-          slot.data + TileA::offset(warp / kWarpsPerGroup * Operands::kConsumerRows, 0);
+      const uint32_t a = slot.data + Operands::strip_offset(warp, 0);
       const uint32_t b = slot.data + TileA::kBytes;
       mma_begin();
 #pragma unroll
       for (int k = 0; k < Traits::kTileK; k += Operands::kDepth) {
 #pragma unroll
-        for (int strip = 0; strip < Operands::kStrips; ++strip) {
-          mma<typename Traits::Atom>(sums[strip], TileA::descriptor(a, strip * kMmaRows, k),
+        for (int strip = 0; strip < Sums::kStrips; ++strip) {
+          mma<typename Traits::Atom>(sums.strips[strip],
+                                     TileA::descriptor(a, strip * Sums::kStripRows, k),
                                      TileB::descriptor(b, 0, k), step > 0 || k > 0);
         }
       }
@@ -44,8 +45,7 @@ class ChainedMainloop {
     } while (++step < steps);
     mma_wait<0>();
     Stages::release(previous);
-#pragma unroll
-    for (auto& strip : sums) strip.pin();
+    sums.pin();
   }
 };
 

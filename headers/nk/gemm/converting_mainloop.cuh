@@ -14,38 +14,44 @@ class ConvertingMainloop {
   using TileA = typename Operands::TileA;
   using TileB = typename Operands::TileB;
   using Stages = typename Operands::Stages;
+  using Sums = TileSums<Traits>;
   static constexpr int kDepth = Operands::kDepth, kBlock = 32;
   static constexpr int kHalfMmas = Traits::kTileK / kDepth / 2;
-  static_assert(Operands::kStrips == 1 && TileA::kSlabs == 1);
+  static_assert(TileA::kSlabs == 1);
 
  public:
   template <class Meanwhile>
   NK_DEVICE void multiply(int steps, Stages& stages, HopperScales<Traits>& scales, int warp,
-                          typename Operands::Sums& sums, Meanwhile meanwhile) {
-    const int row = Operands::first_row(warp) + lane_index() / 4;
+                          Sums& sums, Meanwhile meanwhile) {
+    const auto row = [&](int strip) { return Sums::row(warp, strip * Sums::Strip::kSize); };
     typename Stages::Slot previous;
     int step = 0;
 #pragma unroll 1
     do {
       scales.take();
-      const uint32_t exponents[2] = {scales.row_word(row), scales.row_word(row + 8)};
+      uint32_t exponents[Sums::kStrips][2];
+#pragma unroll
+      for (int i = 0; i < 2 * Sums::kStrips; ++i) {
+        exponents[i / 2][i % 2] = scales.row_word(row(i / 2) + i % 2 * 8);
+      }
       scales.release();
       const auto slot = stages.take();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int turn = 0; turn < 2 * Sums::kStrips; ++turn) {
+        const int strip = turn / 2, first = turn % 2 * kHalfMmas;
         uint32_t weights[kHalfMmas][4];
 #pragma unroll
         for (int i = 0; i < kHalfMmas; ++i) {
-          convert(weights[i], slot.data, row, half * kHalfMmas + i, exponents);
+          convert(weights[i], slot.data, row(strip), first + i, exponents[strip]);
         }
         mma_wait<0>();
-        if (half == 0 && step > 0) Stages::release(previous);
+        if (turn == 0 && step > 0) Stages::release(previous);
         mma_begin();
 #pragma unroll
         for (int i = 0; i < kHalfMmas; ++i) {
-          const int k = (half * kHalfMmas + i) * kDepth;
+          const int k = (first + i) * kDepth;
           const uint64_t b = TileB::descriptor(slot.data + TileA::kBytes, 0, k);
-          mma<typename Traits::Atom>(sums[0], weights[i], b, step > 0 || k > 0);
+          mma<typename Traits::Atom>(sums.strips[strip], weights[i], b, step > 0 || k > 0);
         }
         mma_commit();
       }
@@ -54,7 +60,7 @@ class ConvertingMainloop {
     } while (++step < steps);
     mma_wait<0>();
     Stages::release(previous);
-    sums[0].pin();
+    sums.pin();
   }
 
  private:

@@ -1,66 +1,71 @@
-// Stores a tile straight from registers, with any strides. It suits a result that is small beside
-// its operands.
+// Stores a tile straight from registers. It suits a result that costs little beside its sums.
 #pragma once
 
-#include "nk/gemm/coordinates.cuh"
 #include "nk/gemm/hopper_operands.cuh"
+#include "nk/gemm/outcome.cuh"
 
 namespace nk::gemm {
 
 template <class Traits>
 class DirectEpilogue {
   using Params = typename Traits::Params;
-  using Result = typename Traits::Result;
-  using Operands = HopperOperands<Traits>;
-  using Stages = typename Operands::Stages;
-  using Sums = typename Operands::Sums;
+  using Out = Outcome<typename Traits::Functor>;
+  using Stages = typename HopperOperands<Traits>::Stages;
+  using Sums = TileSums<Traits>;
+
+  // Results are made a batch at a time, since a load of c or of an input cannot pass a store.
+  static constexpr int kBatch = Sums::kResults < 16 ? Sums::kResults : 16;
 
  public:
   static constexpr int kSharedBytes = 0;
 
   static NK_DEVICE void prefetch_maps(const Params&) {}
-  static NK_DEVICE void load_c(const Params&, Stages&, TileOrigin) {}
-  NK_DEVICE void store_one_held() {}
-  NK_DEVICE void close() {}
+  static NK_DEVICE void load_c(const Params&, Stages&, Tile) {}
+  NK_DEVICE void store_held(const Tile&, bool) {}
+  NK_DEVICE void skip() {}
+  NK_DEVICE void close(const Tile&) {}
 
-  NK_DEVICE DirectEpilogue(const Params& p, uint32_t, int warp)
-      : p_(p), first_row_(Operands::first_row(warp)) {}
+  NK_DEVICE DirectEpilogue(const Params& p, uint32_t, int warp) : p_(p), warp_(warp) {}
 
-  NK_DEVICE void finish(Sums& sums, Stages&, TileOrigin tile) {
-    const int g = tile.outer_batch * p_.inner_batches + tile.inner_batch;
-    // All of c is read first. It may be d itself, so a load could not pass a store.
-    if (p_.has_c) {
-      visit(sums, tile, p_.c, p_.c_strides, [&](float& sum, const Result& c, int, int) {
-        sum = fmaf(p_.alpha, sum, p_.beta * to_float(c));
-      });
+  NK_DEVICE void finish(const Sums& sums, Stages&, Tile tile) {
+#pragma unroll
+    for (int first = 0; first < Sums::kResults; first += kBatch) {
+      typename Out::Addend addends[kBatch] = {};
+      if (p_.has_c) {
+        visit(tile, first, p_.c, p_.c_strides, [&](int i, auto& c) { addends[i] = c; });
+      }
+      typename Out::Result results[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) results[i] = result(sums, tile, first + i, addends[i]);
+      visit(tile, first, p_.d, p_.d_strides, [&](int i, auto& d) { d = results[i]; });
     }
-    const float alpha = p_.has_c ? 1 : p_.alpha;
-    visit(sums, tile, p_.d, p_.d_strides, [&](float sum, Result& d, int row, int column) {
-      const Coordinates at = {g, p_.transposed ? column : row, p_.transposed ? row : column};
-      d = round_to<Result>(Traits::epilogue(p_, alpha * sum, at));
-    });
   }
 
  private:
+  NK_DEVICE auto result(const Sums& sums, Tile tile, int i, typename Out::Addend c) const {
+    const auto acc = [&](auto sum) {
+      return p_.has_c ? Out::scaled(p_, sum, c) : Out::scaled(p_, sum);
+    };
+    const auto value = Out::value(p_, acc(sums[i]), acc(sums[i + Sums::kToPartner]), tile,
+                                  tile.row + Sums::row(warp_, i), tile.column + Sums::column(i));
+    return round_to<typename Out::Result>(tile.is_padding ? 0 : value);
+  }
+
   template <class Element, class Visitor>
-  NK_DEVICE void visit(Sums& sums, TileOrigin tile, Element* tensor, const int64_t (&strides)[4],
+  NK_DEVICE void visit(Tile tile, int first, Element* tensor, const int64_t (&strides)[4],
                        Visitor visitor) const {
-    tensor += tile.outer_batch * strides[0] + tile.inner_batch * strides[1];
 #pragma unroll
-    for (int strip = 0; strip < Operands::kStrips; ++strip) {
-#pragma unroll
-      for (int i = 0; i < sums[strip].kSize; ++i) {
-        const int row = tile.row + first_row_ + strip * kMmaRows + sums[strip].row(i);
-        const int column = tile.column + sums[strip].column(i);
-        if (row < p_.rows && column < p_.columns) {
-          visitor(sums[strip][i], tensor[row * strides[2] + column * strides[3]], row, column);
-        }
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = tile.row + Sums::row(warp_, first + i);
+      const int column = tile.column + Sums::column(first + i);
+      if (row < tile.end_row && column < p_.columns) {
+        visitor(i, *Out::locate(tensor, strides, tile, row, column));
       }
     }
   }
 
   const Params& p_;
-  int first_row_;  // of this warp, within the tile
+  int warp_;
 };
 
 }  // namespace nk::gemm

@@ -4,12 +4,11 @@
 
 #include "nk/gemm/hopper_operands.cuh"
 #include "nk/gemm/hopper_scales.cuh"
-#include "nk/gemm/scheduler.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::gemm {
 
-template <class Traits, class Mainloop, class Epilogue>
+template <class Traits, class Scheduler, class Mainloop, class Epilogue>
 class HopperKernel {
   using Params = typename Traits::Params;
   using Operands = HopperOperands<Traits>;
@@ -37,20 +36,19 @@ class HopperKernel {
     Stages stages(shared_memory(), shared_memory() + kBarriersAt);
     const ScaleSlots scale_slots(shared_memory() + kScalesAt, shared_memory() + kScaleBarriersAt);
     if (warp == kOperandWarp && elect_one()) {
-      prefetch(p.a);
-      prefetch(p.b);
+      Operands::prefetch_maps(p);
       Epilogue::prefetch_maps(p);
       stages.init(Traits::kConsumers * kWarpsPerGroup);
       Scales::init(scale_slots, Traits::kConsumers * kWarpsPerGroup);
     }
-    publish_barriers<Traits::kClusterM * Traits::kClusterN>();
+    publish_barriers<Traits::patch().blocks()>();
 
     if (warp < kWarpsPerGroup) {
       if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();
-      if (warp == kOperandWarp && elect_one()) load_operands(p, stages);
+      if (warp == kOperandWarp) load_operands(p, stages);
       if constexpr (kScaled) {
-        if (warp == kRowScaleWarp) Scales(scale_slots).load_for_rows(p);
-        if (warp == kColumnScaleWarp) Scales(scale_slots).load_for_columns(p);
+        if (warp == kRowScaleWarp) load_scales<&Scales::load_for_rows>(p, Scales(scale_slots));
+        if (warp == kColumnScaleWarp) load_scales<&Scales::load_for_columns>(p, Scales(scale_slots));
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
@@ -59,33 +57,73 @@ class HopperKernel {
   }
 
  private:
+  static NK_DEVICE bool is_part(const Scheduler& work) {
+    if constexpr (Scheduler::kSplits) return work.is_part();
+    return false;
+  }
+
+  // The whole warp follows the scheduler, and always the same lane loads.
   static NK_DEVICE void load_operands(const Params& p, Stages& stages) {
-    for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) {
-      const TileOrigin tile = work.tile();
-      // Every store depends on these loads, so the consumers need no wait of their own.
-      wait_for_previous_kernel();
-      Operands::load(p, stages, tile);
-      if (p.has_c) Epilogue::load_c(p, stages, tile);
+    for (Scheduler work(p); work.has_tile(); work.advance()) {
+      const Tile tile = work.tile();
+      Steps steps = work.steps();
+      if (elect_one()) {
+        wait_for_previous_kernel();
+        if constexpr (Traits::kSharesSm) {
+          // The next kernel's blocks move in beside these, and are ready when these end. Were
+          // they to come much earlier, or later, they would crowd onto the SMs that stand idle.
+          const int last = is_part(work) ? steps.count : min(steps.count, Traits::kStages);
+          Operands::load(p, stages, tile, {steps.first, steps.count - last});
+          let_next_kernel_start();
+          steps = {steps.first + steps.count - last, last};
+        }
+        Operands::load(p, stages, tile, steps);
+        if (p.has_c && !is_part(work)) Epilogue::load_c(p, stages, tile);
+      }
+      __syncwarp();
     }
     let_next_kernel_start();
-    stages.close();
+    if (elect_one()) stages.close();
+  }
+
+  template <auto Load>
+  static NK_DEVICE void load_scales(const Params& p, Scales scales) {
+    wait_for_previous_kernel();
+    for (Scheduler work(p); work.has_tile(); work.advance()) {
+      (scales.*Load)(p, work.tile(), work.steps());
+      __syncwarp();
+    }
+    finish_copies();
   }
 
   static NK_DEVICE void consume(const Params& p, Stages& stages, Scales scales, int warp) {
     Mainloop mainloop;
     Epilogue epilogue(p, shared_memory() + kBuffersAt, warp);
     // The first MMA of a tile overwrites these, but NVRTC 12.8 serialises wgmma if they are unset.
-    typename Operands::Sums sums = {};
-    for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) {
-      TileOrigin tile;
-      mainloop.multiply(p.k_steps, stages, scales, warp, sums, [&](int step) {
-        if (step == 0) tile = work.tile();  // its divisions are free here
-        epilogue.store_one_held();
+    TileSums<Traits> sums = {};
+    wait_for_previous_kernel();
+    Tile tile = {};
+    for (Scheduler work(p); work.has_tile(); work.advance()) {
+      // The first MMA names the old sums as inputs. Without this, the epilogue frees no register.
+      if constexpr (Traits::kClearsSums) sums = {};
+      // Under the first steps' MMAs, the last tile is stored, and then this one's place is found.
+      const int steps = work.steps().count, handover = min(Traits::kHeldChunks, steps - 1);
+      mainloop.multiply(steps, stages, scales, warp, sums, [&](int step) {
+        epilogue.store_held(tile, step == handover);
+        if (step == handover) tile = work.tile();
       });
-      if constexpr (Scales::kEachTile) scales.apply(sums, Operands::first_row(warp));
+      if constexpr (Scales::kEachTile) scales.apply(sums, warp);
+      if constexpr (Scheduler::kSplits) {
+        if (work.is_part()) {
+          const int64_t start = int64_t{work.slot()} * Traits::kTileM * Traits::kTileN;
+          sums.store_part(p.parts + start, warp, p.rows - tile.row);
+          epilogue.skip();
+          continue;
+        }
+      }
       epilogue.finish(sums, stages, tile);
     }
-    epilogue.close();
+    epilogue.close(tile);
   }
 };
 

@@ -1,7 +1,8 @@
 // The ring that TMA fills with tiles of A and B, and that every Hopper mainloop drains.
 #pragma once
 
-#include "nk/gemm/scheduler.cuh"
+#include "nk/gemm/hopper_sums.cuh"
+#include "nk/gemm/patches.cuh"
 #include "nk/hopper/ring.cuh"
 #include "nk/hopper/tile.cuh"
 
@@ -10,43 +11,59 @@ namespace nk::gemm {
 template <class Traits>
 struct HopperOperands {
   using Params = typename Traits::Params;
-  static constexpr int kClusterM = Traits::kClusterM, kClusterN = Traits::kClusterN;
+  using Sums = TileSums<Traits>;
+  static constexpr int kClusterM = Traits::patch().cluster_rows;
+  static constexpr int kClusterN = Traits::patch().cluster_columns;
+  static constexpr int kPartsA = Traits::kTileM / Traits::patch().tile_rows;
+  static constexpr int kPartsB = Traits::kTileN / Traits::patch().tile_columns;
 
   // A cluster's blocks in one row share A, and those in one column share B.
   using TileA = OperandTile<typename Traits::ElementA, Traits::kMajorA, Traits::kTileM,
-                            Traits::kTileK, kClusterN>;
+                            Traits::kTileK, kClusterN, kPartsA>;
   using TileB = OperandTile<typename Traits::ElementB, Traits::kMajorB, Traits::kTileN,
-                            Traits::kTileK, kClusterM>;
+                            Traits::kTileK, kClusterM, kPartsB>;
   using Stages = Ring<Traits::kStages, TileA::kBytes + TileB::kBytes, kClusterM * kClusterN>;
   static_assert(TileA::kBoxRows == Traits::kBoxRowsA && TileB::kBoxRows == Traits::kBoxRowsB);
   static constexpr int kDepth = kMmaDepth<typename Traits::ElementB>;
 
-  // Each consumer warpgroup has a run of the tile's rows, as one or two strips of 64.
-  static constexpr int kConsumerRows = Traits::kTileM / Traits::kConsumers;
-  static constexpr int kStrips = kConsumerRows / kMmaRows;
-  using Sums = Accumulator<Traits::kTileN>[kStrips];
-
-  // Of a consumer warp's first strip, within the tile.
-  static NK_DEVICE int first_row(int warp) {
-    return warp / kWarpsPerGroup * kConsumerRows + warp % kWarpsPerGroup * kWarpRows;
+  // The byte offset in A's tile of a consumer warp's strip, as an MMA takes it.
+  static NK_DEVICE int strip_offset(int warp, int strip) {
+    return TileA::offset(warp / kWarpsPerGroup * kMmaRows, 0) +
+           TileA::offset(strip * Sums::kStripRows, 0);
   }
 
-  static NK_DEVICE void load(const Params& p, Stages& stages, TileOrigin tile) {
-    const int row = Scheduler<Traits>::cluster_row();
-    const int column = Scheduler<Traits>::cluster_column();
+  static NK_DEVICE void prefetch_maps(const Params& p) {
+    for (const TensorMap& map : p.a) prefetch(map);
+    for (const TensorMap& map : p.b) prefetch(map);
+  }
+
+  // An operand with fewer rows than a tile has a shorter box, so `step_bytes` may not fill a slot.
+  // What is left there reaches only sums that are dropped.
+  static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, Steps steps) {
     // Ranks run down a column first, so a row's blocks are every kClusterM-th bit.
     constexpr int kFirstColumn = (1 << kClusterM) - 1;
     constexpr int kFirstRow = ((1 << kClusterM * kClusterN) - 1) / kFirstColumn;
 #pragma unroll 1
-    for (int step = 0; step < p.k_steps; ++step) {
-      const auto slot = stages.acquire();
+    for (int step = steps.first; step < steps.first + steps.count; ++step) {
+      const auto slot = stages.acquire(p.step_bytes);
       const int k = step * Traits::kTileK;
-      TileA::load(slot.data, p.a, tile.row, k, tile.inner_batch, tile.outer_batch, slot.full,
-                  column, kFirstRow << row);
-      TileB::load(slot.data + TileA::kBytes, p.b, tile.column, k, tile.inner_batch,
-                  tile.outer_batch, slot.full, row, kFirstColumn << column * kClusterM);
+#pragma unroll
+      for (int part = 0; part < kPartsA; ++part) {
+        TileA::load(slot.data, p.a[part], tile.row, k, tile.inner_batch, tile.outer_batch,
+                    slot.full, cluster_column(), kFirstRow << cluster_row(), part);
+      }
+#pragma unroll
+      for (int part = 0; part < kPartsB; ++part) {
+        TileB::load(slot.data + TileA::kBytes, p.b[part], tile.column, k, tile.inner_batch,
+                    tile.outer_batch, slot.full, cluster_row(),
+                    kFirstColumn << cluster_column() * kClusterM, part);
+      }
     }
   }
+
+ private:
+  static NK_DEVICE int cluster_row() { return blockIdx.x % kClusterM; }
+  static NK_DEVICE int cluster_column() { return blockIdx.x % (kClusterM * kClusterN) / kClusterM; }
 };
 
 }  // namespace nk::gemm

@@ -2,7 +2,8 @@
 // operand gathers them word by word, so they may lie in any layout.
 #pragma once
 
-#include "nk/gemm/scheduler.cuh"
+#include "nk/gemm/hopper_sums.cuh"
+#include "nk/gemm/patches.cuh"
 #include "nk/hopper/ring.cuh"
 #include "nk/primitives/grid.cuh"
 #include "nk/primitives/shared.cuh"
@@ -25,7 +26,7 @@ template <class Traits>
 class HopperScales {
   using Params = typename Traits::Params;
   static constexpr int kGroup = Traits::kColumnGroup;
-  static constexpr int kColumnWords = kGroup ? Traits::kTileN / kGroup : 0;
+  static constexpr int kColumnWords = kGroup ? (Traits::kTileN + kGroup - 1) / kGroup : 0;
   static constexpr int kColumnsAt = 4 * Traits::kTileM;
   static constexpr bool kAreMx = kGroup == 0;
 
@@ -73,13 +74,13 @@ class HopperScales {
     slots.init(consumer_warps, kWarpSize + min(kColumnWords, kWarpSize));
   }
 
-  NK_DEVICE void load_for_rows(const Params& p) {
-    load<Traits::kTileM, 1>(p, 0, p.a_scales, p.a_scale_layout, &TileOrigin::row);
+  NK_DEVICE void load_for_rows(const Params& p, Tile tile, Steps steps) {
+    load<Traits::kTileM, 1>(0, p.a_scales, p.a_scale_layouts, tile, tile.row, steps);
   }
 
-  NK_DEVICE void load_for_columns(const Params& p) {
+  NK_DEVICE void load_for_columns(const Params& p, Tile tile, Steps steps) {
     if constexpr (kColumnWords > 0) {
-      load<kColumnWords, kGroup>(p, kColumnsAt, p.b_scales, p.b_scale_layout, &TileOrigin::column);
+      load<kColumnWords, kGroup>(kColumnsAt, p.b_scales, p.b_scale_layouts, tile, tile.column, steps);
     }
   }
 
@@ -98,52 +99,57 @@ class HopperScales {
   }
 
   // For scales that do not vary along K.
-  template <int Strips>
-  NK_DEVICE void apply(Accumulator<Traits::kTileN> (&sums)[Strips], int first_row) {
+  NK_DEVICE void apply(TileSums<Traits>& sums, int warp) {
     take();
 #pragma unroll
-    for (int strip = 0; strip < Strips; ++strip) {
-      const auto of_strip = factors<Traits::kTileN>(first_row + strip * kMmaRows, 0);
+    for (int first = 0; first < sums.kSize; first += Traits::kTileN / 2) {
+      const auto of_strip = factors<Traits::kTileN>(sums.first_row(warp, first), 0);
 #pragma unroll
-      for (int i = 0; i < sums[strip].kSize; ++i) sums[strip][i] *= of_strip[i];
+      for (int i = 0; i < Traits::kTileN / 2; ++i) sums[first + i] *= of_strip[i];
     }
     release();
   }
 
  private:
   // This warp shares its scheduler with busy consumers, so a step must take few instructions.
-  template <int Words, int Spacing>
-  NK_DEVICE void load(const Params& p, int start, const char* scales, const ScaleLayout& layout,
-                      int TileOrigin::* first) {
-    constexpr int kWordsPerLane = (Words + kWarpSize - 1) / kWarpSize;
+  // With paired operands, each has half of the words.
+  template <int Words, int Spacing, int Parts>
+  NK_DEVICE void load(int start, const char* const (&scales)[Parts],
+                      const ScaleLayout (&layouts)[Parts], Tile tile, int first_line, Steps steps) {
+    constexpr int kWordsPerLane = (Words + kWarpSize - 1) / kWarpSize, kPartWords = Words / Parts;
     static_assert(Words < kWarpSize || Words % kWarpSize == 0);
     if (lane_index() >= Words) return;
-    wait_for_previous_kernel();
-    for (Scheduler<Traits> work(p); work.has_tile(); work.advance()) {
-      const TileOrigin tile = work.tile();
-      const char* from[kWordsPerLane];
+    const auto part = [](int i) {
+      return Parts == 1 ? 0 : ((Words <= kWarpSize ? lane_index() : 0) + i * kWarpSize) / kPartWords;
+    };
+    const char* from[kWordsPerLane];
 #pragma unroll
-      for (int i = 0; i < kWordsPerLane; ++i) {
-        from[i] = scales + tile.outer_batch * layout.outer_batch_stride +
-                  tile.inner_batch * layout.inner_batch_stride +
-                  layout.span.offset(tile.*first + (lane_index() + i * kWarpSize) * Spacing);
-      }
+    for (int i = 0; i < kWordsPerLane; ++i) {
+      const ScaleLayout& layout = layouts[part(i)];
+      const int line = (lane_index() + i * kWarpSize - part(i) * kPartWords) * Spacing;
+      from[i] = scales[part(i)] + tile.outer_batch * layout.outer_batch_stride +
+                tile.inner_batch * layout.inner_batch_stride + steps.first * layout.step_stride +
+                layout.span.offset(first_line + line);
+    }
+    // An e8m0 scale past the end of K may be NaN, which zeros in the data would not hide.
+    int left = static_cast<int>(layouts[0].scales_along_k) - 4 * steps.first;
 #pragma unroll 1
-      for (int step = 0; step < (kEachStep ? p.k_steps : 1); ++step) {
-        const auto slot = slots_.wait_until_free();
-        const uint32_t to = slot.data + start + lane_index() * 4;
-        // An e8m0 scale past the end of K may be NaN, which zeros in the data would not hide.
-        const int bytes = kAreMx ? min(static_cast<int>(layout.scales_along_k) - 4 * step, 4) : 4;
+    for (int count = kEachStep ? steps.count : 1; count > 0; --count, left -= 4) {
+      const auto slot = slots_.wait_until_free();
+      const uint32_t to = slot.data + start + lane_index() * 4;
+      if (scales[0]) {
 #pragma unroll
         for (int i = 0; i < kWordsPerLane; ++i) {
-          if (scales) copy_word_async(to + i * kWarpSize * 4, from[i], bytes);
-          if (!scales) shared_at<float>(to + i * kWarpSize * 4) = 1;
-          from[i] += layout.step_stride;
+          copy_word_async(to + i * kWarpSize * 4, from[i], kAreMx ? min(left, 4) : 4);
+          from[i] += layouts[part(i)].step_stride;
         }
-        scales ? slot.full.arrive_after_copies() : slot.full.arrive();
+        slot.full.arrive_after_copies();
+      } else {
+#pragma unroll
+        for (int i = 0; i < kWordsPerLane; ++i) shared_at<float>(to + i * kWarpSize * 4) = 1;
+        slot.full.arrive();
       }
     }
-    finish_copies();
   }
 
   Slots slots_;

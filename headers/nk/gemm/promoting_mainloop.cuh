@@ -16,35 +16,33 @@ class PromotingMainloop {
   using TileA = typename Operands::TileA;
   using TileB = typename Operands::TileB;
   using Stages = typename Operands::Stages;
+  using Sums = TileSums<Traits>;
   using Scales = HopperScales<Traits>;
   using Part = Accumulator<Traits::kAtomColumns>;
   static constexpr int kPartsAcross = Traits::kTileN / Traits::kAtomColumns;
-  static constexpr int kParts = kPartsAcross * Operands::kStrips;
+  static constexpr int kParts = kPartsAcross * Sums::kStrips;
 
  public:
   template <class Meanwhile>
   NK_DEVICE void multiply(int steps, Stages& stages, Scales& scales, int warp,
-                          typename Operands::Sums& sums, Meanwhile meanwhile) {
-#pragma unroll
-    for (auto& strip : sums) strip = {};
+                          Sums& sums, Meanwhile meanwhile) {
+    sums = {};
     int step = 0;
 #pragma unroll 1
     do {
       const auto slot = stages.take();
-      const uint32_t a =
-          slot.data + TileA::offset(warp / kWarpsPerGroup * Operands::kConsumerRows, 0);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         const int strip = part / kPartsAcross, column = part % kPartsAcross * Traits::kAtomColumns;
-        start_part(a + TileA::offset(strip * kMmaRows, 0),
+        start_part(slot.data + Operands::strip_offset(warp, strip),
                    slot.data + TileA::kBytes + TileB::offset(column, 0));
         if (part == 0) meanwhile(step);
 
-        float* const sum = sums[strip].values + column / 2;
+        float* const sum = sums.strips[strip].values + column / 2;
         if constexpr (Scales::kEachStep) {
           if (part == 0) scales.take();
           const auto factors = scales.template factors<Traits::kAtomColumns>(
-              Operands::first_row(warp) + strip * kMmaRows, column);
+              Sums::first_row(warp, part * Part::kSize), column);
           finish_part(slot, part);
 #pragma unroll
           for (int i = 0; i < Part::kSize; ++i) sum[i] = fmaf(part_[i], factors[i], sum[i]);

@@ -7,39 +7,57 @@
 
 namespace nk {
 
-// A warp's 16 rows of one slab, in registers. Values are numbered as in an Accumulator.
+// A warp's 16 rows of one slab, in registers. Values are numbered as in an Accumulator. A slab of
+// bytes is half as wide as the others, and has the 64-byte swizzle.
 template <class Element>
 struct Chunk {
-  static constexpr int kColumns = kSlabRowBytes / sizeof(Element);
+  static constexpr bool kWide = sizeof(Element) == 4, kOfBytes = sizeof(Element) == 1;
+  static constexpr int kRowBytes = kOfBytes ? kSlabRowBytes / 2 : kSlabRowBytes;
+  static constexpr int kColumns = kRowBytes / sizeof(Element);
   static constexpr int kValues = kColumns / 2;
-  static constexpr int kBytes = kWarpRows * kSlabRowBytes;
-  static constexpr int kWords = 16;
-  static constexpr bool kWide = sizeof(Element) == 4;
+  static constexpr int kWords = kValues * sizeof(Element) / 4;
 
   uint32_t words[kWords];
 
-  // Sets values i and i + 1, for an even i.
-  NK_DEVICE void set_pair(int i, float first, float second) {
+  // Rounds and sets values i and i + 1, for each even i in turn.
+  template <class Number>
+  NK_DEVICE void set_pair(int i, Number first, Number second) {
     if constexpr (kWide) {
-      words[i] = __float_as_uint(first);
-      words[i + 1] = __float_as_uint(second);
+      words[i] = __builtin_bit_cast(uint32_t, round_to<Element>(first));
+      words[i + 1] = __builtin_bit_cast(uint32_t, round_to<Element>(second));
+    } else if constexpr (kOfBytes) {
+      uint16_t pair;
+      if constexpr (kSame<Element, int8_t>) {
+        pair = __byte_perm(round_to<int8_t>(first), round_to<int8_t>(second), 0x40);
+      } else {
+        pair = pack<Element>(first, second);
+      }
+      words[i / 4] = i % 4 ? join_pairs(words[i / 4], pair) : pair;
     } else {
       words[i / 2] = pack<Element>(first, second);
     }
   }
 
-  NK_DEVICE float2 pair(int i) const {
+  NK_DEVICE Element operator[](int i) const {
     if constexpr (kWide) {
-      return {__uint_as_float(words[i]), __uint_as_float(words[i + 1])};
+      return __builtin_bit_cast(Element, words[i]);
     } else {
-      return unpack<Element>(words[i / 2]);
+      return {static_cast<uint16_t>(words[i / 2] >> i % 2 * 16)};
     }
   }
 
   NK_DEVICE void write(uint32_t rows) const {
+    if constexpr (kOfBytes) {
 #pragma unroll
-    for (int i = 0; i < kWords; i += kWide ? 2 : 4) {
-      (kWide ? store_two_words : store_matrices)(rows + offset(i), words + i);
+      for (int i = 0; i < kValues; i += 2) {
+        const int at = place(Accumulator<kColumns>::row(i), Accumulator<kColumns>::column(i));
+        shared_at<uint16_t>(rows + at) = words[i / 4] >> i % 4 * 8;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += kWide ? 2 : 4) {
+        (kWide ? store_two_words : store_matrices)(rows + offset(i), words + i);
+      }
     }
   }
 
@@ -48,6 +66,12 @@ struct Chunk {
     for (int i = 0; i < kWords; i += kWide ? 2 : 4) {
       (kWide ? load_two_words : load_matrices)(words + i, rows + offset(i));
     }
+  }
+
+  // Of an element in shared memory.
+  static NK_DEVICE uint32_t place(uint32_t row, uint32_t column) {
+    const uint32_t byte = column * sizeof(Element);
+    return row * kRowBytes + (byte ^ (kOfBytes ? row / 2 % 4 : row % 8) * 16);
   }
 
  private:
@@ -63,23 +87,45 @@ struct Chunk {
 };
 
 // Sends a warp's chunks out through two buffers of its own, so that warps never wait for each
-// other.
+// other. A chunk is written to `free_buffer()`, and then sent in one of two ways.
 template <class Element>
 class ChunkWriter {
+  using Values = Chunk<Element>;
+  static constexpr int kBufferBytes = kWarpRows * kSlabRowBytes;
+
  public:
-  static constexpr int kBytesPerWarp = 2 * Chunk<Element>::kBytes;
+  static constexpr int kBytesPerWarp = 2 * kBufferBytes;
 
   NK_DEVICE ChunkWriter(uint32_t buffers, int warp) : buffers_(buffers + warp * kBytesPerWarp) {}
 
-  NK_DEVICE void store(const Chunk<Element>& chunk, const TensorMap& map, BoxOrigin at) {
-    const uint32_t buffer = buffers_ + turn_;
-    turn_ ^= Chunk<Element>::kBytes;
+  NK_DEVICE uint32_t free_buffer() const {
     tma_store_wait<1>();
     __syncwarp();
-    chunk.write(buffer);
+    return buffers_ + turn_;
+  }
+
+  NK_DEVICE void send(const TensorMap& map, BoxOrigin at) {
     fence_async_proxy();
     __syncwarp();
-    if (elect_one()) tma_store(map, at, buffer);
+    if (elect_one()) tma_store(map, at, buffers_ + turn_);
+    turn_ ^= kBufferBytes;
+  }
+
+  // For what TMA cannot address: any alignment, any strides, and only the first `rows`.
+  NK_DEVICE void scatter(Element* corner, int64_t row_stride, int64_t column_stride, int rows,
+                         int columns) const {
+    __syncwarp();
+#pragma unroll 1
+    for (int first = 0; first < Values::kColumns; first += kWarpSize) {
+      const int column = first + lane_index(), own_rows = column < columns ? rows : 0;
+      Element* to = corner + column * column_stride;
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row, to += row_stride) {
+        const Element value = shared_at<Element>(buffers_ + turn_ + Values::place(row, column));
+        if (row < own_rows) *to = value;
+      }
+    }
+    __syncwarp();
   }
 
   // The block's shared memory must last until the stores have read it.

@@ -5,6 +5,7 @@
 
 namespace nk {
 
+using int8_t = signed char;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned int;
@@ -20,6 +21,9 @@ template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+
+template <class Number>
+constexpr bool kIsReal = kSame<Number, float> || kSame<Number, double>;
 
 // Unpacks a register array into an instruction's operands.
 template <int... I>

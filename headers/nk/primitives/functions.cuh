@@ -6,54 +6,56 @@
 namespace nk {
 
 // An integer divided by zero gives 0.
-template <class Integer>
-NK_DEVICE Integer modulo(Integer a, Integer b) {
-  if (b == 0 || b == -1) return 0;
-  const Integer rest = a % b;
-  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-template <class Integer>
-NK_DEVICE Integer floor_divide(Integer a, Integer b) {
-  if (b == 0 || b == -1) return a * b;
-  return a / b - (a % b != 0 && (a < 0) != (b < 0));
-}
-
-NK_DEVICE float modulo(float a, float b) {
-  const float rest = fmodf(a, b);
-  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-// Not floor(a / b), whose quotient may round up to a whole number.
-NK_DEVICE float floor_divide(float a, float b) {
-  if (b == 0) return a / b;
-  const float rest = fmodf(a, b);
-  return rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
-}
-
-// For an exponent that is not negative.
-template <class Integer>
-NK_DEVICE Integer power(Integer base, Integer exponent) {
-  Integer result = 1;
-  for (; exponent > 0; exponent /= 2, base *= base) {
-    if (exponent % 2) result *= base;
+template <class Number>
+NK_DEVICE Number modulo(Number a, Number b) {
+  Number rest;
+  if constexpr (kIsReal<Number>) {
+    rest = fmod(a, b);
+  } else {
+    rest = b == 0 || b == -1 ? 0 : a % b;
   }
-  return result;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
-NK_DEVICE float power(float base, float exponent) { return powf(base, exponent); }
-
-template <class Integer>
-NK_DEVICE Integer minimum(Integer a, Integer b) {
-  return min(a, b);
+template <class Number>
+NK_DEVICE Number floor_divide(Number a, Number b) {
+  if constexpr (kIsReal<Number>) {
+    // Not floor(a / b), whose quotient may round up to a whole number.
+    if (b == 0) return a / b;
+    const Number rest = fmod(a, b);
+    return rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+  } else {
+    if (b == 0 || b == -1) return a * b;
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  }
 }
 
-template <class Integer>
-NK_DEVICE Integer maximum(Integer a, Integer b) {
-  return max(a, b);
+// An integer's exponent is not negative.
+template <class Number>
+NK_DEVICE Number power(Number base, Number exponent) {
+  if constexpr (kIsReal<Number>) {
+    if (exponent == 2) return base * base;
+    return exponent == 3 ? base * base * base : pow(base, exponent);
+  } else {
+    Number result = 1;
+    for (; exponent > 0; exponent /= 2, base *= base) {
+      if (exponent % 2) result *= base;
+    }
+    return result;
+  }
 }
 
-// Unlike fminf and fmaxf, these keep a NaN.
+// Unlike fmin and fmax, these keep a NaN.
+template <class Number>
+NK_DEVICE Number minimum(Number a, Number b) {
+  return a < b || a != a ? a : b;
+}
+
+template <class Number>
+NK_DEVICE Number maximum(Number a, Number b) {
+  return a > b || a != a ? a : b;
+}
+
 NK_DEVICE float minimum(float a, float b) {
   float least;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(a), "f"(b));
@@ -67,30 +69,82 @@ NK_DEVICE float maximum(float a, float b) {
 }
 
 template <class Number>
+NK_DEVICE Number clip(Number x, Number least, Number most) {
+  return minimum(maximum(x, least), most);
+}
+
+template <class Number>
 NK_DEVICE Number relu(Number x) {
   return maximum(x, Number{});
 }
 
-NK_DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-kLog2E * x)); }
-NK_DEVICE float silu(float x) { return x * sigmoid(x); }
-NK_DEVICE float gelu(float x) { return 0.5f * x * erfcf(-0.70710678f * x); }
+// 1 / (1 + 2^x), in two special-function instructions.
+NK_DEVICE float falling_step(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + fast_exp2(x)));
+  return inverse;
+}
+
+NK_DEVICE float sigmoid(float x) { return falling_step(-kLog2E * x); }
+NK_DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+template <class Real>
+NK_DEVICE Real silu(Real x) {
+  return x * sigmoid(x);
+}
+
+// relu(x) - |x| * Phi(-|x|), with a minimax fit to the logarithm of that tail: a third of the
+// instructions of erfcf, and within 1.4e-7 of Phi everywhere.
+NK_DEVICE float gelu(float x) {
+  constexpr float kFit[] = {1.9897308e-05f, -8.8582485e-05f, -0.0003862207f, 0.0074077966f,
+                            -0.05274668f,   -0.45912313f,    -1.1511148f,    -1};
+  const float distance = fminf(fabsf(x), 16);
+  float log2_tail = -1.2863962e-06f;
+#pragma unroll
+  for (const float coefficient : kFit) log2_tail = fmaf(log2_tail, distance, coefficient);
+  return fmaf(-distance, fast_exp2(log2_tail), relu(x));
+}
+
+NK_DEVICE double gelu(double x) { return x < -40 ? 0 : 0.5 * x * erfc(-0.7071067811865476 * x); }
 
 // 1 + tanh(y) is 2 * sigmoid(2 * y).
-NK_DEVICE float gelu_tanh(float x) { return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x)); }
+constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
+
+NK_DEVICE float gelu_tanh(float x) {
+  constexpr float kLinear = -kLog2E * kGeluLinear, kCubic = -kLog2E * kGeluCubic;
+  return x * falling_step(x * fmaf(x * x, kCubic, kLinear));
+}
+
+NK_DEVICE double gelu_tanh(double x) { return x * sigmoid(x * fma(x * x, kGeluCubic, kGeluLinear)); }
 
 // An element of a strided tensor, or 0 for an index outside it.
-template <class Element, int Rank, class... Index>
-NK_DEVICE Element element(const Element* data, const int64_t (&shape)[Rank],
-                          const int64_t (&strides)[Rank], Index... index) {
-  const int64_t indices[Rank] = {index...};
-  int64_t offset = 0;
+template <class Number, class Element, int Rank, class... Index>
+NK_DEVICE Number element(const Element* data, const int (&shape)[Rank],
+                         const int64_t (&strides)[Rank], Index... index) {
+  int axis = 0;
   bool inside = true;
+  const auto step = [&](auto i) {
+    // As unsigned, a negative index is too large.
+    inside &= sizeof(i) == 4 ? static_cast<uint32_t>(i) < shape[axis]
+                             : static_cast<uint64_t>(i) < shape[axis];
+    data += i * strides[axis++];
+  };
+  (step(index), ...);
+  if constexpr (kSame<Element, e8m0>) return inside ? to_float(*data) : 0;  // it has no zero
+  return widen<Number>(inside ? *data : Element{});
+}
+
+// For a tensor with dense rows, at a kernel's own coordinates. Those lie outside it only where the
+// value is dropped, so any element will do there.
+template <class Number, class Element, int Rank, class... Index>
+NK_DEVICE Number bare_element(const Element* data, const int (&shape)[Rank],
+                              const int64_t (&strides)[Rank], Index... index) {
+  const int indices[Rank] = {index...};
 #pragma unroll
   for (int axis = 0; axis < Rank; ++axis) {
-    inside &= static_cast<uint64_t>(indices[axis]) < static_cast<uint64_t>(shape[axis]);
-    offset += indices[axis] * strides[axis];
+    data += min(indices[axis], shape[axis] - 1) * (axis == Rank - 1 ? 1 : strides[axis]);
   }
-  return inside ? data[offset] : Element{};
+  return widen<Number>(*data);
 }
 
 }  // namespace nk

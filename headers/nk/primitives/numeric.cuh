@@ -1,4 +1,4 @@
-// Narrow floats as storage types. Arithmetic is in fp32.
+// Narrow floats as storage types. Their arithmetic is in fp32.
 #pragma once
 
 #include "nk/primitives/base.cuh"
@@ -48,8 +48,8 @@ NK_DEVICE float to_float(e8m0 value) {
 // Rounds two values to nearest even, with `low` in the lowest bits. FP8 saturates.
 template <class Narrow>
 NK_DEVICE uint32_t pack(float low, float high) {
-  uint32_t pair;
-  uint16_t bytes;
+  uint32_t pair = 0;
+  uint16_t bytes = 0;
   if constexpr (kSame<Narrow, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else if constexpr (kSame<Narrow, fp16>) {
@@ -90,12 +90,31 @@ NK_DEVICE float2 unpack(uint32_t pair) {
 NK_DEVICE float to_float(e4m3 value) { return unpack<e4m3>(value.bits).x; }
 NK_DEVICE float to_float(e5m2 value) { return unpack<e5m2>(value.bits).x; }
 
-template <class Element>
-NK_DEVICE Element round_to(float value) {
-  if constexpr (kSame<Element, float>) {
-    return value;
+// A stored value, as a type that has arithmetic.
+template <class Number, class Element>
+NK_DEVICE Number widen(Element value) {
+  if constexpr (__is_class(Element)) {
+    return to_float(value);
   } else {
+    return value;
+  }
+}
+
+// To nearest even. Integers and FP8 saturate.
+template <class Element, class Number>
+NK_DEVICE Element round_to(Number value) {
+  if constexpr (kSame<Element, Number> || kIsReal<Element>) {
+    return value;
+  } else if constexpr (__is_class(Element)) {
     return {static_cast<decltype(Element::bits)>(pack<Element>(value, 0))};
+  } else if constexpr (kSame<Element, int8_t>) {
+    return max(-128, min(round_to<int>(value), 127));
+  } else if constexpr (kSame<Number, float>) {
+    return __float2int_rn(value);
+  } else if constexpr (kSame<Number, double>) {
+    return __double2int_rn(value);
+  } else {
+    return max(-0x80000000LL, min(static_cast<int64_t>(value), 0x7fffffffLL));
   }
 }
 

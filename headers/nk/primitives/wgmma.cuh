@@ -15,15 +15,19 @@ template <class Element>
 constexpr int kMmaDepth = 32 / sizeof(Element);
 constexpr int kWarpRows = kMmaRows / kWarpsPerGroup;
 
+// CUTLASS spells integer sums as unsigned.
+NK_DEVICE float& as_operand(float& sum) { return sum; }
+NK_DEVICE uint32_t& as_operand(int& sum) { return reinterpret_cast<uint32_t&>(sum); }
+
 // A thread's share of a 64 x Columns result. Each warp has 16 rows. In every block of 8 columns,
 // a lane has two neighbours in row lane / 4, then the same two in the row 8 below.
-template <int Columns>
+template <int Columns, class Value = float>
 struct Accumulator {
   static constexpr int kSize = Columns / 2;
-  float values[kSize];
+  Value values[kSize];
 
-  NK_DEVICE float& operator[](int i) { return values[i]; }
-  NK_DEVICE float operator[](int i) const { return values[i]; }
+  NK_DEVICE Value& operator[](int i) { return values[i]; }
+  NK_DEVICE Value operator[](int i) const { return values[i]; }
 
   // Where value i lies within the warp's rows.
   static NK_DEVICE int half(int i) { return i / 2 % 2; }
@@ -34,7 +38,7 @@ struct Accumulator {
   // the values across a wait.
   NK_DEVICE void pin() {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) cute::warpgroup_fence_operand(values[i]);
+    for (int i = 0; i < kSize; ++i) cute::warpgroup_fence_operand(as_operand(values[i]));
   }
 };
 
@@ -52,17 +56,16 @@ NK_DEVICE uint64_t mma_descriptor(uint32_t tile, int offset) {
 
 namespace detail {
 
-template <class Atom, int Columns, int... I, class... Operands>
-NK_DEVICE void mma(Accumulator<Columns>& sum, bool accumulate, Indices<I...>,
-                   Operands... operands) {
-  Atom::fma(operands..., sum.values[I]..., static_cast<gmma::ScaleOut>(accumulate));
+template <class Atom, class Sums, int... I, class... Operands>
+NK_DEVICE void mma(Sums& sum, bool accumulate, Indices<I...>, Operands... operands) {
+  Atom::fma(operands..., as_operand(sum.values[I])..., static_cast<gmma::ScaleOut>(accumulate));
 }
 
 }  // namespace detail
 
 // Starts sum = a @ b, or sum += a @ b, with both operands in shared memory.
-template <class Atom, int Columns>
-NK_DEVICE void mma(Accumulator<Columns>& sum, uint64_t a, uint64_t b, bool accumulate) {
+template <class Atom, int Columns, class Value>
+NK_DEVICE void mma(Accumulator<Columns, Value>& sum, uint64_t a, uint64_t b, bool accumulate) {
   detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a, b);
 }
 

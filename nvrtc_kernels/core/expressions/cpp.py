@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nvrtc_kernels.core.dtypes import FP32, DType
 from nvrtc_kernels.core.expressions.tree import (
     Applied,
     Constant,
@@ -12,12 +13,11 @@ from nvrtc_kernels.core.expressions.tree import (
     Variable,
 )
 
-TYPES = {Kind.BOOL: "bool", Kind.INT: "int", Kind.LONG: "nk::int64_t", Kind.FLOAT: "float"}
+_WHOLE_TYPES = {Kind.BOOL: "bool", Kind.INT: "int", Kind.LONG: "nk::int64_t"}
 
 _CALLS = {
-    **{name: f"{name}f" for name in ("exp", "log", "sqrt", "rsqrt", "tanh", "erf")},
-    **{name: f"nk::{name}" for name in ("relu", "sigmoid", "silu", "gelu", "gelu_tanh")},
-    "abs": "abs",
+    **{name: name for name in ("abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf")},
+    **{name: f"nk::{name}" for name in ("relu", "sigmoid", "silu", "gelu", "gelu_tanh", "clip")},
     "min": "nk::minimum",
     "max": "nk::maximum",
     "//": "nk::floor_divide",
@@ -29,34 +29,34 @@ _FORMS = {"negate": "-{}", "~": "~{}", "where": "{} ? {} : {}"}
 _BOOL_FORMS = {"~": "!{}", "&": "bool({} & {})", "|": "bool({} | {})"}
 
 
-def to_cpp(node: Expression) -> str:
+def to_cpp(node: Expression, real: DType = FP32) -> str:
+    """`real` is the type of every float."""
+    type_name = _WHOLE_TYPES.get(node.kind, real.cpp)
     match node:
         case Variable():
             return node.cpp
         case Constant() | Conversion(operand=Constant()):
-            return _literal(node)
+            return _literal(node, real)
         case Conversion():
-            return f"{TYPES[node.kind]}({to_cpp(node.operand)})"
+            return f"{type_name}({to_cpp(node.operand, real)})"
         case Element():
             tensor = (f"p.{node.param}{part}" for part in ("", "_shape", "_strides"))
-            read = f"nk::element({', '.join((*tensor, *map(to_cpp, node.indices)))})"
-            return f"{'nk::to_float' if node.kind is Kind.FLOAT else TYPES[node.kind]}({read})"
-        case Applied(operation="clip"):
-            return "nk::minimum(nk::maximum({}, {}), {})".format(*map(to_cpp, node.operands))
+            arguments = ", ".join((*tensor, *(to_cpp(each, real) for each in node.indices)))
+            return f"nk::{'bare_' * node.is_bare}element<{type_name}>({arguments})"
         case Applied(operation=operation) if operation in _CALLS:
-            return f"{_CALLS[operation]}({', '.join(map(to_cpp, node.operands))})"
+            return f"{_CALLS[operation]}({', '.join(to_cpp(x, real) for x in node.operands)})"
     forms = _FORMS | _BOOL_FORMS if node.kind is Kind.BOOL else _FORMS
     form = forms.get(node.operation, f"{{}} {node.operation} {{}}")
-    return form.format(*map(_enclosed, node.operands))
+    return form.format(*(_enclosed(each, real) for each in node.operands))
 
 
-def _enclosed(node: Expression) -> str:
-    text = to_cpp(node)
-    is_operator = isinstance(node, Applied) and node.operation not in (*_CALLS, "clip")
+def _enclosed(node: Expression, real: DType) -> str:
+    text = to_cpp(node, real)
+    is_operator = isinstance(node, Applied) and node.operation not in _CALLS
     return f"({text})" if is_operator or text.startswith("-") else text
 
 
-def _literal(node: Constant | Conversion) -> str:
+def _literal(node: Constant | Conversion, real: DType) -> str:
     source = node.operand if isinstance(node, Conversion) else node
     assert isinstance(source, Constant)
     if node.kind is Kind.BOOL:
@@ -64,6 +64,6 @@ def _literal(node: Constant | Conversion) -> str:
     if node.kind is not Kind.FLOAT:
         return f"{int(source.value)}{'LL' if node.kind is Kind.LONG else ''}"
     with np.errstate(over="ignore"):
-        value = np.float32(source.value)
+        text = str(real.numpy.type(source.value))
     named = {"inf": "nk::kInfinity", "-inf": "-nk::kInfinity", "nan": "__int_as_float(0x7fffffff)"}
-    return named.get(str(value), f"{value!s}f")
+    return f"{real.cpp}({named[text]})" if text in named else text + "f" * (real is FP32)

@@ -1,5 +1,6 @@
-"""The tree. Operators mean what they do in Python, on fp32, int32, int64 and bool."""
+"""The tree. Operators mean what they do in Python, on floats, int32, int64 and bool."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
@@ -47,11 +48,12 @@ OPERATIONS = {
     "where": Operation(3, Rule.CHOICE),
 }
 
-_DTYPE_KINDS = {
+DTYPE_KINDS = {
     dtypes.BOOL: Kind.BOOL,
     **dict.fromkeys((dtypes.INT8, dtypes.UINT8, dtypes.INT32), Kind.INT),
     dtypes.INT64: Kind.LONG,
-    **dict.fromkeys((dtypes.FP16, dtypes.BF16, dtypes.FP32), Kind.FLOAT),
+    **dict.fromkeys((dtypes.FP16, dtypes.BF16, dtypes.FP32, dtypes.FP64), Kind.FLOAT),
+    **dict.fromkeys((*dtypes.FP8, dtypes.E8M0), Kind.FLOAT),
 }
 
 
@@ -74,10 +76,11 @@ class Element:
     param: str
     dtype: dtypes.DType
     indices: tuple["Expression", ...]
+    is_bare: bool = False  # then its indices are coordinates, and its last stride is 1
 
     @property
     def kind(self) -> Kind:
-        return _DTYPE_KINDS[self.dtype]
+        return DTYPE_KINDS[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,16 @@ class Applied:
 Expression = Constant | Variable | Element | Conversion | Applied
 
 
+def walk(node: Expression) -> Iterator[Expression]:
+    yield node
+    match node:
+        case Element(indices=children) | Applied(operands=children):
+            for child in children:
+                yield from walk(child)
+        case Conversion():
+            yield from walk(node.operand)
+
+
 def constant(value: float) -> Constant:
     if isinstance(value, bool):
         return Constant(value, Kind.BOOL)
@@ -108,6 +121,10 @@ def constant(value: float) -> Constant:
 
 def convert(operand: Expression, kind: Kind) -> Expression:
     return operand if operand.kind is kind else Conversion(operand, kind)
+
+
+def as_number(operand: Expression) -> Expression:
+    return convert(operand, max(operand.kind, Kind.INT))
 
 
 def apply(operation: str, *given: Expression | float) -> Applied:

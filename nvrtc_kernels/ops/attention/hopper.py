@@ -252,7 +252,7 @@ def _params(operands: Operands) -> Params:
         maps["staged"] = TENSOR_MAP
     elif operands.bias:
         bias["bias"] = pointer_to(f"const {operands.bias.cpp}")
-        bias["bias_shape"] = bias["bias_strides"] = LONG.array(4)
+        bias |= {"bias_shape": INT.array(4), "bias_strides": LONG.array(4)}
     scales = {}
     if operands.has_scales:
         scales = {f"{name}_scales": pointer_to("const char") for name in SCALED}

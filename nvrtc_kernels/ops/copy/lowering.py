@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from math import prod
+from math import inf, prod
 
 from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.errors import UnsupportedError
@@ -13,8 +13,7 @@ from nvrtc_kernels.core.program import Argument, KernelStep, Program
 from nvrtc_kernels.core.tensor import Tensor, merge_axes
 
 MAX_RANK = 8
-_WARPS = 8
-_MOST_BLOCKS = 2**16
+_MOST_BLOCKS = 2**20
 _BITS = {1: "unsigned char", 2: "nk::uint16_t", 4: "nk::uint32_t", 8: "nk::uint64_t"}
 
 
@@ -22,12 +21,14 @@ _BITS = {1: "unsigned char", 2: "nk::uint16_t", 4: "nk::uint32_t", 8: "nk::uint6
 class CopyTraits:
     source: str
     destination: str
+    warps: int = 8
     run_length: int = 512
+    side: int = 64  # of a square that is turned
 
 
 @cache
 def copy_variant(source: DType, destination: DType) -> Variant:
-    """A plain copy moves bits, so dtypes of one size share it. The other kind widens to fp32."""
+    """A plain copy moves bits, so dtypes of one size share it. The other kind converts to fp32."""
     if source is destination:
         name = f"nk_copy_{8 * source.size}bit"
         traits = CopyTraits(_BITS[source.size], _BITS[source.size])
@@ -37,13 +38,13 @@ def copy_variant(source: DType, destination: DType) -> Variant:
     params = declare_params(
         source=pointer_to(f"const {traits.source}"),
         destination=pointer_to(traits.destination),
-        shape=LONG.array(MAX_RANK),
-        source_strides=LONG.array(MAX_RANK),
-        destination_strides=LONG.array(MAX_RANK),
-        runs=LONG,
-        rank=INT,
+        **dict.fromkeys(("shape", "steps", "counts"), LONG.array(MAX_RANK)),
+        **dict.fromkeys(("source_strides", "destination_strides"), LONG.array(MAX_RANK)),
+        pieces=LONG,
+        **dict.fromkeys(("rank", "turns"), INT),
     )
-    return Variant(name, "copy.cu.jinja", traits, params, threads=32 * _WARPS)
+    blocks = 4 if source.size < 8 else 2
+    return Variant(name, "copy.cu.jinja", traits, params, 32 * traits.warps, blocks_per_sm=blocks)
 
 
 def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
@@ -57,20 +58,29 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
             f"Copying {source.buffer} to {destination.buffer} takes {len(shape)} separate axes, "
             f"and {MAX_RANK} is the limit. Make the operands contiguous."
         )
-    # The kernel wants the innermost axis first.
-    spare = MAX_RANK - len(shape)
-    extents = shape[::-1] + (1,) * spare
-    runs = ceil_div(extents[0], CopyTraits.run_length) * prod(extents[1:])
+    # Each axis's extent and two strides, innermost first.
+    axes = [*zip(shape, *strides, strict=True)][::-1] + [(1, 0, 0)] * (MAX_RANK - len(shape))
+    nearest = min(range(MAX_RANK), key=lambda i: abs(axes[i][1]) or inf)
+    turns = nearest > 0 and axes[0][1] != 0
+    warps, run, side = CopyTraits.warps, CopyTraits.run_length, CopyTraits.side
+    piece = (side, side) if turns else (run, warps) if axes[1][0] >= warps else (warps * run, 1)
+    axes.insert(1, axes.pop(nearest if turns else 1))
+    extents, source_strides, destination_strides = zip(*axes, strict=True)
+    steps = piece + (1,) * (MAX_RANK - 2)
+    counts = tuple(map(ceil_div, extents, steps))
     arguments: dict[str, Argument] = {
         "source": source,
         "destination": destination,
         "shape": extents,
-        "source_strides": strides[0][::-1] + (0,) * spare,
-        "destination_strides": strides[1][::-1] + (0,) * spare,
-        "runs": runs,
-        "rank": len(shape),
+        "steps": steps,
+        "counts": counts,
+        "source_strides": source_strides,
+        "destination_strides": destination_strides,
+        "pieces": prod(counts),
+        "rank": max(len(shape), 2),
+        "turns": turns,
     }
-    blocks = min(ceil_div(runs, _WARPS), _MOST_BLOCKS)
+    blocks = min(prod(counts), _MOST_BLOCKS)
     program.steps.append(
         KernelStep(copy_variant(source.dtype, destination.dtype), blocks, arguments)
     )

@@ -1,67 +1,73 @@
-"""Ranks GEMM kernels with a model of the machine."""
+"""Which GEMM kernels a call picks from, and in how many parts it cuts K."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.gemm import collective
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.hopper import configure
+from nvrtc_kernels.ops.gemm.cost import Estimate, Shape
+from nvrtc_kernels.ops.gemm.hopper import configure, tile_shapes
 from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling
 
-Entry = tuple[tuple[int, ...], tuple[int, ...]]  # a tile's M and N, and a cluster
+Entries = Sequence[tuple[int, int, tuple[int, ...]]]  # a tile's M and N, and a cluster
+
+_ALONE, _DOWN, _ACROSS = (1, 1), (2, 1), (1, 2)
 
 # What a call picks from. Keep them short: warming a cache builds them all.
-_MENU: Sequence[Entry] = (
-    ((128, 256), (2, 1)),
-    ((128, 192), (2, 1)),
-    ((128, 128), (1, 1)),
-    ((64, 128), (1, 1)),
-    ((64, 64), (1, 1)),
+_USUAL: Entries = (
+    (128, 256, _DOWN),
+    (128, 192, _DOWN),
+    (128, 128, _ALONE),
+    (128, 64, _ALONE),
+    (64, 128, _ALONE),
+    (64, 64, _ALONE),
 )
-_CONVERTING_MENU = [(tile, (1, 1)) for tile in ((128, 128), (128, 64), (128, 16), (64, 16))]
+_PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
+_GROUPED: Entries = ((128, 256, _ACROSS), (128, 128, _ALONE), (64, 256, _ALONE), (64, 128, _ALONE))
+_FP64: Entries = (
+    (256, 64, _ALONE),
+    (128, 128, _ALONE),
+    (128, 64, _ALONE),
+    (64, 128, _ALONE),
+    (64, 64, _ALONE),
+)
+_NARROW = ((64, 16), (64, 32))
+_CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
 
 # Beside those, what tuning tries. The model never picks them.
-_LONG_SHOTS: Sequence[Entry] = (
-    ((128, 256), (1, 1)),
-    ((256, 128), (1, 2)),
-    ((192, 192), (1, 1)),
-    ((128, 64), (1, 1)),
-    ((64, 256), (1, 1)),
+_LONG_SHOTS: Entries = (
+    (128, 256, _ALONE),
+    (256, 128, _ACROSS),
+    (192, 192, _ALONE),
+    (64, 256, _ALONE),
 )
 _LONG_SHOT_SCHEDULES = ("cooperative", "pingpong")
 
-# What one SM does in a cycle.
-_MULTIPLY_ADDS = 4096
-_SHARED_BYTES = 128
-_L2_BYTES = 48
-_RESULT_BYTES = 32
-_CYCLES_PER_TILE = 300
+
+class Choice(NamedTuple):
+    seconds: float
+    kernel: Tiling
+    splits: int  # 1 if nothing is cut
 
 
-class Shape(NamedTuple):
-    """A problem as the kernel sees it, so transposed if the result is column-major."""
-
-    batch: int
-    m: int
-    n: int
-    k: int
-
-
-@cache
-def menu(operands: Operands, config: GemmConfig | None) -> tuple[Tiling, ...]:
+@lru_cache(maxsize=4096)
+def menu(operands: Operands, config: GemmConfig) -> tuple[Tiling, ...]:
     """The kernels that agree with the fields that `config` sets."""
-    config = config or GemmConfig()
     if config.family == "collective":
         return (collective.configure(operands, config),)
-    usual = _CONVERTING_MENU if operands.converts else _MENU
-    entries = [((*tile, operands.step_depth), cluster) for tile, cluster in usual]
+    shapes = tile_shapes(operands)
+    entries = [
+        ((m, n, operands.step_depth), cluster)
+        for m, n, cluster in _entries(operands)
+        if (m, n) in shapes
+    ]
     if config.tile is not None:
         clusters = [cluster for tile, cluster in entries if tile == config.tile]
-        entries = [(config.tile, cluster) for cluster in clusters or [(2, 1), (1, 1)]]
+        entries = [(config.tile, cluster) for cluster in clusters or [_DOWN, _ALONE]]
     kernels, refusal = [], None
     for tile, cluster in entries:
         try:
@@ -73,29 +79,45 @@ def menu(operands: Operands, config: GemmConfig | None) -> tuple[Tiling, ...]:
     return tuple(dict.fromkeys(kernels))
 
 
-def long_shots(operands: Operands, one_scale_each: bool) -> list[Tiling]:
-    configs = [GemmConfig(tile=(*t, operands.step_depth), cluster=c) for t, c in _LONG_SHOTS]
-    configs += [GemmConfig(schedule=each) for each in _LONG_SHOT_SCHEDULES if one_scale_each]
-    return [] if operands.converts else [menu(operands, config)[0] for config in configs]
+def long_shots(operands: Operands, with_collective: bool) -> list[Tiling]:
+    shots: list[Tiling] = []
+    for m, n, cluster in _LONG_SHOTS:
+        with suppress(SpecError):
+            shots.append(configure(operands, (m, n, operands.step_depth), cluster, None))
+    if with_collective and collective.takes(operands):
+        shots += [menu(operands, GemmConfig(schedule=each))[0] for each in _LONG_SHOT_SCHEDULES]
+    return [] if operands.narrow else shots
 
 
-def rank(kernels: tuple[Tiling, ...], shape: Shape, target: Target) -> list[Tiling]:
-    return sorted(kernels, key=lambda kernel: _cycles(kernel, shape, target))
+def rank(
+    kernels: Iterable[Tiling], shape: Shape, targets: Sequence[Target], splits: int | None
+) -> list[list[Choice]]:
+    """For each card, the kernels at their best, fastest first. `splits` is chosen if unset."""
+    estimates = [Estimate(kernel, shape) for kernel in kernels]
+    return [
+        sorted((_at_best(each, target, splits) for each in estimates), key=lambda x: x.seconds)
+        for target in targets
+    ]
 
 
-def _cycles(kernel: Tiling, shape: Shape, target: Target) -> float:
-    """Waves of tiles, each limited by the tensor cores, by shared memory or by L2."""
-    tile_m, tile_n, tile_k = kernel.tile
-    rows, columns = kernel.patch_grid(shape.m, shape.n)
-    waves = ceil_div(shape.batch * rows * columns, kernel.resident_clusters(target))
-    row_bytes = tile_k * kernel.operands.dtype_a.size
-    # Every strip of 64 rows reads all of B's tile.
-    shared_rows = tile_m // 64 * (64 + tile_n)
-    l2_rows = tile_m / kernel.cluster[1] + tile_n / kernel.cluster[0]
-    step = max(
-        tile_m * tile_n * tile_k * kernel.operands.dtype_b.size / 2 / _MULTIPLY_ADDS,
-        shared_rows * row_bytes / _SHARED_BYTES,
-        l2_rows * row_bytes / _L2_BYTES,
-    )
-    last_store = tile_m * tile_n * kernel.operands.out_dtype.size / _RESULT_BYTES
-    return waves * (ceil_div(shape.k, tile_k) * step + _CYCLES_PER_TILE) + last_store
+def _at_best(estimate: Estimate, target: Target, splits: int | None) -> Choice:
+    kernel = estimate.kernel
+    clusters = kernel.resident_clusters(target)
+    last_wave, counts = estimate.patches % clusters, {splits or 1}
+    if splits is None and last_wave and kernel.can_split:
+        # Those that fill half a wave, or one, or two, or three.
+        counts |= {halves * clusters // (2 * last_wave) for halves in (1, 2, 4, 6)} - {0}
+    cuts = [estimate.split(clusters, count) for count in sorted(counts)]
+    seconds, cut = min(((estimate.seconds(x, target), x) for x in cuts), key=lambda x: x[0])
+    return Choice(seconds, kernel, cut.parts if cut.split_patches else 1)
+
+
+def _entries(operands: Operands) -> Entries:
+    if operands.narrow:
+        shapes = _CONVERTING if operands.converts else _NARROW
+        return [(m * operands.parts[0], n, _ALONE) for m, n in shapes]
+    if operands.multiplies_in_fp64:
+        return _FP64
+    if operands.grouped:
+        return _GROUPED
+    return _PAIRED_ROWS if operands.parts[0] > 1 else _USUAL

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
+from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.kernel import MOST_BLOCKS, Variant
 from nvrtc_kernels.core.params import FLOAT, INT, LONG, TENSOR_MAP, declare_params, pointer_to
-from nvrtc_kernels.core.program import Argument, KernelStep, Scalar, TensorMap
+from nvrtc_kernels.core.program import Argument, KernelStep, Program, Scalar, TensorMap
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling, Tiling, Views, require_known_cluster
@@ -51,6 +52,7 @@ class CollectiveGemm(Tiling):
     epilogue_schedule: str
 
     batch_axes = 1
+    writes_any_view = False
     params_bytes = 1536  # of shared memory, for CUTLASS's Params
 
     @property
@@ -119,9 +121,9 @@ class CollectiveGemm(Tiling):
         result = _RESULT_STAGES * prod(self.box_d or (0,)) * self.operands.out_dtype.size
         return result + self.params_bytes + _BARRIERS_BYTES
 
-    def step(self, views: Views, transposed: bool, target: Target) -> KernelStep:
-        a, b, c, d, *grids = views
-        scales = [each.view if each else None for each in grids]
+    def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
+        [(a, a_scales)], [(b, b_scales)], c, d, *_ = views
+        scales = [each.view if each else None for each in (a_scales, b_scales)]
         for scale in filter(None, scales):
             if any(scale.strides):
                 raise UnsupportedError(f"{scale.buffer} holds many scales. {_ONE_SCALE}")
@@ -158,7 +160,12 @@ class CollectiveGemm(Tiling):
             # CUTLASS pads the grid of patches to a multiple of this, and computes the padding.
             "swizzle": next(size for size in (8, 4, 2, 1) if rows % size == columns % size == 0),
         }
-        return KernelStep(self.variant, grid, arguments)
+        program.steps.append(KernelStep(self.variant, grid, arguments))
+
+
+def takes(operands: Operands) -> bool:
+    dtypes = operands.dtype_a in (FP16, BF16, *FP8) and operands.out_dtype in (FP16, BF16, FP32)
+    return dtypes and operands.outcome.is_plain and not operands.grouped
 
 
 def configure(operands: Operands, config: GemmConfig) -> CollectiveGemm:
@@ -169,6 +176,11 @@ def configure(operands: Operands, config: GemmConfig) -> CollectiveGemm:
         explicit = "cooperative" if tall else "pingpong"
         schedule = "auto" if epilogue in (None, "auto") else explicit
     epilogue = epilogue or {"auto": "auto", "tma": "no_smem"}.get(schedule, "tma")
+    if not takes(operands):
+        raise UnsupportedError(
+            "The collective family takes 16-bit or FP8 operands and a 16-bit or fp32 result, with "
+            "no epilogue or groups. Use the default family."
+        )
     if operands.scaling is Scaling.EACH_STEP or operands.column_group == 1:
         raise UnsupportedError(f"The operands have scales for their blocks or lines. {_ONE_SCALE}")
     if schedule == "tma" and operands.promotes:

@@ -22,10 +22,12 @@ _DEQUANTIZE = ("ahead", "on_load")
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    """Fields that are left unset are chosen. For `tile`, `stages` and `cluster`, so is "auto".
+    """Fields that are left unset are chosen. For the sizes and counts, so is "auto".
 
     `tile` is one block's (M, N, K), and `cluster` counts blocks along (M, N). A column-major result
-    is computed as the transposed product, so there M and N change places. The two schedules belong
+    is computed as the transposed product, so there M and N change places. So they do for a tile
+    whose N is 16 or 32. `split_k` cuts the last wave's tiles into that many parts along K.
+    The two schedules belong
     to the "collective" family, and imply it. `dequantize` says when MXFP8 operands become bf16:
     "ahead", or "on_load", which also computes the transposed product.
     """
@@ -34,12 +36,13 @@ class GemmConfig:
     tile: Any = None
     stages: Any = None
     cluster: Any = None
+    split_k: Any = None
     schedule: str | None = None
     epilogue_schedule: str | None = None
     dequantize: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("tile", "stages", "cluster"):
+        for name in ("tile", "stages", "cluster", "split_k"):
             if str(getattr(self, name)).strip().lower() == "auto":
                 settle(self, **{name: None})
         if self.family is not None:
@@ -53,6 +56,8 @@ class GemmConfig:
             if cluster[2:] not in ((), (1,)):
                 raise SpecError(f"cluster is {cluster}. Its third number must be 1.")
             settle(self, cluster=cluster[:2])
+        if self.split_k is not None:
+            settle(self, split_k=parse_count(self.split_k, "split_k"))
         if self.dequantize is not None:
             settle(self, dequantize=parse_choice(self.dequantize, "dequantize", _DEQUANTIZE))
         if (self.schedule, self.epilogue_schedule) != (None, None):

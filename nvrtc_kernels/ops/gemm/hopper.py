@@ -1,32 +1,20 @@
-"""The `hopper` GEMM kernel: its geometry, its limits and its parameters."""
+"""The `hopper` GEMM kernel: its geometry and its limits."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from math import prod
 
-from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.dtypes import FP64, INT32, DType
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.params import (
-    FLOAT,
-    INT,
-    LONG,
-    TENSOR_MAP,
-    UINT,
-    Params,
-    ParamType,
-    declare_params,
-    pointer_to,
-)
-from nvrtc_kernels.core.program import Argument, KernelStep, Scalar, TensorMap
+from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.targets import HOPPER, Target
-from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops import hopper
+from nvrtc_kernels.ops.gemm import hopper_launch
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.outcome import COMPILE_OPTIONS
 from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling, Tiling, Views, require_known_cluster
-from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, ScaleGrid
 
 # For each tile height, the widths whose sums fit in registers.
 TILE_WIDTHS = {
@@ -35,15 +23,16 @@ TILE_WIDTHS = {
     192: (64, 128, 192),
     256: (64, 128),
 }
-_CONVERTING_WIDTHS = dict.fromkeys((64, 128), (16, 32, 64, 128))
+NARROW_WIDTHS = (16, 32)
+_CONVERTING_WIDTHS = (*NARROW_WIDTHS, 64, 128)
+_MOST_FP64_SUMS = 64  # for each thread
 
 _MOST_DEFAULT_STAGES = 8
+_HALF_AN_SM_BYTES = 113 * 1024
+_CHUNK_COLUMNS = 64
 _CHUNK_REGISTERS = 16
 _MOST_HELD_CHUNKS = 4
 _WORKING_REGISTERS = 40  # for addresses and counters, beside the sums and the held chunks
-_BAND_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
-
-_SCALE_LAYOUT = ParamType("nk::gemm::ScaleLayout", f"qqq{SCALE_AXIS.code}q", 8)
 
 
 @dataclass(frozen=True)
@@ -53,6 +42,7 @@ class HopperGemm(Tiling):
     stages: int
 
     batch_axes = 2
+    writes_any_view = True
 
     @property
     def config(self) -> GemmConfig:
@@ -62,15 +52,33 @@ class HopperGemm(Tiling):
     def variant(self) -> Variant:
         return _variant(self)
 
+    def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
+        hopper_launch.add_steps(program, self, views, splits, target)
+
+    @property
+    def can_split(self) -> bool:
+        return not self.operands.grouped
+
+    @property
+    def stores_directly(self) -> bool:
+        operands = self.operands
+        return operands.narrow or operands.multiplies_in_fp64 or operands.out_dtype is FP64
+
+    @property
+    def scheduler(self) -> str:
+        return "group" if self.operands.grouped else "batch"
+
     @property
     def mainloop(self) -> str:
         if self.operands.converts:
             return "converting"
+        if self.operands.multiplies_in_fp64:
+            return "fp64"
         return "promoting" if self.operands.promotes else "chained"
 
     @property
     def epilogue(self) -> str:
-        return "direct" if self.stores_directly else "tma"
+        return "direct" if self.stores_directly else "staged"
 
     @property
     def atom_columns(self) -> int:
@@ -80,8 +88,10 @@ class HopperGemm(Tiling):
         return width // parts if self.operands.promotes else width
 
     @property
-    def atom(self) -> str:
+    def atom(self) -> str | None:
         operands = self.operands
+        if operands.multiplies_in_fp64:
+            return None
         major_a, major_b = (
             "K" if x else "MN" for x in (operands.a_is_k_major, operands.b_is_k_major)
         )
@@ -90,30 +100,54 @@ class HopperGemm(Tiling):
 
     @property
     def consumers(self) -> int:
-        return 2 if self.tile[0] == 256 else self.tile[0] // hopper.MMA_ROWS
+        """Each has two strips of the tile if it is tall, or paired, or there is little to do."""
+        strips, operands = self.tile[0] // hopper.MMA_ROWS, self.operands
+        doubled = strips == 4 or operands.parts[0] > 1 or self.shares_its_sm
+        return ceil_div(strips, 1 + doubled)
 
     @property
     def registers(self) -> hopper.Registers:
         return hopper.REGISTERS[self.consumers]
 
     @property
+    def chunk_columns(self) -> int:
+        return min(hopper.SLAB_ROW_BYTES // self.operands.out_dtype.size, _CHUNK_COLUMNS)
+
+    @property
     def held_chunks(self) -> int:
         """How much of a finished tile waits in registers, to be stored under the next one."""
-        chunks = self._sums * self.operands.out_dtype.size // 4 // _CHUNK_REGISTERS
-        room = self._spare_registers
+        if self.stores_directly:
+            return 0
+        chunks = 2 * self.sums // prod(self.operands.parts) // self.chunk_columns
+        room = self._spare_registers - _CHUNK_REGISTERS * self.operands.grouped
+        room -= 2 * _CHUNK_REGISTERS * self.operands.outcome.reads_much
         if self.operands.promotes:  # for an MMA's result, and for scales that are read meanwhile
             room -= self.atom_columns // 2 + 2 * _CHUNK_REGISTERS
         return min(chunks, max(room, 0) // _CHUNK_REGISTERS, _MOST_HELD_CHUNKS)
 
     @property
-    def box_a(self) -> tuple[int, int]:
-        operands = self.operands
-        return self._box(self.tile[0], operands.dtype_a, operands.a_is_k_major, self.cluster[1])
+    def clears_sums(self) -> bool:
+        """After each tile, if its epilogue needs their registers."""
+        outcome = self.operands.outcome
+        return bool(outcome.inputs) or outcome.sum_dtype is INT32 or outcome.out_dtype is FP64
 
     @property
-    def box_b(self) -> tuple[int, int]:
-        operands = self.operands
-        return self._box(self.tile[1], operands.dtype_b, operands.b_is_k_major, self.cluster[0])
+    def shares_its_sm(self) -> bool:
+        """With room for two, the next kernel starts to fetch while this one ends."""
+        return (
+            self.operands.narrow
+            and self.mainloop in ("chained", "promoting")
+            and self.tile[0] < 256
+        )
+
+    @cached_property
+    def boxes(self) -> list[tuple[int, int]]:
+        """With which a block loads its share of A, and of B."""
+        operands, (rows, columns) = self.operands, self.result_tile
+        return [
+            self._box(rows, operands.dtype_a, operands.a_is_k_major, self.cluster[1]),
+            self._box(columns, operands.dtype_b, operands.b_is_k_major, self.cluster[0]),
+        ]
 
     @property
     def stage_bytes(self) -> int:
@@ -125,86 +159,69 @@ class HopperGemm(Tiling):
         writers = 0 if self.stores_directly else self.consumers * hopper.WRITER_BYTES
         return self.stages * self.stage_bytes + writers + self._scale_bytes(Scaling.EACH_TILE)
 
-    def step(self, views: Views, transposed: bool, target: Target) -> KernelStep:
-        outer_batches, inner_batches, m, n = views.d.shape
-        k = views.a.shape[-1 if self.operands.a_is_k_major else -2]
-        patch_rows, patch_columns = self.patch_grid(m, n)
-        patches = outer_batches * inner_batches * patch_rows * patch_columns
-        band_rows = _BAND_HEIGHT // (self.tile[0] * self.cluster[0])
-        arguments: dict[str, Argument] = {
-            "a": TensorMap(views.a, self.box_a),
-            "b": TensorMap(views.b, self.box_b),
-            **self._result_arguments(views.c, views.d),
-            "alpha": Scalar("alpha"),
-            "beta": Scalar("beta"),
-            "has_c": views.c is not None,
-            "transposed": transposed,
-            "k_steps": ceil_div(k, self.tile[2]),
-            "patches": patches,
-            "patch_rows": patch_rows,
-            "patch_columns": patch_columns,
-            "band_rows": min(band_rows, patch_rows),
-            "inner_batches": inner_batches,
-        }
-        if self.operands.scaling is not Scaling.NONE:
-            for name, grid in (("a", views.a_scales), ("b", views.b_scales)):
-                arguments[f"{name}_scales"] = grid.view if grid else None
-                arguments[f"{name}_scale_layout"] = self._scale_layout(grid) if grid else None
-        clusters = min(patches, self.resident_clusters(target))
-        return KernelStep(self.variant, clusters * prod(self.cluster), arguments)
-
     @property
-    def _sums(self) -> int:
+    def sums(self) -> int:
         return self.tile[0] * self.tile[1] // (self.consumers * hopper.WARPGROUP_THREADS)
 
     @property
     def _spare_registers(self) -> int:
         working = _WORKING_REGISTERS - 8 * (self.operands.promotes and self.consumers == 3)
-        return self.registers.consumer - self._sums - working
+        return self.registers.consumer - self.sums - working
 
     def _scale_bytes(self, when: Scaling) -> int:
         """Of a slot of the scales' ring, with its barriers."""
         group = self.operands.column_group
-        words = self.tile[0] + round_up(self.tile[1] // group if group else 0, 2)
+        words = self.tile[0] + round_up(ceil_div(self.tile[1], group) if group else 0, 2)
         return 4 * words + 2 * hopper.BARRIER_BYTES if self.operands.scaling is when else 0
-
-    def _scale_layout(self, grid: ScaleGrid) -> tuple[int, ...]:
-        span, depth = grid.axes()
-        step_stride = {0: 0, 1: depth.per_1, 4: depth.per_4}[self.tile[2] >> depth.shift]
-        return *grid.view.byte_strides[:2], step_stride, *span, depth.scales
-
-    def _result_arguments(self, c: Tensor | None, d: Tensor) -> dict[str, Argument]:
-        if self.stores_directly:
-            sizes = {"rows": d.shape[2], "columns": d.shape[3]}
-            return {"c": c, "d": d, "c_strides": c and c.strides, "d_strides": d.strides, **sizes}
-        columns = hopper.SLAB_ROW_BYTES // d.dtype.size
-        return {
-            "c": c and TensorMap(c, (self.tile[0], columns)),
-            "d": TensorMap(d, (hopper.MMA_ROWS // 4, columns)),
-        }
 
     def _box(self, span: int, dtype: DType, k_major: bool, sharers: int) -> tuple[int, int]:
         rows, columns = (span, self.tile[2]) if k_major else (self.tile[2], span)
         return hopper.tile_box(rows, columns, dtype, sharers)
 
 
+def tile_shapes(operands: Operands) -> list[tuple[int, int]]:
+    if operands.narrow:
+        widths = _CONVERTING_WIDTHS if operands.converts else NARROW_WIDTHS
+        shapes = [(m, n) for m in (64, 128, 256) for n in widths]
+    else:
+        shapes = [(m, n) for m, widths in TILE_WIDTHS.items() for n in widths]
+    # A thread must hold both products' sums for the same elements of the result.
+    if operands.parts[0] > 1:
+        shapes = [(m, n) for m, n in shapes if m in (128, 256) and n <= 128]
+    if operands.parts[1] > 1:
+        shapes = [(m, n) for m, n in shapes if m < 256 and n in (128, 256)]
+    if operands.multiplies_in_fp64:
+        kernels = (HopperGemm(operands, shape, (1, 1), 0) for shape in shapes)
+        fit = (each for each in kernels if each.sums <= _MOST_FP64_SUMS and each.consumers < 3)
+        shapes = [(each.tile[0], each.tile[1]) for each in fit]
+    return shapes
+
+
 def configure(
     operands: Operands, tile: tuple[int, ...], cluster: tuple[int, ...], stages: int | None
 ) -> HopperGemm:
     """Refuses what the kernel cannot do, and fills shared memory if `stages` is unset."""
-    widths: Mapping[int, tuple[int, ...]] = _CONVERTING_WIDTHS if operands.converts else TILE_WIDTHS
-    depths = [64, 128] if operands.dtype_a.size == 2 else [128]
-    if tile[1] not in widths.get(tile[0], ()) or tile[2] not in depths:
-        shapes = "; ".join(f"M = {m} with N in {each}" for m, each in widths.items())
-        raise SpecError(f"tile is {tile}, which has no kernel. Use K in {depths}, and {shapes}.")
-    if operands.converts and cluster != (1, 1):
-        raise SpecError(f"cluster is {cluster}. With dequantize='on_load', leave it out.")
+    shapes = tile_shapes(operands)
+    depths = [64, 128] if operands.dtype_a.size == 2 else [operands.step_depth]
+    if tile[:2] not in shapes or tile[2] not in depths:
+        listed = ", ".join(f"{m}x{n}" for m, n in shapes)
+        raise SpecError(
+            f"tile is {tile}, which has no kernel for these operands. Use K in {depths}, and M x N "
+            f"in {listed}."
+        )
+    if operands.narrow and cluster != (1, 1):
+        raise SpecError(f"cluster is {cluster}. With tile {tile} here, leave it out.")
     require_known_cluster(cluster)
     bare = HopperGemm(operands, tile, cluster, stages=0)
+    if any(rows % 8 for rows, _ in bare.boxes):
+        raise SpecError(f"cluster is {cluster}, too large to share tile {tile}. Use a smaller one.")
     most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
     if most < 2:  # a slot is released only once the next one is in use
         raise SpecError(f"tile is {tile}, and shared memory cannot hold two. Use a smaller one.")
-    kernel = replace(bare, stages=stages or min(most, _MOST_DEFAULT_STAGES))
+    enough = _MOST_DEFAULT_STAGES
+    if bare.shares_its_sm:
+        enough = (_HALF_AN_SM_BYTES - bare.shared_bytes) // bare.stage_bytes
+    kernel = replace(bare, stages=stages or min(most, enough))
     if kernel.stages > most:
         raise SpecError(
             f"stages is {stages}, which with tile {tile} needs {kernel.shared_bytes:,} bytes of "
@@ -219,31 +236,12 @@ def _variant(kernel: HopperGemm) -> Variant:
         name=f"nk_gemm_{kernel.label}_s{kernel.stages}",
         template="gemm_hopper.cu.jinja",
         traits=kernel,
-        params=_params(kernel),
+        params=hopper_launch.declare(kernel),
         threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
         cluster=(prod(kernel.cluster), 1, 1),
         build_seconds=0.4 + kernel.tile[0] * kernel.tile[1] / 2**16,
         sums="fast" if kernel.operands.fast else "accurate",
-    )
-
-
-def _params(kernel: HopperGemm) -> Params:
-    fields = dict.fromkeys("abcd", TENSOR_MAP)
-    if kernel.stores_directly:
-        result = kernel.operands.out_dtype.cpp
-        fields |= {"c": pointer_to(f"const {result}"), "d": pointer_to(result)}
-        fields |= dict.fromkeys(("c_strides", "d_strides"), LONG.array(4))
-        fields |= {"rows": INT, "columns": INT}
-    if kernel.operands.scaling is not Scaling.NONE:
-        fields |= dict.fromkeys(("a_scales", "b_scales"), pointer_to("const char"))
-        fields |= dict.fromkeys(("a_scale_layout", "b_scale_layout"), _SCALE_LAYOUT)
-    return declare_params(
-        **fields,
-        alpha=FLOAT,
-        beta=FLOAT,
-        **dict.fromkeys(("has_c", "transposed", "k_steps"), INT),
-        **dict.fromkeys(
-            ("patches", "patch_rows", "patch_columns", "band_rows", "inner_batches"), UINT
-        ),
+        options=COMPILE_OPTIONS,
+        blocks_per_sm=1 + kernel.shares_its_sm,
     )

@@ -1,70 +1,67 @@
-"""Turns a GEMM call into steps: one kernel, with copies and conversions round it."""
+"""Turns a GEMM call into steps: its kernel, with copies and conversions round it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from nvrtc_kernels.core.dtypes import FP32, DType
+from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.program import MemsetStep, Program, tma_can_read, tma_can_write
 from nvrtc_kernels.core.scaled import MX_BLOCKS
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
-from nvrtc_kernels.ops.gemm.tiling import Tiling, Views
+from nvrtc_kernels.ops.gemm.choice import Choice
+from nvrtc_kernels.ops.gemm.inputs import input_arguments
+from nvrtc_kernels.ops.gemm.operands import WEIGHTS
+from nvrtc_kernels.ops.gemm.tiling import Factor, Tiling, Views
 from nvrtc_kernels.ops.quantize.grid import Grids, ScaleGrid
 from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 
 _WORD_BYTES = 4
 
 
-class _Factor(NamedTuple):
-    data: Tensor
-    scales: ScaleGrid | None
-
-    def transposed(self) -> "_Factor":
-        return _Factor(self.data.transposed(), self.scales and self.scales.transposed())
-
-
 def lower(
-    tensors: Tensors, grids: Grids, kernel: Tiling, transposed: bool, target: Target
+    tensors: Tensors, grids: Grids, formula: Formula, choice: Choice, target: Target
 ) -> Program:
-    """With `transposed`, computes out.T = b.T @ a.T."""
-    program = Program()
-    out, wanted = tensors["out"], kernel.operands
+    """A grouped GEMM is a batch whose matrices all share `a` and `out`."""
+    program, kernel = Program(), choice.kernel
+    out, wanted, offsets = tensors["out"], kernel.operands, tensors.get("offsets")
     if out.size == 0:
         return program
-    batch = out.shape[:-2]
-    first, second = (_Factor(tensors[name], grids.get(name)) for name in "ab")
-    second = second.transposed()
+    batch = (max(offsets.size, 1),) if offsets else out.shape[:-2]
+    out = out.broadcast_to(batch + out.shape[-2:])
+    a = [Factor(tensors["a"], grids.get("a"))]
+    b = [Factor(tensors[name], grids.get(name)).transposed() for name in WEIGHTS if name in tensors]
+    if b[0].data.size == 0:  # so also with no groups, where a has a K that nothing reads
+        a = [Factor(a[0].data.with_axes((*a[0].data.shape[:-1], 0), a[0].data.strides), None)]
+        b = [Factor(x.data.with_axes((out.shape[-1], 0), (0, 0)), None) for x in b]
     c = tensors["c"].broadcast_to(out.shape) if "c" in tensors else None
-    if transposed:
-        first, second, c, out = second, first, c and c.transposed(), out.transposed()
-    a, a_scales = _for_kernel(program, first, wanted.dtype_a, wanted.a_is_k_major, batch)
-    b, b_scales = _for_kernel(program, second, wanted.dtype_b, wanted.b_is_k_major, batch)
+    inputs = input_arguments(program, formula, wanted.outcome, tensors, out.shape, grids.get("out"))
+    if wanted.outcome.transposed:
+        a, b, c, out = b, a, c and c.transposed(), out.transposed()
+    a = [_for_kernel(program, each, wanted.dtype_a, wanted.a_is_k_major, batch) for each in a]
+    b = [_for_kernel(program, each, wanted.dtype_b, wanted.b_is_k_major, batch) for each in b]
 
     # Batch axes that will not merge into the kernel's are all made dense, and then they do.
-    scales = [grid.view for grid in (a_scales, b_scales) if grid]
-    tangled = len(_merge_batch([a, b, c or out, out, *scales])[0]) > kernel.batch_axes
-    a, b = (_readable(program, operand, tangled) for operand in (a, b))
-    a_scales, b_scales = (x and _gatherable(program, x, tangled) for x in (a_scales, b_scales))
-    direct = kernel.stores_directly or tma_can_write(out)
+    views = Views(a, b, c, out, offsets, {})
+    tangled = len(_merge_batch(_batched(views))[0]) > kernel.batch_axes
+    a, b = ([_readable(program, each, tangled) for each in side] for side in (a, b))
+    direct = kernel.writes_any_view or tma_can_write(out)
     direct &= not tangled or _has_dense_batch(out)
     d = out if direct else program.add_scratch("result", out.dtype, out.shape)
-    if c and (tangled or c.dtype is not d.dtype or not (kernel.stores_directly or tma_can_read(c))):
-        add_copy(program, c, d)
-        c = d
+    c = c and _addend(program, c, d, kernel, tangled)
 
-    views = _with_batch_axes(Views(a, b, c, d, a_scales, b_scales), kernel.batch_axes)
-    program.steps.append(kernel.step(views, transposed, target))
+    views = _with_batch_axes(Views(a, b, c, d, offsets, inputs), kernel.batch_axes)
+    kernel.add_steps(program, views, choice.splits, target)
     if not direct:
         add_copy(program, d, out)
     return program
 
 
 def _for_kernel(
-    program: Program, factor: _Factor, dtype: DType, k_major: bool, batch: Shape
-) -> _Factor:
+    program: Program, factor: Factor, dtype: DType, k_major: bool, batch: Shape
+) -> Factor:
     """From (..., span, K). The data gets the kernel's dtype and orientation, and its batch axes."""
     data, scales = factor if k_major else factor.transposed()
     if data.size == 0:
@@ -79,7 +76,7 @@ def _for_kernel(
             add_copy(program, unique, widened)
             view = widened.broadcast_to(view.shape)
         scales = replace(scales, view=view.broadcast_to(batch + view.shape[-2:]))
-    return _Factor(data.broadcast_to(batch + data.shape[-2:]), scales)
+    return Factor(data.broadcast_to(batch + data.shape[-2:]), scales)
 
 
 def _zeros_like(program: Program, operand: Tensor, dtype: DType) -> Tensor:
@@ -88,6 +85,13 @@ def _zeros_like(program: Program, operand: Tensor, dtype: DType) -> Tensor:
     zeros = program.add_scratch(f"zeros for {operand.buffer}", dtype, shape[-1:])
     program.steps.append(MemsetStep(zeros.buffer, zeros.span[1]))
     return zeros.broadcast_to(shape)
+
+
+def _readable(program: Program, factor: Factor, tangled: bool) -> Factor:
+    data, scales = factor
+    if not tma_can_read(data) or (tangled and not _has_dense_batch(data)):
+        data = add_repack(program, data, expand=tangled)
+    return Factor(data, scales and _gatherable(program, scales, tangled))
 
 
 def _gatherable(program: Program, grid: ScaleGrid, tangled: bool) -> ScaleGrid:
@@ -103,10 +107,22 @@ def _gatherable(program: Program, grid: ScaleGrid, tangled: bool) -> ScaleGrid:
     return replace(grid, view=add_repack(program, view, expand=tangled))
 
 
-def _readable(program: Program, operand: Tensor, tangled: bool) -> Tensor:
-    if tangled and not _has_dense_batch(operand):
-        return add_repack(program, operand, expand=True)
-    return operand if tma_can_read(operand) else add_repack(program, operand, expand=tangled)
+def _addend(program: Program, c: Tensor, d: Tensor, kernel: Tiling, tangled: bool) -> Tensor:
+    """If c must be copied, the result's own memory is the place for it, where that will do."""
+    dtype = kernel.operands.outcome.c_dtype
+    if c.dtype is dtype and not tangled and (kernel.stores_directly or tma_can_read(c)):
+        return c
+    copy = d
+    if d.dtype is not dtype or not (kernel.stores_directly or tma_can_read(d)):
+        copy = program.add_scratch("packed c", dtype, d.shape)
+    add_copy(program, c, copy)
+    return copy
+
+
+def _batched(views: Views) -> list[Tensor]:
+    factors = views.a + views.b
+    scales = [each.scales.view for each in factors if each.scales]
+    return [views.d, *filter(None, [views.c]), *(each.data for each in factors), *scales]
 
 
 def _merge_batch(tensors: Sequence[Tensor]) -> tuple[Shape, list[Shape]]:
@@ -118,13 +134,15 @@ def _has_dense_batch(tensor: Tensor) -> bool:
 
 
 def _with_batch_axes(views: Views, count: int) -> Views:
-    tensors = {i: x.view if isinstance(x, ScaleGrid) else x for i, x in enumerate(views) if x}
-    shape, strides = _merge_batch(list(tensors.values()))
+    tensors = _batched(views)
+    shape, strides = _merge_batch(tensors)
     missing = count - len(shape)
-    merged: list[Any] = list(views)
-    for (i, tensor), own in zip(tensors.items(), strides, strict=True):
-        view = tensor.with_axes(
-            (1,) * missing + shape + tensor.shape[-2:], (0,) * missing + own + tensor.strides[-2:]
-        )
-        merged[i] = replace(merged[i], view=view) if isinstance(merged[i], ScaleGrid) else view
-    return Views(*merged)
+    merged = {
+        x: x.with_axes((1,) * missing + shape + x.shape[-2:], (0,) * missing + own + x.strides[-2:])
+        for x, own in zip(tensors, strides, strict=True)
+    }
+    a, b = (
+        [Factor(merged[data], x and replace(x, view=merged[x.view])) for data, x in side]
+        for side in (views.a, views.b)
+    )
+    return views._replace(a=a, b=b, c=views.c and merged[views.c], d=merged[views.d])

@@ -11,6 +11,7 @@ from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.quantize.grid import require_matrix
 
 LAYOUTS = ("row", "col")
+WEIGHTS = ("b", "b[1]")  # the names of b, and of its partner in a pair
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ def read_problem(tensors: Tensors) -> Problem:
     a, b = tensors["a"], tensors["b"]
     require_matrix(a)
     require_matrix(b)
+    partner = tensors.get(WEIGHTS[1], b)
+    if (partner.shape, partner.dtype) != (b.shape, b.dtype):
+        raise SpecError(
+            f"b is a pair of {b.dtype} of shape {b.shape} and {partner.dtype} of shape "
+            f"{partner.shape}. Make the two alike."
+        )
     if a.shape[-1] != b.shape[-2]:
         hint = "Did you mean b's transpose?" if a.shape[-1] == b.shape[-1] else "Make K the same."
         raise SpecError(
@@ -62,3 +69,11 @@ def possible_layouts(matrix: Tensor, preferred: str) -> list[str]:
     if matrix.size == 0 or 1 in (rows, columns):
         return sorted(layouts, key=lambda layout: not fits[layout])
     return [layout for layout in layouts if fits[layout]] or layouts
+
+
+def require_layout(matrix: Tensor, layout: str, field: str) -> None:
+    if layout not in (possible := possible_layouts(matrix, layout)):
+        raise SpecError(
+            f"{matrix.buffer} has strides {matrix.strides}, but the spec's {field} is "
+            f"{layout!r}. Set {field}={possible[0]!r}."
+        )

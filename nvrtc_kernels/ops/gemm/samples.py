@@ -6,27 +6,31 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.dtypes import BOOL, E8M0, INT8, UINT8, DType
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType
 from nvrtc_kernels.core.fields import parse_choice, parse_fp32
 from nvrtc_kernels.core.sampling import sample_extents
+from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.gemm.operands import LAYOUTS
-from nvrtc_kernels.ops.quantize.samples import with_scales
+from nvrtc_kernels.ops.gemm.outcome import COORDINATES
+from nvrtc_kernels.ops.quantize.samples import unblocked_shape, with_scales
 
 if TYPE_CHECKING:
-    from nvrtc_kernels.ops.gemm.spec import GemmSpec
+    from nvrtc_kernels.ops.gemm.product import ProductSpec
 
-_REACH = {"m": 2047, "n": 2047, "k": 1023, "batch": 2}
+_REACH = {"m": 2047, "n": 2047, "k": 1023, "batch": 2, "groups": 7}
 _LARGEST_INTEGER = 2
 _EXACT_BELOW = 2**24  # whole numbers below this are exact in fp32
 _FAST_EXACT_BELOW = 2**13
 _OCTAVES, _EXACT_OCTAVES = 8, 2  # that scales range over
+_MOST_INDEXED_ELEMENTS = 2**22
 
 
 def gemm_samples(
-    spec: "GemmSpec",
+    spec: "ProductSpec",
     rng: np.random.Generator,
     alpha: float = 1.0,
     beta: float = 0.0,
@@ -35,10 +39,14 @@ def gemm_samples(
 ) -> Iterator[Sample]:
     """Normal data, unless `integers`; then small integers, if these scalars keep sums exact."""
     alpha, beta = parse_fp32(alpha, "alpha"), parse_fp32(beta, "beta")
-    layout_c = parse_choice(layout_c or spec.layout_d, "layout_c", LAYOUTS)
-    for extents in sample_extents({name: getattr(spec, name) for name in _REACH}, _REACH, rng):
-        m, n, k, batch = extents.values()
-        lead = () if batch == 1 else (batch,)
+    usual_c = "col" if spec._result_is_column_major else "row"
+    layout_c = parse_choice(layout_c or usual_c, "layout_c", LAYOUTS)
+    if beta and spec._is_grouped:
+        raise SpecError(f"beta is {beta}, but a grouped GEMM has no c. Leave it out.")
+    dtype_a, dtype_b, out_dtype = spec._dtypes
+    for extents in sample_extents({x: getattr(spec, x) for x in spec._extents}, _REACH, rng):
+        m, n, k, count = extents.values()
+        shape_a, shape_b, shape = spec._shapes(extents)
         kinds = [False] * (not integers) + [True] * _sums_are_exact(spec, k, alpha, beta)
         if not kinds:
             raise SpecError(
@@ -46,22 +54,44 @@ def gemm_samples(
                 "Use multiples of 1/16, or leave out `integers`."
             )
         for exact in kinds:
-            a = _matrix(rng, (*lead, m, k), spec.dtype, spec.layout_a, exact)
-            b = _matrix(rng, (*lead, k, n), spec.dtype_b or spec.dtype, spec.layout_b, exact)
             octaves = _EXACT_OCTAVES if exact else _OCTAVES
+            a = _matrix(rng, shape_a, dtype_a, spec.layout_a, exact)
+            b = [
+                with_scales(rng, each, spec.scale_b, octaves, exact)
+                for _ in range(1 + spec._outcome.paired)
+                for each in [_matrix(rng, shape_b, dtype_b, spec.layout_b, exact)]
+            ]
             arguments: dict[str, Any] = {
                 "a": with_scales(rng, a, spec.scale_a, octaves, exact),
-                "b": with_scales(rng, b, spec.scale_b, octaves, exact),
+                "b": tuple(b) if spec._outcome.paired else b[0],
                 "alpha": alpha,
-                "beta": beta,
+                "inputs": {x: _input(rng, y, shape, exact) for x, y in spec._input_types.items()},
             }
             if beta:
-                arguments["c"] = _matrix(rng, (*lead, m, n), spec.out_dtype, layout_c, exact)
-            label = f"{batch} x {m}x{n}x{k}, {'small integers' if exact else 'normal data'}"
-            yield Sample(label, spec._with_extents(extents), arguments, exact)
+                arguments |= {"beta": beta, "c": _matrix(rng, shape, out_dtype, layout_c, exact)}
+            if spec._is_grouped:
+                arguments["offsets"] = _offsets(rng, m, count)
+            scale = None
+            if spec.scale_d:
+                scale = np.float32(2) ** rng.uniform(-3, 3, unblocked_shape(shape, spec.scale_d))
+                scale = np.asarray(scale, np.float32)
+                arguments["out"] = Scaled(_matrix(rng, shape, out_dtype, usual_c, exact), scale)
+            label = f"{count} x {m}x{n}x{k}, {'small integers' if exact else 'normal data'}"
+            yield Sample(label, spec._with_extents(extents), arguments, exact, scale)
 
 
-def _sums_are_exact(spec: "GemmSpec", k: int, alpha: float, beta: float) -> bool:
+def input_shape(declared: InputType, result: Shape) -> Shape:
+    """An indexed input covers most of the result, so that some indices lie outside it."""
+    axes = declared.axes or ()
+    if INDEXED in axes:
+        side = min(max(result) * 15 // 16 + 1, int(_MOST_INDEXED_ELEMENTS ** (1 / len(axes))))
+        return (side,) * len(axes)
+    kept = [axis for name in axes for axis in range(len(result))[COORDINATES[name]]]
+    shape = tuple(extent if axis in kept else 1 for axis, extent in enumerate(result))
+    return shape[min(kept, default=len(shape)) :]
+
+
+def _sums_are_exact(spec: "ProductSpec", k: int, alpha: float, beta: float) -> bool:
     # In sixteenths, so that scalars such as 0.5 count too.
     largest = 16 * (abs(alpha) * k * _LARGEST_INTEGER + abs(beta)) * _LARGEST_INTEGER
     largest *= 2 ** (_EXACT_OCTAVES * (bool(spec.scale_a) + bool(spec.scale_b)))
@@ -70,14 +100,33 @@ def _sums_are_exact(spec: "GemmSpec", k: int, alpha: float, beta: float) -> bool
     return (16 * alpha).is_integer() and (16 * beta).is_integer() and largest < _EXACT_BELOW
 
 
+def _values(rng: np.random.Generator, shape: Shape, dtype: DType, exact: bool) -> NDArray[Any]:
+    values: NDArray[Any]
+    if dtype is E8M0:
+        values = 2.0 ** rng.integers(-_EXACT_OCTAVES, _EXACT_OCTAVES + 1, shape)
+    elif exact or dtype.numpy.kind in "iub":
+        most = 127 if dtype is INT8 and not exact else 1 if dtype is BOOL else _LARGEST_INTEGER
+        values = rng.integers(0 if dtype in (BOOL, UINT8) else -most, most + 1, shape, np.int8)
+    else:
+        values = rng.standard_normal(shape, np.float64 if dtype.size == 8 else np.float32)
+    return np.asarray(values).astype(dtype.numpy)
+
+
 def _matrix(
-    rng: np.random.Generator, shape: Shape, dtype: str, layout: str, exact: bool
+    rng: np.random.Generator, shape: Shape, dtype: DType, layout: str, exact: bool
 ) -> NDArray[Any]:
-    stored = shape if layout == "row" else (*shape[:-2], shape[-1], shape[-2])
-    values: NDArray[Any] = (
-        rng.integers(-_LARGEST_INTEGER, _LARGEST_INTEGER + 1, stored, np.int8)
-        if exact
-        else rng.standard_normal(stored, np.float32)
-    )
-    values = values.astype(parse_dtype(dtype).numpy)
-    return values if layout == "row" else values.mT
+    if layout == "row":
+        return _values(rng, shape, dtype, exact)
+    return _values(rng, (*shape[:-2], shape[-1], shape[-2]), dtype, exact).mT
+
+
+def _input(rng: np.random.Generator, declared: InputType, result: Shape, exact: bool) -> Any:
+    values = _values(rng, input_shape(declared, result), declared.dtype, exact)
+    return values.item() if declared.axes is None else values
+
+
+def _offsets(rng: np.random.Generator, rows: int, groups: int) -> NDArray[np.int32]:
+    """Some groups are empty, and a few rows may be left past the last."""
+    shares = rng.exponential(size=groups) * (rng.random(groups) > 0.15) + 1e-9
+    used = rows - rng.integers(rows // 16 + 1)
+    return np.asarray(np.rint(np.cumsum(shares) / shares.sum() * used), np.int32)

@@ -9,6 +9,7 @@ from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 SCHEMES = {
     "a": ("tensor", "row", "1x128", "128x128", "1x32"),
     "b": ("tensor", "column", "128x1", "128x128", "32x1"),
+    "d": ("tensor", "row", "column"),
 }
 
 
@@ -41,6 +42,12 @@ def possible(operand: str, grid: ScaleGrid | None) -> list[str | None]:
     if grid is None:
         return [None]
     known = SCHEMES[operand]
+    if operand == "d":
+        if grid.scheme not in known:
+            raise UnsupportedError(
+                f"out has a scale per {grid.scheme}. Give one per {', '.join(known)}."
+            )
+        return list(known) if grid.scheme == "tensor" else [grid.scheme]
     if grid.scheme not in known:
         raise SpecError(
             f"{operand} has a scale per {grid.scheme}, which is along the wrong axis: K is "

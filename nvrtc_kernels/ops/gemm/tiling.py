@@ -3,17 +3,19 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from math import prod
 from typing import ClassVar, NamedTuple
 
-from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.dtypes import FP8, DType
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.program import KernelStep
+from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.outcome import Outcome
 from nvrtc_kernels.ops.hopper import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 
@@ -30,16 +32,22 @@ class Scaling(Enum):
 
 @dataclass(frozen=True)
 class Operands:
-    """What a kernel needs to know of its operands."""
+    """What a kernel needs to know of its problem. If it is transposed, its A is the caller's b."""
 
     dtype_a: DType
     dtype_b: DType
-    out_dtype: DType
     a_is_k_major: bool
     b_is_k_major: bool
+    outcome: Outcome
     scaling: Scaling = Scaling.NONE
     column_group: int = 64  # columns of B that share a scale; 0 if only A has any
-    fast: bool = False
+    precision: str = "accurate"
+    narrow: bool = False  # B is a few rows of the caller's a
+    grouped: bool = False
+
+    @property
+    def out_dtype(self) -> DType:
+        return self.outcome.out_dtype
 
     @property
     def converts(self) -> bool:
@@ -48,28 +56,50 @@ class Operands:
 
     @property
     def is_fp8(self) -> bool:
-        return self.dtype_b.size == 1
+        return self.dtype_b in FP8
+
+    @property
+    def fast(self) -> bool:
+        return self.precision == "fast"
 
     @property
     def promotes(self) -> bool:
         return self.is_fp8 and not self.fast
 
     @property
+    def multiplies_in_fp64(self) -> bool:
+        return self.dtype_a.size >= 4 and self.precision != "tf32"
+
+    @property
     def step_depth(self) -> int:
         """The K of one swizzled row of A."""
         return SLAB_ROW_BYTES // self.dtype_a.size
 
+    @property
+    def parts(self) -> tuple[int, int]:
+        """How many tensors a tile of A, and of B, comes from."""
+        weights = 1 + self.outcome.paired
+        return (weights, 1) if self.outcome.transposed else (1, weights)
+
+
+class Factor(NamedTuple):
+    data: Tensor
+    scales: ScaleGrid | None
+
+    def transposed(self) -> "Factor":
+        return Factor(self.data.transposed(), self.scales and self.scales.transposed())
+
 
 class Views(NamedTuple):
     """Each has the kernel's batch axes. Then a and b lie as in memory, and their scales as rows
-    of a, or columns of b, by K."""
+    of a, or columns of b, by K. A paired operand has two factors."""
 
-    a: Tensor
-    b: Tensor
+    a: list[Factor]
+    b: list[Factor]
     c: Tensor | None
     d: Tensor
-    a_scales: ScaleGrid | None
-    b_scales: ScaleGrid | None
+    offsets: Tensor | None
+    inputs: dict[str, Argument]
 
 
 @dataclass(frozen=True)
@@ -79,6 +109,7 @@ class Tiling(ABC):
     cluster: tuple[int, ...]
 
     batch_axes: ClassVar[int]  # that its tensor maps have
+    writes_any_view: ClassVar[bool]  # or else only those that TMA can
 
     @property
     @abstractmethod
@@ -89,7 +120,16 @@ class Tiling(ABC):
     def variant(self) -> Variant: ...
 
     @abstractmethod
-    def step(self, views: Views, transposed: bool, target: Target) -> KernelStep: ...
+    def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None: ...
+
+    @property
+    def can_split(self) -> bool:
+        return False
+
+    @property
+    def stores_directly(self) -> bool:
+        """From registers. Then c is read that way too, with any strides."""
+        return False
 
     @property
     def label(self) -> str:
@@ -100,23 +140,24 @@ class Tiling(ABC):
         words = [*dtypes, operands.out_dtype.name, layouts, tile, cluster]
         if operands.scaling is not Scaling.NONE:
             words.append(f"{operands.scaling.name.lower()}_{operands.column_group}")
-        return "_".join(words + ["fast"] * operands.fast)
+        words += [operands.precision] * (operands.precision != "accurate")
+        return "_".join(words + ["grouped"] * operands.grouped + operands.outcome.label)
 
     @property
     def operand_tile_bytes(self) -> int:
         tile_m, tile_n, tile_k = self.tile
         return (tile_m * self.operands.dtype_a.size + tile_n * self.operands.dtype_b.size) * tile_k
 
-    @property
-    def stores_directly(self) -> bool:
-        """Then c and d may have any strides. Otherwise they are row-major, as TMA needs."""
-        return self.operands.converts
+    @cached_property
+    def result_tile(self) -> tuple[int, int]:
+        """Paired operands each take half of the MMAs' tile."""
+        return self.tile[0] // self.operands.parts[0], self.tile[1] // self.operands.parts[1]
 
     def patch_grid(self, m: int, n: int) -> tuple[int, int]:
         """A patch is the part of the result that a cluster computes at one time."""
         return (
-            ceil_div(m, self.tile[0] * self.cluster[0]),
-            ceil_div(n, self.tile[1] * self.cluster[1]),
+            ceil_div(m, self.result_tile[0] * self.cluster[0]),
+            ceil_div(n, self.result_tile[1] * self.cluster[1]),
         )
 
     def resident_clusters(self, target: Target) -> int:

@@ -5,16 +5,21 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from nvrtc_kernels.core.dtypes import parse_dtype
 from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
-from nvrtc_kernels.testbed.bench.race import Entrants, race
+from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 _USUAL_LAYOUTS = "row col row"  # of a, b and the result, in x @ w.T
+
+_HIDDEN_SIZES = (768, 1024, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192)
+_WIDENINGS = (0.25, 1, 1.5, 2.6875, 3, 3.5, 4, 7)  # of projections and feed-forward layers
+_SWEPT_SHAPES = 60
 
 
 def large() -> Iterator[Row]:
@@ -25,6 +30,59 @@ def large() -> Iterator[Row]:
     for layouts in ("row row row", "col col row", "col row row"):
         yield race_gemm(4096, 4096, 4096, layouts=layouts)
     yield race_gemm(2048, 2048, 2048, batch=(2,), dtype="fp16", layouts="row col col")
+
+
+def small() -> Iterator[Row]:
+    yield race_gemm(1024, 1024, 1024)
+    yield race_gemm(1, 6144, 4096)
+    for m, n, k in ((16, 4096, 14336), (16, 28672, 4096), (128, 6144, 4096), (128, 4096, 14336)):
+        yield race_gemm(m, n, k)
+    yield race_gemm(512, 6144, 4096)
+    yield race_gemm(256, 256, 65536)
+    yield race_gemm(32, 64, 128, batch=(16,))
+
+
+def odd() -> Iterator[Row]:
+    yield race_gemm(4096, 50257, 768)
+    yield race_gemm(4097, 4095, 4099)
+
+
+def sweep() -> Iterator[Row]:
+    """Layers like those of transformers, under 1 to 8,192 rows."""
+    rng = np.random.default_rng(0)
+    for _ in range(_SWEPT_SHAPES):
+        hidden = int(rng.choice(_HIDDEN_SIZES))
+        n, k = rng.permutation([hidden, int(hidden * rng.choice(_WIDENINGS)) // 64 * 64]).tolist()
+        yield race_gemm(round(2 ** rng.uniform(0, 13)), n, k)
+
+
+def other_dtypes() -> Iterator[Row]:
+    for name, row_error in (("tf32", 2**-10), ("int8", 0), ("fp32", 2**-16), ("fp64", 2**-44)):
+        was, torch.backends.cuda.matmul.allow_tf32 = (
+            torch.backends.cuda.matmul.allow_tf32,
+            name == "tf32",
+        )
+        try:
+            yield _race_dtype(4096, name, row_error)
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = was
+
+
+def _race_dtype(side: int, name: str, row_error: float) -> Row:
+    def make_entrants() -> Entrants:
+        x, w, ours, theirs = normal(4, side, side, dtype=torch.float64 if name == "fp64" else None)
+        multiply, precision = torch.mm, "tf32" if name == "tf32" else "accurate"
+        if name == "int8":
+            x, w = ((32 * each).clip(-127, 127).char() for each in (x, w))
+            multiply, ours, theirs = torch._int_mm, ours.int(), theirs.int()
+        return Entrants(
+            lambda: gemm(x, w.mT, precision=precision, out=ours),
+            lambda: multiply(x, w.mT, out=theirs),
+            (x, w),
+            row_error=row_error,
+        )
+
+    return race(f"{side}x{side}x{side} {name}", 2 * side**3, make_entrants)
 
 
 def collective() -> Iterator[Row]:
@@ -46,7 +104,7 @@ def race_gemm(
     def matrix(rows: int, columns: int, layout: str) -> Any:
         shape = (rows, columns) if layout == "row" else (columns, rows)
         kind = getattr(torch, parse_dtype(dtype).numpy.name)
-        stored = torch.randn(*batch, *shape, dtype=kind, device="cuda")
+        stored = normal(*batch, *shape, dtype=kind)
         return stored if layout == "row" else stored.mT
 
     def make_entrants() -> Entrants:

@@ -25,6 +25,13 @@ _CUDNN = ("torch", "cudnn")
 
 GROUPS = {
     "gemm-large": Group("cuBLAS", "gemm", "large"),
+    "gemm-small": Group("cuBLAS", "gemm", "small"),
+    "gemm-odd": Group("cuBLAS", "gemm", "odd"),
+    "gemm-sweep": Group("cuBLAS", "gemm", "sweep"),
+    "gemm-other": Group("cuBLAS", "gemm", "other_dtypes"),
+    "gemm-gelu": Group("cuBLASLt", "fused_gemm", "gelu"),
+    "gemm-swiglu": Group("cuBLAS, then PyTorch", "fused_gemm", "swiglu"),
+    "gemm-grouped": Group("torch._grouped_mm", "fused_gemm", "grouped"),
     "attention": Group("cuDNN", "attention", "dense", needs=_CUDNN),
     "attention-padded": Group("cuDNN", "attention", "padded", needs=_CUDNN),
     "gemm-fp8": Group("cuBLASLt", "scaled_gemm", "per_tensor"),

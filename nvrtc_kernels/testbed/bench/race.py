@@ -45,7 +45,7 @@ def race(case: str, flops: float, make_entrants: Callable[[], Entrants]) -> Row:
         peer, peer_result = _capture([each.peer for each in order], stream)
 
         # An empty graph would be very fast.
-        our_result.fill_(float("nan"))
+        our_result.fill_(float("nan") if our_result.is_floating_point() else -1)
         ours.replay()
         peer.replay()
         last = order[-1]
@@ -78,6 +78,11 @@ def _capture(calls: Sequence[Call], stream: Any) -> tuple[Any, Any]:
 
 
 def _agree(ours: Any, peer: Any, entrants: Entrants) -> bool:
-    share = entrants.row_error or _ROW_ERROR * torch.finfo(ours.dtype).eps
-    allowed = share * peer.abs().amax(-1).float()
-    return bool(((ours.float() - peer).abs().amax(-1) <= allowed).all())
+    share = entrants.row_error
+    share = _ROW_ERROR * torch.finfo(ours.dtype).eps if share is None else share
+    allowed = share * peer.abs().amax(-1).double()
+    return bool(((ours.double() - peer).abs().amax(-1) <= allowed).all())
+
+
+def normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
+    return torch.randn(shape, dtype=dtype, device="cuda")

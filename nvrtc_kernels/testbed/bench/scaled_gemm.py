@@ -1,7 +1,6 @@
 """FP8 GEMM against cuBLASLt, and MXFP8 against cuBLAS in bf16, since it has none on Hopper."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -9,7 +8,7 @@ from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.ops.quantize.function import dequantize, quantize
-from nvrtc_kernels.testbed.bench.race import Entrants, race
+from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 
@@ -41,11 +40,11 @@ def race_fp8(
     config: GemmConfig | None = None,
 ) -> Row:
     def make_entrants() -> Entrants:
-        x = quantize(_normal(m, k), block=(1, 128) if blocks else None)
-        w = quantize(_normal(n, k), block=(128, 128) if blocks else None).mT
+        x = quantize(normal(m, k), block=(1, 128) if blocks else None)
+        w = quantize(normal(n, k), block=(128, 128) if blocks else None).mT
         if blocks:  # cuBLASLt takes these only column-major
             x = Scaled(x.data, x.scale.mT.contiguous().mT, x.block)
-        ours, theirs = _normal(m, n), _normal(m, n)
+        ours, theirs = normal(m, n), normal(m, n)
         peer = {"out_dtype": theirs.dtype, "use_fast_accum": precision == "fast", "out": theirs}
         return Entrants(
             lambda: gemm(x, w, precision=precision, out=ours, config=config),
@@ -60,9 +59,9 @@ def race_mx(
     m: int, n: int, k: int, *, only_weights: bool = False, config: GemmConfig | None = None
 ) -> Row:
     def make_entrants() -> Entrants:
-        x, w = (quantize(_normal(rows, k), block=(1, 32), layout="128x4") for rows in (m, n))
+        x, w = (quantize(normal(rows, k), block=(1, 32), layout="128x4") for rows in (m, n))
         wide_x, wide_w = dequantize(x), dequantize(w)
-        ours, theirs = _normal(m, n), _normal(m, n)
+        ours, theirs = normal(m, n), normal(m, n)
         return Entrants(
             lambda: gemm(wide_x if only_weights else x, w.mT, out=ours, config=config),
             lambda: torch.mm(wide_x, wide_w.mT, out=theirs),
@@ -71,7 +70,3 @@ def race_mx(
 
     case = f"{m}x{n}x{k}" + ", bf16 activations" * only_weights
     return race(case, 2 * m * n * k, make_entrants)
-
-
-def _normal(*shape: int) -> Any:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")

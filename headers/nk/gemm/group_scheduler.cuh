@@ -1,0 +1,100 @@
+// Deals the tiles of a grouped GEMM to a persistent grid, from offsets that lie on the device.
+#pragma once
+
+#include "nk/gemm/patches.cuh"
+#include "nk/primitives/grid.cuh"
+
+namespace nk::gemm {
+
+// A whole warp holds this cursor: a window of 32 groups, one to a lane. A group ends at the largest
+// offset so far, within the rows, so bad offsets only make groups empty. One more group holds the
+// rows past the last offset.
+template <class Traits>
+class GroupScheduler {
+  using Params = typename Traits::Params;
+  static constexpr int kBlocks = Traits::patch().blocks();
+  static constexpr int kPatchRows = Traits::patch().tile_rows * Traits::patch().cluster_rows;
+
+ public:
+  static constexpr bool kSplits = false;
+
+  NK_DEVICE explicit GroupScheduler(const Params& p) : p_(p), patch_(blockIdx.x / kBlocks) {
+    wait_for_previous_kernel();
+    read_window();
+    find_window();
+  }
+
+  NK_DEVICE bool has_tile() const { return first_group_ <= p_.groups; }
+
+  NK_DEVICE void advance() {
+    patch_ += gridDim.x / kBlocks;
+    find_window();
+  }
+
+  NK_DEVICE Steps steps() const { return {0, is_padding(lane_of_group()) ? 1 : p_.k_steps}; }
+
+  NK_DEVICE Tile tile() const {
+    const int lane = lane_of_group();
+    const int start = lane ? from_lane(end_row_, lane - 1) : start_row_;
+    const int end = from_lane(end_row_, lane);
+    const uint32_t rows = patch_rows(start, end), rank = blockIdx.x % kBlocks;
+    const uint32_t in_group = patch_ - (from_lane(end_patch_, lane) - rows * p_.patch_columns);
+    const auto place = place_patch(in_group, rows, p_.patch_columns, min(p_.band_rows, rows));
+    return {start + Traits::patch().first_row(place, rank),
+            Traits::patch().first_column(place, rank),
+            is_padding(lane) ? 0 : static_cast<int>(first_group_ + lane),
+            0,
+            end,
+            is_padding(lane)};
+  }
+
+ private:
+  static NK_DEVICE uint32_t from_lane(uint32_t value, int lane) {
+    return __shfl_sync(kAllLanes, value, lane);
+  }
+
+  static NK_DEVICE uint32_t patch_rows(uint32_t start, uint32_t end) {
+    return (end - start + kPatchRows - 1) / kPatchRows;
+  }
+
+  NK_DEVICE bool is_padding(int lane) const { return first_group_ + lane >= p_.groups; }
+  NK_DEVICE int lane_of_group() const { return __popc(__ballot_sync(kAllLanes, end_patch_ <= patch_)); }
+
+  NK_DEVICE void find_window() {
+#pragma unroll 1
+    while (has_tile() && lane_of_group() == kWarpSize) {
+      patch_ -= from_lane(end_patch_, kWarpSize - 1);
+      start_row_ = from_lane(end_row_, kWarpSize - 1);
+      first_group_ += kWarpSize;
+      read_window();
+    }
+  }
+
+  NK_DEVICE void read_window() {
+    const int lane = lane_index();
+    const int offset =
+        is_padding(lane) ? p_.rows : p_.offsets[(first_group_ + lane) * p_.offsets_stride];
+    end_row_ = max(start_row_, min(offset, p_.rows));
+    // A lane with no lane that far below it gets its own value back.
+#pragma unroll
+    for (int reach = 1; reach < kWarpSize; reach *= 2) {
+      end_row_ = max(end_row_, __shfl_up_sync(kAllLanes, end_row_, reach));
+    }
+    const int previous = __shfl_up_sync(kAllLanes, end_row_, 1);
+    end_patch_ = patch_rows(lane ? previous : start_row_, end_row_) * p_.patch_columns;
+#pragma unroll
+    for (int reach = 1; reach < kWarpSize; reach *= 2) {
+      const uint32_t below = __shfl_up_sync(kAllLanes, end_patch_, reach);
+      if (lane >= reach) end_patch_ += below;
+    }
+  }
+
+  const Params& p_;
+  uint32_t patch_;  // this and end_patch_ count from the window's first
+  uint32_t first_group_ = 0;
+  int start_row_ = 0;
+  int end_row_;
+  uint32_t end_patch_;
+};
+
+}  // namespace nk::gemm

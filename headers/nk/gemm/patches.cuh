@@ -1,0 +1,58 @@
+// The order of a GEMM's tiles. A patch is the tiles that one cluster computes at a time.
+#pragma once
+
+#include "nk/primitives/base.cuh"
+
+namespace nk::gemm {
+
+// Rows and columns are the kernel's, so they have changed places if it computes the transpose.
+struct Tile {
+  int row, column, inner_batch, outer_batch;
+  int end_row;      // of the matrix, or of the tile's group
+  bool is_padding;  // past the last group, where the result is zero
+};
+
+struct Steps {
+  int first, count;
+};
+
+struct PatchPlace {
+  uint32_t row, column;
+};
+
+// Patches are numbered down a band of `band_rows` patch rows, then across, so that those in flight
+// cover a near square and share their operands in L2. Every other band runs backwards, to start on
+// what L2 still holds.
+NK_DEVICE PatchPlace place_patch(uint32_t patch, uint32_t rows, uint32_t columns,
+                                 uint32_t band_rows) {
+  const uint32_t band = patch / (band_rows * columns), in_band = patch % (band_rows * columns);
+  const uint32_t height = min(band_rows, rows - band * band_rows), across = in_band / height;
+  return {band * band_rows + in_band % height, band % 2 ? columns - 1 - across : across};
+}
+
+// The shape of a patch, and of its tiles in the result.
+struct PatchShape {
+  int tile_rows, tile_columns, cluster_rows, cluster_columns;
+
+  NK_DEVICE constexpr int blocks() const { return cluster_rows * cluster_columns; }
+
+  // A cluster's ranks run down a column first.
+  NK_DEVICE int first_row(PatchPlace place, uint32_t rank) const {
+    return (place.row * cluster_rows + rank % cluster_rows) * tile_rows;
+  }
+  NK_DEVICE int first_column(PatchPlace place, uint32_t rank) const {
+    return (place.column * cluster_columns + rank / cluster_rows) * tile_columns;
+  }
+};
+
+// In a batch of equal matrices.
+template <class Params>
+NK_DEVICE Tile find_tile(const Params& p, PatchShape shape, uint32_t patch, uint32_t rank) {
+  const uint32_t per_matrix = p.patch_rows * p.patch_columns, matrix = patch / per_matrix;
+  const auto place = place_patch(patch % per_matrix, p.patch_rows, p.patch_columns, p.band_rows);
+  return {shape.first_row(place, rank), shape.first_column(place, rank),
+          static_cast<int>(matrix % p.inner_batches), static_cast<int>(matrix / p.inner_batches),
+          p.rows};
+}
+
+}  // namespace nk::gemm

@@ -1,0 +1,163 @@
+// Turns a tile's sums into results, which leave through shared memory.
+#pragma once
+
+#include "nk/gemm/hopper_operands.cuh"
+#include "nk/gemm/outcome.cuh"
+#include "nk/hopper/chunk.cuh"
+
+namespace nk::gemm {
+
+// The last kHeldChunks of a tile wait in registers, already rounded, and leave one at a time under
+// the next tile's MMAs. So the tensor cores idle only while the sums are converted, and the SMs'
+// writes do not all meet in L2 at once.
+template <class Traits>
+class StagedEpilogue {
+  using Params = typename Traits::Params;
+  using Out = Outcome<typename Traits::Functor>;
+  using Stages = typename HopperOperands<Traits>::Stages;
+  using Sums = TileSums<Traits>;
+  using Accs = TileSums<Traits, typename Out::Acc>;
+  using Result = Chunk<typename Out::Result>;
+  using Addend = Chunk<typename Out::Addend>;
+  using Writer = ChunkWriter<typename Out::Result>;
+
+  static constexpr int kRows = Traits::patch().tile_rows, kColumns = Traits::patch().tile_columns;
+  static constexpr int kChunks = Sums::kResults / Result::kValues;
+  static constexpr int kHeld = Traits::kHeldChunks;
+  static_assert(kHeld <= kChunks && kColumns % Result::kColumns == 0);
+
+ public:
+  static constexpr int kSharedBytes = Traits::kConsumers * kWarpsPerGroup * Writer::kBytesPerWarp;
+
+  static NK_DEVICE void prefetch_maps(const Params& p) {
+    if (p.has_d_map) prefetch(p.d_map);
+  }
+
+  // C follows a tile's operands through the ring, one slab to a slot, so it needs no memory of its
+  // own and is on its way before the MMAs end.
+  static NK_DEVICE void load_c(const Params& p, Stages& stages, Tile tile) {
+#pragma unroll 1
+    for (int column = 0; column < kColumns; column += Addend::kColumns) {
+      const auto slot = stages.acquire(kRows * kSlabRowBytes);
+      const BoxOrigin at = {tile.column + column, tile.row, tile.inner_batch, tile.outer_batch};
+      tma_load(slot.data, p.c_map, at, slot.full);
+    }
+  }
+
+  NK_DEVICE StagedEpilogue(const Params& p, uint32_t buffers, int warp)
+      : p_(p), writer_(buffers, warp), warp_(warp) {}
+
+  // Nothing may still be held.
+  NK_DEVICE void finish(Sums& sums, Stages& stages, const Tile& tile) {
+    if constexpr (kSame<Sums, Accs>) {
+      if (p_.has_c || p_.alpha != 1) scale(sums, sums, stages);
+      round_and_store(sums, tile);
+    } else {
+      Accs accs;
+      scale(sums, accs, stages);
+      round_and_store(accs, tile);
+    }
+  }
+
+  // One chunk of the last finished tile, or all that are left.
+  NK_DEVICE void store_held(const Tile& tile, bool all) {
+#pragma unroll 1
+    for (bool more = true; more && next_held_ != kHeld; more = all) {
+      const uint32_t buffer = writer_.free_buffer();
+      // A branch for each, because a register array cannot take a run-time index.
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        if (i == next_held_) held_[i].write(buffer);
+      }
+      send(tile, kChunks - kHeld + next_held_++);
+    }
+  }
+
+  // In place of `finish`. This tells the compiler that the held chunks' registers are free.
+  NK_DEVICE void skip() {
+#pragma unroll
+    for (Result& chunk : held_) chunk = {};
+  }
+
+  NK_DEVICE void close(const Tile& tile) {
+    store_held(tile, true);
+    writer_.close();
+  }
+
+ private:
+  NK_DEVICE void scale(const Sums& sums, Accs& accs, Stages& stages) const {
+    if (!p_.has_c) {
+#pragma unroll
+      for (int i = 0; i < Sums::kSize; ++i) accs[i] = Out::scaled(p_, sums[i]);
+      return;
+    }
+#pragma unroll
+    for (int slab = 0; slab < kColumns / Addend::kColumns; ++slab) {
+      const auto slot = stages.take();
+#pragma unroll
+      for (int first = slab * Addend::kValues; first < Sums::kResults;
+           first += Sums::Strip::kSize) {
+        Addend c;
+        c.read(slot.data + Sums::first_row(warp_, first) * kSlabRowBytes);
+#pragma unroll
+        for (int i = 0; i < Addend::kValues; ++i) {
+          const int own = first + i, partner = own + Sums::kToPartner;
+          accs[own] = Out::scaled(p_, sums[own], c[i]);
+          if (partner != own) accs[partner] = Out::scaled(p_, sums[partner], c[i]);
+        }
+      }
+      fence_async_proxy();
+      __syncwarp();
+      Stages::release(slot);
+    }
+  }
+
+  NK_DEVICE void round_and_store(const Accs& accs, const Tile& tile) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks - kHeld; ++chunk) {
+      const Result rounded = round(accs, tile, chunk);
+      rounded.write(writer_.free_buffer());
+      send(tile, chunk);
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = round(accs, tile, kChunks - kHeld + i);
+    next_held_ = 0;
+  }
+
+  NK_DEVICE Result round(const Accs& accs, const Tile& tile, int chunk) const {
+    const auto value = [&](int i) {
+      return Out::value(p_, accs[i], accs[i + Sums::kToPartner], tile,
+                        tile.row + Sums::row(warp_, i), tile.column + Sums::column(i));
+    };
+    Result rounded;
+#pragma unroll
+    for (int i = 0; i < Result::kValues; i += 2) {
+      const int first = chunk * Result::kValues + i;
+      rounded.set_pair(i, value(first), value(first + 1));
+    }
+#pragma unroll
+    for (uint32_t& word : rounded.words) word = tile.is_padding ? 0 : word;
+    return rounded;
+  }
+
+  NK_DEVICE void send(const Tile& tile, uint32_t chunk) {
+    const int row = tile.row + Sums::first_row(warp_, chunk * Result::kValues);
+    const int column = tile.column + chunk * Result::kColumns % kColumns;
+    // TMA stops at the end of the matrix, but not at the end of a group.
+    const bool tma_may_store = row + kWarpRows <= tile.end_row || tile.end_row == p_.rows;
+    if (p_.has_d_map && tma_may_store) {
+      writer_.send(p_.d_map, {column, row, tile.inner_batch, tile.outer_batch});
+    } else if (row < tile.end_row) {
+      writer_.scatter(Out::locate(p_.d, p_.d_strides, tile, row, column), p_.d_strides[2],
+                      p_.d_strides[3], tile.end_row - row, p_.columns - column);
+    }
+  }
+
+  const Params& p_;
+  Writer writer_;
+  int warp_;
+  Result held_[kHeld ? kHeld : 1];
+  int next_held_ = kHeld;
+};
+
+}  // namespace nk::gemm

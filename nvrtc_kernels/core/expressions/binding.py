@@ -1,0 +1,133 @@
+"""Matches a call's inputs with an expression's, and lays out the kernel's parameters for them."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice, product
+
+from nvrtc_kernels.core.dtypes import BOOL, FP32, FP64, INT32, INT64, DType
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.inputs import (
+    INDEXED,
+    MOST_AXES,
+    Declarations,
+    Given,
+    InputType,
+    argument_name,
+    identifier,
+    parse_type,
+)
+from nvrtc_kernels.core.expressions.parse import Formula
+from nvrtc_kernels.core.expressions.text import Text
+from nvrtc_kernels.core.extents import MAX_EXTENT
+from nvrtc_kernels.core.params import DOUBLE, FLOAT, INT, LONG, ParamType, pointer_to
+from nvrtc_kernels.core.tensor import Shape, Tensor
+
+# For each coordinate, the axes that it counts through, in the shape that bare tensors broadcast to.
+Coordinates = Mapping[str, slice]
+
+_NUMBER_PARAMS = {
+    FP32: FLOAT,
+    FP64: DOUBLE,
+    INT32: INT,
+    INT64: LONG,
+    BOOL: ParamType("bool", "?", 1),
+}
+_WIDER_NUMBERS = {"bool": ("bool",), "int": ("int", "int64", "float"), "int64": ("int64", "float")}
+_MOST_IMPLIED = 64
+
+
+def implied_declarations(
+    text: Text, given: Given, tensors: Mapping[str, Tensor], shape: Shape, coordinates: Coordinates
+) -> Iterator[Declarations]:
+    """The ways to declare a call's inputs, best first. An axis of size 1 may or may not vary."""
+    uses, choices = text.uses(), []
+    for name, number in given:
+        place, is_bare = uses.get(identifier(name), (text.syntax, False))
+        tensor = tensors.get(argument_name(name))
+        if tensor is None:
+            types = [str(number)]
+        elif is_bare:
+            if problem := _misfit(tensor, shape):
+                raise text.error(place, problem)
+            axes = _possible_axes(tensor, shape, coordinates)
+            types = [str(InputType(tensor.dtype, each)) for each in axes]
+        else:
+            types = [str(InputType(tensor.dtype, (INDEXED,) * min(tensor.rank, MOST_AXES)))]
+        choices.append([(name, each) for each in types])
+    return islice(product(*sorted(choices)), _MOST_IMPLIED)
+
+
+def require_declared(
+    declared: Declarations, given: Given, tensors: Mapping[str, Tensor], coordinates: Coordinates
+) -> None:
+    if sorted(dict(given)) != list(dict(declared)):
+        raise SpecError(
+            f"The call's inputs are {list(dict(given))}, but the spec's are "
+            f"{list(dict(declared))}. Change one."
+        )
+    for (name, text), (_, number) in zip(declared, sorted(given), strict=True):
+        wanted, tensor = (
+            parse_type(text, name, tuple(coordinates)),
+            tensors.get(argument_name(name)),
+        )
+        if tensor is None:
+            fits = text in _WIDER_NUMBERS.get(str(number), ("float",))
+        else:
+            fits = wanted.axes is not None and tensor.dtype is wanted.dtype
+        if not fits:
+            found = f"a Python {number}" if tensor is None else f"a tensor of {tensor.dtype}"
+            raise SpecError(
+                f"{argument_name(name)} is {found}, but the spec has {text!r}. Change one."
+            )
+
+
+def require_shapes(
+    formula: Formula, tensors: Mapping[str, Tensor], shape: Shape, coordinates: Coordinates
+) -> None:
+    for _, name, (_, axes), place in formula.uses:
+        if axes is None:
+            continue
+        tensor = tensors[argument_name(name)]
+        has = f"{tensor.buffer} has shape {tensor.shape}"
+        if INDEXED in axes:
+            if tensor.rank != len(axes):
+                raise formula.text.error(place, f"{has}. Give one index for each axis.")
+            if max(tensor.shape) > MAX_EXTENT:
+                raise formula.text.error(place, f"{has}. Keep each axis within {MAX_EXTENT:,}.")
+        elif problem := _misfit(tensor, shape):
+            raise formula.text.error(place, problem)
+        elif extra := set(_varying(tensor, shape, coordinates)) - set(axes):
+            problem = f"{has}, so it varies along {', '.join(sorted(extra))}. Declare that too."
+            raise formula.text.error(place, problem)
+
+
+def declare_input(param: str, used: InputType, real: DType) -> dict[str, ParamType]:
+    if used.axes is None:
+        return {param: _NUMBER_PARAMS[real if used.dtype is FP32 else used.dtype]}
+    rank = max(len(used.axes), 1)
+    return {
+        param: pointer_to(f"const {used.dtype.cpp}"),
+        f"{param}_shape": INT.array(rank),
+        f"{param}_strides": LONG.array(rank),
+    }
+
+
+def _misfit(tensor: Tensor, shape: Shape) -> str | None:
+    if tensor.broadcasts_to(shape):
+        return None
+    return (
+        f"{tensor.buffer} has shape {tensor.shape}, which does not broadcast to {shape}. "
+        "Reshape it, or index it."
+    )
+
+
+def _varying(tensor: Tensor, shape: Shape, coordinates: Coordinates) -> list[str]:
+    strides = tensor.broadcast_to(shape).strides
+    return [name for name, axes in coordinates.items() if any(strides[axes]) and 0 not in shape]
+
+
+def _possible_axes(tensor: Tensor, shape: Shape, coordinates: Coordinates) -> list[tuple[str, ...]]:
+    varying, options = _varying(tensor, shape, coordinates), []
+    for name, axes in coordinates.items():
+        hidden = tensor.shape[axes] and (set(shape[axes]) == {1} or 0 in shape)
+        options.append([name] if name in varying else [name, ""] if hidden else [""])
+    return [tuple(filter(None, each)) for each in product(*options)]

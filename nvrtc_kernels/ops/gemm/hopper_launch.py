@@ -1,0 +1,139 @@
+"""The `hopper` GEMM kernel's parameters, and their values for a call."""
+
+from math import prod
+from typing import TYPE_CHECKING
+
+from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.params import (
+    INT,
+    LONG,
+    TENSOR_MAP,
+    UINT,
+    Params,
+    ParamType,
+    declare_params,
+    pointer_to,
+)
+from nvrtc_kernels.core.program import (
+    Argument,
+    KernelStep,
+    Program,
+    Scalar,
+    TensorMap,
+    tma_can_write,
+)
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.ops import hopper
+from nvrtc_kernels.ops.gemm.reduction import reduction_step, split
+from nvrtc_kernels.ops.gemm.tiling import Scaling, Views
+from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, ScaleGrid
+
+if TYPE_CHECKING:
+    from nvrtc_kernels.ops.gemm.hopper import HopperGemm
+
+_BAND_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
+_FEW_PATCHES = 4  # along a side of the result; then most loads come from memory, not L2
+_SCALE_LAYOUT = ParamType("nk::gemm::ScaleLayout", f"qqq{SCALE_AXIS.code}q", 8)
+
+
+def declare(kernel: "HopperGemm") -> Params:
+    operands = kernel.operands
+    parts = dict(zip("ab", operands.parts, strict=True))
+    fields = {name: TENSOR_MAP.array(count) for name, count in parts.items()}
+    if not kernel.stores_directly:
+        fields |= {"c_map": TENSOR_MAP, "d_map": TENSOR_MAP, "has_d_map": INT}
+    fields |= {"k_steps": INT, "step_bytes": INT}
+    if operands.scaling is not Scaling.NONE:
+        for name, count in parts.items():
+            fields[f"{name}_scales"] = pointer_to("const char").array(count)
+            fields[f"{name}_scale_layouts"] = _SCALE_LAYOUT.array(count)
+    if operands.grouped:
+        fields |= {"offsets": pointer_to("const int"), "offsets_stride": LONG, "groups": UINT}
+    else:
+        fields |= {"parts": pointer_to(operands.outcome.sum_dtype.cpp), "part_steps": INT}
+        fields |= dict.fromkeys(("units", "whole_patches", "split_patches"), UINT)
+    return declare_params(**fields, **operands.outcome.params)
+
+
+def add_steps(
+    program: Program, kernel: "HopperGemm", views: Views, splits: int, target: Target
+) -> None:
+    operands, (c, d, offsets) = kernel.operands, views[2:5]
+    outer_batches, inner_batches, rows, columns = d.shape
+    k_steps = ceil_div(views.a[0].data.shape[-1 if operands.a_is_k_major else -2], kernel.tile[2])
+    patch_rows, patch_columns = kernel.patch_grid(rows, columns)
+    finishing: dict[str, Argument] = {
+        "c": c,
+        "d": d,
+        "c_strides": c and c.strides,
+        "d_strides": d.strides,
+        "alpha": Scalar("alpha"),
+        "beta": Scalar("beta"),
+        "has_c": c is not None,
+        "rows": rows,
+        "columns": columns,
+        "patch_rows": patch_rows,
+        "patch_columns": patch_columns,
+        "band_rows": min(_BAND_HEIGHT // (kernel.tile[0] * kernel.cluster[0]), patch_rows),
+        "inner_batches": inner_batches,
+        **views.inputs,
+    }
+    loading = _loading(kernel, views, is_streamed=min(patch_rows, patch_columns) <= _FEW_PATCHES)
+    arguments = finishing | loading | _staging(kernel, views) | {"k_steps": k_steps}
+    clusters, later = kernel.resident_clusters(target), []
+    if offsets:
+        groups = offsets.shape[0]
+        arguments |= {"offsets": offsets, "offsets_stride": offsets.strides[0], "groups": groups}
+        units = (patch_rows + groups) * patch_columns  # at the most
+    else:
+        patches = outer_batches * inner_batches * patch_rows * patch_columns
+        cut, parts = split(patches, k_steps, clusters, splits), None
+        if cut.split_patches:
+            size = cut.parts * cut.split_patches * prod(kernel.cluster) * prod(kernel.tile[:2])
+            parts = program.add_scratch("parts", operands.outcome.sum_dtype, (size,))
+            later.append(reduction_step(kernel, cut, parts, finishing))
+        units = cut.units
+        arguments |= {"parts": parts, "part_steps": cut.part_steps, "units": units}
+        arguments |= {"whole_patches": cut.whole_patches, "split_patches": cut.split_patches}
+    blocks = min(units, clusters) * prod(kernel.cluster)
+    program.steps += [KernelStep(kernel.variant, blocks, arguments), *later]
+
+
+def _loading(kernel: "HopperGemm", views: Views, is_streamed: bool) -> dict[str, Argument]:
+    operands, step_bytes = kernel.operands, 0
+    arguments: dict[str, Argument] = {}
+    for side, (name, factors) in enumerate((("a", views.a), ("b", views.b))):
+        (box_rows, box_columns), span = kernel.boxes[side], kernel.result_tile[side]
+        data = factors[0].data
+        is_k_major = (operands.a_is_k_major, operands.b_is_k_major)[side]
+        # TMA is slow to make up the rows that an operand lacks.
+        if is_k_major and box_rows == span:
+            box_rows = span = min(span, data.shape[-2])
+        step_bytes += len(factors) * span * kernel.tile[2] * data.dtype.size
+        manner = {"rounds_to_tf32": operands.precision == "tf32", "is_streamed": is_streamed}
+        arguments[name] = [TensorMap(x.data, (box_rows, box_columns), **manner) for x in factors]
+        if operands.scaling is not Scaling.NONE:
+            grids = [factor.scales for factor in factors]
+            arguments[f"{name}_scales"] = [x.view if x else None for x in grids]
+            arguments[f"{name}_scale_layouts"] = [_scale_layout(kernel, x) for x in grids]
+    return arguments | {"step_bytes": step_bytes}
+
+
+def _scale_layout(kernel: "HopperGemm", grid: ScaleGrid | None) -> tuple[int, ...] | None:
+    if grid is None:
+        return None
+    span, depth = grid.axes()
+    step_stride = {0: 0, 1: depth.per_1, 4: depth.per_4}[kernel.tile[2] >> depth.shift]
+    return *grid.view.byte_strides[:2], step_stride, *span, depth.scales
+
+
+def _staging(kernel: "HopperGemm", views: Views) -> dict[str, Argument]:
+    if kernel.stores_directly:
+        return {}
+    c, d = views.c, views.d
+    d_box = hopper.MMA_ROWS // 4, kernel.chunk_columns
+    return {
+        "c_map": c and TensorMap(c, (kernel.result_tile[0], hopper.SLAB_ROW_BYTES // c.dtype.size)),
+        "d_map": TensorMap(d, d_box) if tma_can_write(d) else None,
+        "has_d_map": tma_can_write(d),
+    }

@@ -1,0 +1,124 @@
+"""What becomes of a GEMM's sums: the epilogue, and the parameters of any kernel that applies it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from nvrtc_kernels.core.dtypes import FP32, FP64, INT8, INT32, DType
+from nvrtc_kernels.core.expressions.binding import declare_input
+from nvrtc_kernels.core.expressions.inputs import InputType
+from nvrtc_kernels.core.expressions.parse import Formula, parse
+from nvrtc_kernels.core.expressions.text import Text
+from nvrtc_kernels.core.expressions.tree import (
+    DTYPE_KINDS,
+    Applied,
+    Element,
+    Expression,
+    Kind,
+    Variable,
+    apply,
+    as_number,
+    walk,
+)
+from nvrtc_kernels.core.params import DOUBLE, FLOAT, INT, LONG, UINT, ParamType, pointer_to
+
+COORDINATES = {"g": slice(None, -2), "m": slice(-2, -1), "n": slice(-1, None)}
+PAIR = ("acc0", "acc1")
+RESULT_SCALE = "result_scale"
+
+# Fused multiply-adds would make a value's bits depend on which kernel finished it.
+COMPILE_OPTIONS = ("--fmad=false",)
+
+_SCALE_AXES = {"tensor": ("g",), "row": ("g", "m"), "column": ("g", "n")}
+_LONG_OPERATIONS = {"**": 20, "//": 20, "%": 20, "tanh": 6, "erf": 10, "log": 10, "/": 4, "gelu": 5}
+_MOST_INLINED = 96  # operations, of which a kernel holds up to 128 copies
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The templates read these attributes."""
+
+    sum_dtype: DType
+    out_dtype: DType
+    tree: Expression
+    inputs: tuple[tuple[str, InputType], ...]  # by parameter
+    paired: bool
+    transposed: bool = False  # the kernel computes out.T = b.T @ a.T
+
+    @property
+    def acc_dtype(self) -> DType:
+        return acc_dtype(self.sum_dtype, self.out_dtype)
+
+    @property
+    def c_dtype(self) -> DType:
+        return FP32 if self.out_dtype.size == 1 else self.out_dtype
+
+    @property
+    def real(self) -> DType:
+        return FP64 if self.sum_dtype is FP64 else FP32
+
+    @property
+    def is_plain(self) -> bool:
+        return self.tree == Variable("acc", DTYPE_KINDS[self.acc_dtype])
+
+    @cached_property
+    def operations(self) -> int:
+        applied = (node.operation for node in walk(self.tree) if isinstance(node, Applied))
+        return sum(_LONG_OPERATIONS.get(name, 1) for name in applied) + 2 * len(self.inputs)
+
+    @property
+    def is_long(self) -> bool:
+        return self.operations > _MOST_INLINED
+
+    @property
+    def reads_much(self) -> bool:
+        """More than one vector, all of which the compiler would load at once."""
+        return sum(len(set(x.axes or ()) - {"g"}) for _, x in self.inputs) > 1
+
+    @property
+    def label(self) -> list[str]:
+        kind = "paired" if self.paired else "fused"
+        return [kind] * (not self.is_plain) + ["transposed"] * self.transposed
+
+    @property
+    def params(self) -> dict[str, ParamType]:
+        """For finding a tile, and finishing it."""
+        fields = {
+            "c": pointer_to(f"const {self.c_dtype.cpp}"),
+            "d": pointer_to(self.out_dtype.cpp),
+            **dict.fromkeys(("c_strides", "d_strides"), LONG.array(4)),
+            **dict.fromkeys(("alpha", "beta"), FLOAT if self.acc_dtype is FP32 else DOUBLE),
+            **dict.fromkeys(("has_c", "rows", "columns"), INT),
+            **dict.fromkeys(("patch_rows", "patch_columns", "band_rows", "inner_batches"), UINT),
+        }
+        for param, used in self.inputs:
+            fields |= declare_input(param, used, self.real)
+        return fields
+
+
+def sum_dtype(operand: DType) -> DType:
+    return {FP64: FP64, INT8: INT32}.get(operand, FP32)
+
+
+def acc_dtype(sums: DType, out_dtype: DType) -> DType:
+    """Integer sums stay whole only on their way to an int32 result."""
+    return FP32 if sums is INT32 and out_dtype is not INT32 else sums
+
+
+def is_paired(text: Text) -> bool:
+    return not text.uses().keys().isdisjoint(PAIR)
+
+
+def parse_epilogue(text: Text, inputs: dict[str, InputType], acc: DType) -> Formula:
+    sums = PAIR if is_paired(text) else ("acc",)
+    names = {name: Variable(name, DTYPE_KINDS[acc]) for name in sums}
+    return parse(text, names | {name: Variable(name, Kind.INT) for name in COORDINATES}, inputs)
+
+
+def outcome_of(formula: Formula, sums: DType, out_dtype: DType, scale: str | None) -> Outcome:
+    tree = as_number(formula.tree)
+    inputs = [(use.param, use.type) for use in formula.uses]
+    if scale:
+        indices = tuple(Variable(name, Kind.INT) for name in _SCALE_AXES[scale])
+        tree = apply("/", tree, Element(RESULT_SCALE, FP32, indices))
+        inputs.append((RESULT_SCALE, InputType(FP32, _SCALE_AXES[scale])))
+    return Outcome(sums, out_dtype, tree, tuple(inputs), is_paired(formula.text))

@@ -1,0 +1,58 @@
+"""Epilogues, paired weights and groups, against the best that PyTorch has for each."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from nvrtc_kernels.ops.gemm.function import gemm
+from nvrtc_kernels.ops.gemm.grouped import grouped_gemm
+from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.results import Row
+
+
+def gelu() -> Iterator[Row]:
+    for m, n, k in ((4096, 4096, 4096), (4096, 28672, 4096)):
+        yield race(f"{m}x{n}x{k}", 2 * m * n * k, partial(_bias_and_gelu, m, n, k))
+
+
+def swiglu() -> Iterator[Row]:
+    m, n, k = 4096, 14336, 4096
+    yield race(f"{m}x{n}x{k}", 4 * m * n * k, partial(_gated, m, n, k))
+
+
+def grouped() -> Iterator[Row]:
+    groups, m, n, k = 32, 512, 2048, 4096
+    rng = np.random.default_rng(0)
+    uneven = rng.multinomial(groups * m, rng.dirichlet(np.full(groups, 2)))
+    for case, sizes in (("even", [m] * groups), ("uneven", uneven.tolist())):
+        entrants = partial(_experts, sizes, n, k)
+        yield race(f"{groups} x {m}x{n}x{k}, {case}", 2 * groups * m * n * k, entrants)
+
+
+def _bias_and_gelu(m: int, n: int, k: int) -> Entrants:
+    """cuBLASLt's GELU is the tanh form."""
+    x, w, bias, ours, theirs = normal(m, k), normal(n, k), normal(n), normal(m, n), normal(m, n)
+    return Entrants(
+        lambda: gemm(x, w.mT, epilogue="gelu_tanh(acc + bias)", inputs={"bias": bias}, out=ours),
+        lambda: torch._addmm_activation(bias, x, w.mT, use_gelu=True, out=theirs),
+        (x, w),
+    )
+
+
+def _gated(m: int, n: int, k: int) -> Entrants:
+    x, gate, up = normal(m, k), normal(n, k), normal(n, k)
+    return Entrants(
+        lambda: gemm(x, (gate.mT, up.mT), epilogue="silu(acc0) * acc1"),
+        lambda: torch.nn.functional.silu(x @ gate.mT) * (x @ up.mT),
+        (x, gate, up),
+    )
+
+
+def _experts(sizes: list[int], n: int, k: int) -> Entrants:
+    x, w = normal(sum(sizes), k), normal(len(sizes), n, k)
+    offsets = torch.tensor(sizes, device="cuda").cumsum(0).int()
+    return Entrants(
+        lambda: grouped_gemm(x, w.mT, offsets), lambda: torch._grouped_mm(x, w.mT, offsets), (x, w)
+    )

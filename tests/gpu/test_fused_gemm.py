@@ -1,0 +1,138 @@
+"""Epilogues, pairs, split-K, narrow tiles and the other dtypes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.ops.gemm import function, grouped
+from nvrtc_kernels.plans.dispatch import forget_all_forms
+from tests.gpu.test_gemm import assert_passes, exact_product
+from tests.gpu.test_quantize import few_examples
+from tests.support.fused_calls import KINDS, fused_calls, random_config
+
+SPLIT = nk.GemmConfig(split_k=8)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@settings(few_examples, max_examples=30)
+@given(data=st.data())
+def test_any_shapes_views_and_configs(device, kind, data):
+    call, rng = data.draw(fused_calls(kind, largest=400))
+    module = grouped if kind.spec._is_grouped else function
+    call.run(device, random_config(rng, next(module.implied_specs(call.tensors, call.options))))
+    call.assert_done()
+
+
+@pytest.mark.parametrize("rows", [20, 2200])
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_over_several_waves(kind, rows):
+    count = {"groups": 5} if kind.spec._is_grouped else {"batch": 1}
+    spec = replace(kind.spec, m=rows, n=2312 if rows > 20 else 18_000, k=400, **count)
+    assert_passes(spec, alpha=0.5, beta=0 if kind.spec._is_grouped else 2)
+
+
+@pytest.mark.parametrize("split_k", [2, 5, 40])
+@pytest.mark.parametrize("tile", [(64, 16), (128, 32), (64, 64), (128, 256)], ids=str)
+def test_whole_waves_and_then_a_split_one(tile, split_k):
+    spec = nk.GemmSpec(700, 7000, 2600, epilogue="gelu(acc + bias)", inputs={"bias": "bf16[n]"})
+    assert_passes(spec, nk.GemmConfig(tile=(*tile, 64), split_k=split_k), alpha=1 / 16, beta=1)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"dtype": "fp32"}, {"dtype": "fp32", "precision": "tf32"}, {"dtype": "fp64"}],
+    ids=str,
+)
+def test_a_long_sum(fields):
+    assert_passes(nk.GemmSpec(130, 200, 16_384, **fields))
+
+
+def test_fp32_keeps_every_bit_and_tf32_rounds_to_nearest():
+    a, eye = np.full((64, 64), 1 + 2**-11 + 2**-23, "float32"), np.eye(64, dtype="float32")
+    assert (nk.gemm(a, eye) == a).all()
+    assert (nk.gemm(a, eye, precision="tf32") == 1 + 2**-10).all()
+
+
+def test_int8_sums_are_exact_past_the_reach_of_fp32():
+    a = np.full((64, 100_001), 127, "int8")
+    assert (nk.gemm(a, a.T) == 127 * 127 * 100_001).all()
+
+
+@pytest.mark.parametrize("kind", ["bf16", "blockwise", "mx", "tf32", "fp32"])
+def test_batch_invariance(torch, kind):
+    dtype = torch.float32 if kind.endswith("32") else torch.bfloat16
+    x, w = (torch.randn(rows, 4096, device="cuda", dtype=dtype) for rows in (3000, 1024))
+    if kind in ("blockwise", "mx"):
+        w = nk.quantize(w, block=(128, 128) if kind == "blockwise" else (1, 32))
+    options = {"epilogue": "silu(acc * 0.1 + bias)", "inputs": {"bias": x[0, :1024]}}
+    options |= {"precision": "tf32" if kind == "tf32" else "accurate", "out_dtype": "fp32"}
+
+    def last_row(m):
+        rows = nk.quantize(x[-m:], block=(1, 128)) if kind == "blockwise" else x[-m:]
+        return nk.gemm(rows, w.mT, batch_invariant=True, **options)[-1]
+
+    alone = last_row(1)
+    assert alone.std() > 1
+    assert all(torch.equal(last_row(m), alone) for m in (7, 17, 33, 100, 500, 1200, 3000))
+
+
+def test_split_k_gives_the_same_bits_every_time(torch):
+    a = torch.randn(256, 65_536, device="cuda", dtype=torch.bfloat16)
+    first = nk.gemm(a, a.T, out_dtype="fp32")
+    assert all(torch.equal(nk.gemm(a, a.T, out_dtype="fp32"), first) for _ in range(100))
+
+
+def test_a_captured_split_keeps_its_module_and_its_parts(torch, integers):
+    a, out, graph = integers(128, 2048), integers(128, 128), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        nk.gemm(a, a.T, out=out, config=SPLIT)
+    larger = integers(1024, 4096)
+    for _ in range(3):
+        forget_all_forms()
+        torch.cuda.empty_cache()
+        a.copy_(integers(128, 2048))
+        other = nk.gemm(larger, larger.T, config=SPLIT)
+        graph.replay()
+        assert torch.equal(out, exact_product(a, a.T))
+        assert torch.equal(other, exact_product(larger, larger.T))
+
+
+def test_splits_on_two_streams_share_no_scratch(torch, integers):
+    operands, streams = [integers(128, 8192) for _ in range(2)], [torch.cuda.Stream() for _ in "ab"]
+    torch.cuda.synchronize()
+    results = [[], []]
+    for turn in range(202):
+        with torch.cuda.stream(streams[turn % 2]):
+            if turn < 2:
+                torch.cuda._sleep(10**8)  # so that both queues fill, and then run together
+            a = operands[turn % 2]
+            results[turn % 2].append(nk.gemm(a, a.T, config=SPLIT))
+    torch.cuda.synchronize()
+    for a, own in zip(operands, results, strict=True):
+        assert (torch.stack(own) == exact_product(a, a.T)).all()
+
+
+def test_a_chain_of_narrow_and_split_calls_waits_for_each_result(torch, integers):
+    start, roll = integers(8, 2048), torch.eye(2048, device="cuda").half().roll(1, 1)
+    graph, x = torch.cuda.CUDAGraph(), start
+    with torch.cuda.graph(graph):
+        for turn in range(300):
+            x = nk.gemm(x, roll, config=SPLIT if turn % 3 else None)
+    graph.replay()
+    assert torch.equal(x, start.roll(300, 1))
+
+
+def test_a_graph_takes_new_inputs(torch, integers, make_graph):
+    a, b, out = integers(200, 512), integers(512, 72), integers(200, 72)
+    declared = {"bias": "fp16[n]", "s": "float"}
+    spec = nk.GemmSpec(dtype="fp16", layout_b="row", epilogue="acc * s + bias", inputs=declared)
+    inputs = [{"bias": integers(72), "s": s} for s in (1.0, -0.5)]
+    first, second = (nk.Plan(spec, SPLIT).bind(a, b, inputs=each, out=out) for each in inputs)
+    graph = make_graph(first)
+    graph.update(second)
+    graph.launch()
+    assert torch.equal(out, exact_product(a, b) * -0.5 + inputs[1]["bias"])

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.ops.gemm import function, grouped
+from nvrtc_kernels.plans.validation import checked_results
+from tests.host.test_gemm_lowering import cards, linear_layer
+from tests.support.fused_calls import KINDS, fused_calls, random_config
+from tests.support.interpreter import Interpreter
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@settings(max_examples=25)
+@given(data=st.data(), card=cards)
+def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(kind, data, card):
+    call, rng = data.draw(fused_calls(kind, largest=150))
+    module = grouped if kind.spec._is_grouped else function
+    spec = data.draw(st.sampled_from(list(module.implied_specs(call.tensors, call.options))))
+    checked_results(spec, call.tensors, call.options)
+    config = random_config(rng, spec)
+    program = spec._lower(call.tensors, call.options, card, config)
+    Interpreter(program, call.parts, call.scalars).run()
+    call.assert_done()
+    assert set(program.variants) <= set(spec._variants(HOPPER, config))
+    assert set(program.variants) <= set(spec._widest()._variants(HOPPER, config))
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_dense_call_is_one_kernel_with_its_epilogue(kind):
+    spec = replace(kind.spec, m=2048, n=8192, k=256)
+    steps = spec._lower(*spec._typical_call(), HOPPER, None).steps
+    names = [step.variant.name for step in steps if "dequantize" not in step.variant.name]
+    assert [name[:7] for name in names] == ["nk_gemm"]
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (50_257, 768), (128, 65_536)])
+def test_every_m_at_one_n_and_k_needs_at_most_12_kernels(n, k):
+    spec = nk.GemmSpec(range(1, 16_385), n, k)
+    variants = set(spec._variants(HOPPER, None))
+    assert len(variants) <= 12
+    for m in (*range(1, 300), *range(300, 16_385, 97), 16_384):
+        program = spec._lower(linear_layer(m, n, k), spec._typical_call()[1], HOPPER, None)
+        assert set(program.variants) <= variants
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_only_batch_invariance_keeps_a_long_sum_whole(batch_invariant):
+    spec = nk.GemmSpec(256, 256, 65_536, batch_invariant=batch_invariant)
+    assert (nk.notes(spec, target="sm_90a").workspace_bytes == 0) == batch_invariant
+
+
+def test_few_rows_get_a_narrow_tile():
+    assert nk.candidates(nk.GemmSpec(8, 28_672, 4096), "sm_90a")[0].tile[1] <= 32
+
+
+@pytest.mark.parametrize("spec", [nk.GemmSpec(batch_invariant=True), nk.GroupedGemmSpec()])
+def test_a_split_that_cannot_be_had_is_refused(spec):
+    with pytest.raises(nk.SpecError, match="split_k is 2"):
+        nk.build(spec, "sm_90a", nk.GemmConfig(split_k=2))
