@@ -100,7 +100,8 @@ class Interpreter:
 
     def gemm(self, traits, **p):
         operands, sums = traits.operands, []
-        assert tuple(len(p[name]) for name in "ab") == operands.parts
+        p |= {name: [x for x in p[name] if x is not None] for name in "ab"}
+        p |= {name: p[name][:count] for name, count in zip("ab", operands.parts, strict=True)}
         for i in range(max(operands.parts)):
             a, b = (self.factor(traits, name, min(i, len(p[name]) - 1), p) for name in "ab")
             sums.append(a @ b.mT)

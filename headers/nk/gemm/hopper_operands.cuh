@@ -8,6 +8,34 @@
 
 namespace nk::gemm {
 
+// Where a tile of one operand comes from. TMA takes three times as long to make up a row that an
+// operand lacks as to load one. So a trimmed operand has a second set of maps, whose box is just the
+// last tile's rows. What is left in the slot reaches only sums that are dropped.
+template <int TileBytes, int Span, int Parts, bool Trims>
+struct OperandSource {
+  static constexpr int kRows = Span / Parts;
+
+  const TensorMap* maps;
+  int first, bytes = TileBytes;
+
+  NK_DEVICE OperandSource(const TensorMap* all_maps, int first_row, int rows)
+      : maps(all_maps), first(first_row) {
+    if constexpr (Trims) {
+      first = min(first, (rows - 1) / kRows * kRows);  // a cluster may reach past the last tile
+      if (rows - first < kRows) {
+        maps += Parts;
+        bytes = TileBytes / kRows * (rows - first);
+      }
+    }
+  }
+
+  static NK_DEVICE void prefetch_maps(const TensorMap* all_maps, int rows) {
+    const TensorMap* const of_first_tile = all_maps + (Trims && rows < kRows ? Parts : 0);
+#pragma unroll
+    for (int part = 0; part < Parts; ++part) prefetch(of_first_tile[part]);
+  }
+};
+
 template <class Traits>
 struct HopperOperands {
   using Params = typename Traits::Params;
@@ -33,28 +61,28 @@ struct HopperOperands {
   }
 
   static NK_DEVICE void prefetch_maps(const Params& p) {
-    for (const TensorMap& map : p.a) prefetch(map);
-    for (const TensorMap& map : p.b) prefetch(map);
+    SourceA::prefetch_maps(p.a, p.rows);
+    SourceB::prefetch_maps(p.b, p.columns);
   }
 
-  // An operand with fewer rows than a tile has a shorter box, so `step_bytes` may not fill a slot.
-  // What is left there reaches only sums that are dropped.
   static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, Steps steps) {
     // Ranks run down a column first, so a row's blocks are every kClusterM-th bit.
     constexpr int kFirstColumn = (1 << kClusterM) - 1;
     constexpr int kFirstRow = ((1 << kClusterM * kClusterN) - 1) / kFirstColumn;
+    const SourceA a(p.a, tile.row, p.rows);
+    const SourceB b(p.b, tile.column, p.columns);
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
-      const auto slot = stages.acquire(p.step_bytes);
+      const auto slot = stages.acquire(a.bytes + b.bytes);
       const int k = step * Traits::kTileK;
 #pragma unroll
       for (int part = 0; part < kPartsA; ++part) {
-        TileA::load(slot.data, p.a[part], tile.row, k, tile.inner_batch, tile.outer_batch,
+        TileA::load(slot.data, a.maps[part], a.first, k, tile.inner_batch, tile.outer_batch,
                     slot.full, cluster_column(), kFirstRow << cluster_row(), part);
       }
 #pragma unroll
       for (int part = 0; part < kPartsB; ++part) {
-        TileB::load(slot.data + TileA::kBytes, p.b[part], tile.column, k, tile.inner_batch,
+        TileB::load(slot.data + TileA::kBytes, b.maps[part], b.first, k, tile.inner_batch,
                     tile.outer_batch, slot.full, cluster_row(),
                     kFirstColumn << cluster_column() * kClusterM, part);
       }
@@ -62,6 +90,9 @@ struct HopperOperands {
   }
 
  private:
+  using SourceA = OperandSource<TileA::kBytes, Traits::kTileM, kPartsA, Traits::kTrimsA>;
+  using SourceB = OperandSource<TileB::kBytes, Traits::kTileN, kPartsB, Traits::kTrimsB>;
+
   static NK_DEVICE int cluster_row() { return blockIdx.x % kClusterM; }
   static NK_DEVICE int cluster_column() { return blockIdx.x % (kClusterM * kClusterN) / kClusterM; }
 };

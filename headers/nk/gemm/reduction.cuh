@@ -7,64 +7,115 @@
 namespace nk::gemm {
 
 // A part is a row-major matrix of sums. With paired operands it holds both products, `pair_offset`
-// apart. A thread takes one vector of a row.
-template <class Functor>
-NK_DEVICE void add_up_parts(const typename Functor::Params& p) {
+// apart. A thread takes `Runs` runs of 16 bytes, each within a row.
+template <class Functor, int Runs>
+class Reduction {
+  using Params = typename Functor::Params;
   using Out = Outcome<Functor>;
   using Sum = typename Out::Sum;
-  constexpr int kWidth = 16 / sizeof(Sum), kProducts = Functor::kPaired ? 2 : 1;
-  struct alignas(16) Vector {
-    Sum sums[kWidth];
-  };
-  let_next_kernel_start();
-
-  const PatchShape shape = {p.patch[0], p.patch[1], p.patch[2], p.patch[3]};
-  const uint32_t slot = blockIdx.x, vector = blockIdx.y * blockDim.x + threadIdx.x;
-  const Tile tile =
-      find_tile(p, shape, p.whole_patches + slot / shape.blocks(), slot % shape.blocks());
-  const int down = vector * kWidth / shape.tile_columns;
-  const int across = vector * kWidth % shape.tile_columns;
-  const int row = tile.row + down, column = tile.column + across;
-  wait_for_previous_kernel();
-  if (down >= shape.tile_rows || row >= p.rows || column >= p.columns) return;
-
-  const Sum* from = p.parts + slot * p.part_size + down * p.part_columns + across;
-  Vector totals[kProducts] = {};
+  using Result = typename Out::Result;
+  static constexpr int kWidth = 16 / sizeof(Sum), kProducts = Functor::kPaired ? 2 : 1;
   // Loads go out in batches, since each takes as long as a hundred additions.
-  constexpr int kBatch = 16 / kProducts;
+  static constexpr int kLoads = Runs * kProducts, kBatch = 16 / kLoads;
+
+  template <class Element>
+  struct alignas(kWidth * sizeof(Element)) Run {
+    Element values[kWidth];
+  };
+
+  struct Place {
+    int row, column, in_part;
+    bool is_live;
+  };
+
+ public:
+  static NK_DEVICE void run(const Params& p) {
+    let_next_kernel_start();
+    const PatchShape shape = {p.patch[0], p.patch[1], p.patch[2], p.patch[3]};
+    const uint32_t slot = blockIdx.x;
+    const Tile tile =
+        find_tile(p, shape, p.whole_patches + slot / shape.blocks(), slot % shape.blocks());
+    Place places[Runs];
+#pragma unroll
+    for (int i = 0; i < Runs; ++i) {
+      const uint32_t first = ((blockIdx.y * Runs + i) * blockDim.x + threadIdx.x) * kWidth;
+      const int down = first / shape.tile_columns, across = first % shape.tile_columns;
+      const int row = tile.row + down, column = tile.column + across;
+      places[i] = {row, column, down * p.part_columns + across,
+                   down < shape.tile_rows && row < p.rows && column < p.columns};
+    }
+    wait_for_previous_kernel();
+
+    Run<Sum> totals[kLoads] = {};
+    add_up(p, p.parts + slot * p.part_size, places, totals);
+    Run<Result> results[Runs];
+#pragma unroll
+    for (int i = 0; i < Runs; ++i) {
+      if (places[i].is_live) results[i] = finish(p, tile, places[i], totals + i * kProducts);
+    }
+#pragma unroll
+    for (int i = 0; i < Runs; ++i) {
+      if (places[i].is_live) store(p, tile, places[i], results[i]);
+    }
+  }
+
+ private:
+  static NK_DEVICE void add_up(const Params& p, const Sum* part, const Place (&places)[Runs],
+                               Run<Sum> (&totals)[kLoads]) {
 #pragma unroll 1
-  for (int first = 0; first < p.splits; first += kBatch) {
-    Vector parts[kBatch][kProducts];
+    for (int first = 0; first < p.splits; first += kBatch) {
+      Run<Sum> loaded[kBatch][kLoads];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, from += gridDim.x * p.part_size) {
+      for (int turn = 0; turn < kBatch; ++turn, part += gridDim.x * p.part_size) {
 #pragma unroll
-      for (int product = 0; product < kProducts; ++product) {
-        const auto at = reinterpret_cast<const Vector*>(from + product * p.pair_offset);
-        parts[i][product] = first + i < p.splits ? *at : Vector{};
+        for (int i = 0; i < kLoads; ++i) {
+          const Place& place = places[i / kProducts];
+          const Sum* from = part + place.in_part + i % kProducts * p.pair_offset;
+          const bool exists = place.is_live && first + turn < p.splits;
+          loaded[turn][i] = exists ? *reinterpret_cast<const Run<Sum>*>(from) : Run<Sum>{};
+        }
+      }
+#pragma unroll
+      for (const auto& runs : loaded) {
+#pragma unroll
+        for (int i = 0; i < kLoads * kWidth; ++i) {
+          totals[i / kWidth].values[i % kWidth] += runs[i / kWidth].values[i % kWidth];
+        }
       }
     }
-#pragma unroll
-    for (int i = 0; i < kBatch * kProducts * kWidth; ++i) {
-      const int product = i / kWidth % kProducts;
-      totals[product].sums[i % kWidth] += parts[i / kWidth / kProducts][product].sums[i % kWidth];
-    }
   }
 
-  typename Out::Result results[kWidth];
+  static NK_DEVICE Run<Result> finish(const Params& p, const Tile& tile, Place place,
+                                      const Run<Sum>* totals) {
+    Run<Result> results;
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    const bool adds_c = p.has_c && column + i < p.columns;
-    const auto acc = [&](Sum sum) {
-      return adds_c ? Out::scaled(p, sum, *Out::locate(p.c, p.c_strides, tile, row, column + i))
-                    : Out::scaled(p, sum);
-    };
-    results[i] = round_to<typename Out::Result>(Out::value(
-        p, acc(totals[0].sums[i]), acc(totals[kProducts - 1].sums[i]), tile, row, column + i));
+    for (int i = 0; i < kWidth; ++i) {
+      const int row = place.row, column = place.column + i;
+      const auto acc = [&](Sum sum) {
+        return p.has_c && column < p.columns
+                   ? Out::scaled(p, sum, *Out::locate(p.c, p.c_strides, tile, row, column))
+                   : Out::scaled(p, sum);
+      };
+      results.values[i] = round_to<Result>(
+          Out::value(p, acc(totals[0].values[i]), acc(totals[kProducts - 1].values[i]), tile,
+                     p.is_transposed ? column : row, p.is_transposed ? row : column));
+    }
+    return results;
   }
+
+  static NK_DEVICE void store(const Params& p, const Tile& tile, Place place, Run<Result> results) {
+    Result* const to = Out::locate(p.d, p.d_strides, tile, place.row, place.column);
+    const int left = p.columns - place.column;
+    if (left >= kWidth && p.d_strides[3] == 1 &&
+        reinterpret_cast<uint64_t>(to) % sizeof(results) == 0) {
+      *reinterpret_cast<Run<Result>*>(to) = results;
+      return;
+    }
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    if (column + i < p.columns) *Out::locate(p.d, p.d_strides, tile, row, column + i) = results[i];
+    for (int i = 0; i < kWidth; ++i) {
+      if (i < left) to[i * p.d_strides[3]] = results.values[i];
+    }
   }
-}
+};
 
 }  // namespace nk::gemm

@@ -20,9 +20,11 @@ _ALONE, _DOWN, _ACROSS = (1, 1), (2, 1), (1, 2)
 # What a call picks from. Keep them short: warming a cache builds them all.
 _USUAL: Entries = (
     (128, 256, _DOWN),
-    (128, 192, _DOWN),
+    (128, 256, _ALONE),
+    (128, 192, _ALONE),
     (128, 128, _ALONE),
     (128, 64, _ALONE),
+    (64, 192, _ALONE),
     (64, 128, _ALONE),
     (64, 64, _ALONE),
 )
@@ -40,7 +42,7 @@ _CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
 
 # Beside those, what tuning tries. The model never picks them.
 _LONG_SHOTS: Entries = (
-    (128, 256, _ALONE),
+    (128, 192, _DOWN),
     (256, 128, _ACROSS),
     (192, 192, _ALONE),
     (64, 256, _ALONE),
@@ -49,7 +51,7 @@ _LONG_SHOT_SCHEDULES = ("cooperative", "pingpong")
 
 
 class Choice(NamedTuple):
-    seconds: float
+    microseconds: float
     kernel: Tiling
     splits: int  # 1 if nothing is cut
 
@@ -95,7 +97,7 @@ def rank(
     """For each card, the kernels at their best, fastest first. `splits` is chosen if unset."""
     estimates = [Estimate(kernel, shape) for kernel in kernels]
     return [
-        sorted((_at_best(each, target, splits) for each in estimates), key=lambda x: x.seconds)
+        sorted((_at_best(each, target, splits) for each in estimates), key=lambda x: x.microseconds)
         for target in targets
     ]
 
@@ -105,11 +107,11 @@ def _at_best(estimate: Estimate, target: Target, splits: int | None) -> Choice:
     clusters = kernel.resident_clusters(target)
     last_wave, counts = estimate.patches % clusters, {splits or 1}
     if splits is None and last_wave and kernel.can_split:
-        # Those that fill half a wave, or one, or two, or three.
-        counts |= {halves * clusters // (2 * last_wave) for halves in (1, 2, 4, 6)} - {0}
+        # Those that fill half a wave, or one, or two.
+        counts |= {halves * clusters // (2 * last_wave) for halves in (1, 2, 4)} - {0}
     cuts = [estimate.split(clusters, count) for count in sorted(counts)]
-    seconds, cut = min(((estimate.seconds(x, target), x) for x in cuts), key=lambda x: x[0])
-    return Choice(seconds, kernel, cut.parts if cut.split_patches else 1)
+    time, cut = min(((estimate.microseconds(x, target), x) for x in cuts), key=lambda x: x[0])
+    return Choice(time, kernel, cut.parts if cut.split_patches else 1)
 
 
 def _entries(operands: Operands) -> Entries:

@@ -1,16 +1,41 @@
-"""A model of the machine, which says how long a GEMM kernel will take."""
+"""A model of the machine, which says how long a GEMM kernel will take.
 
-from math import prod
+A wave of tiles waits for the slowest of the SM, L2 and memory. The rates are fitted to timings of
+every kernel and split on random shapes, on an H100. Times are in microseconds.
+"""
+
+from math import hypot, prod
 from typing import NamedTuple
 
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.gemm.reduction import Split, split
 from nvrtc_kernels.ops.gemm.tiling import Tiling
+from nvrtc_kernels.ops.hopper import MMA_ROWS
+
+# What one SM does in a microsecond.
+_MMA_BYTES = 7e6  # multiply-adds, times the size of an operand's element
+_PROMOTED_MMA_BYTES = 6.7e6
+_FP64_MULTIPLY_ADDS = 2.1e5
+_LONE_FP64_MULTIPLY_ADDS = 1.4e5  # by a single warpgroup
+_LOADED_BYTES = 1.4e5
+_SHARED_BYTES = 1.7e5
+_FINISHED_SUMS = 1.8e4
+_DIRECT_STORES = 6.8e3
+
+# What the whole card moves in a microsecond.
+_L2_BYTES = 1.2e7
+_MEMORY_BYTES = 3e6
+_REDUCED_BYTES = 2e6
+
+_SHORTEST_STEP = 0.15
+_CONVERTING_STEP = 0.3
+_START = 2.0
+_REDUCTION_START = 1.4
 
 
 class Shape(NamedTuple):
-    batch: int
+    batch: int  # or the number of groups, which then share the rows
     m: int
     n: int
     k: int
@@ -18,20 +43,68 @@ class Shape(NamedTuple):
 
 class Estimate:
     def __init__(self, kernel: Tiling, shape: Shape) -> None:
-        self.kernel = kernel
-        m, n = (shape.n, shape.m) if kernel.operands.outcome.transposed else (shape.m, shape.n)
-        self.patches = shape.batch * prod(kernel.patch_grid(m, n))
-        if kernel.operands.grouped:
-            self.patches = shape.batch * prod(kernel.patch_grid(m // max(shape.batch, 1), n))
-        self._steps = max(ceil_div(shape.k, kernel.tile[2]), 1)
+        self.kernel, operands, (batch, m, n, k) = kernel, kernel.operands, shape
+        (tile_m, tile_n, depth), (rows, columns) = kernel.tile, kernel.result_tile
+        if operands.outcome.transposed:
+            m, n = n, m
+        self.patches = batch * prod(kernel.patch_grid(m, n))
+        if operands.grouped:  # each group wastes half a patch, on average
+            m = ceil_div(m, max(batch, 1))
+            down = max(batch, ceil_div(batch * (m + rows // 2), rows * kernel.cluster[0]))
+            self.patches = down * kernel.patch_grid(m, n)[1]
+        self._steps = max(ceil_div(k, depth), 1)
+
+        a_size, b_size = (
+            parts * dtype.size
+            for parts, dtype in zip(
+                operands.parts, (operands.dtype_a, operands.dtype_b), strict=True
+            )
+        )
+        a_bytes, b_bytes = min(rows, m) * depth * a_size, min(columns, n) * depth * b_size
+        self._sm_step = _slowest(
+            _multiplying(kernel), (a_bytes + b_bytes) / _LOADED_BYTES, _SHORTEST_STEP
+        )
+        self._l2_step = (a_bytes * kernel.cluster[0] + b_bytes * kernel.cluster[1]) / _L2_BYTES
+        moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
+        self._memory_step = moved / _MEMORY_BYTES / max(self.patches * self._steps, 1)
+        results = min(rows, m) * min(columns, n)
+        self._finishing = tile_m * tile_n / _FINISHED_SUMS
+        self._finishing += kernel.stores_directly * results / _DIRECT_STORES
+        self._part_bytes = results * prod(operands.parts) * operands.outcome.sum_dtype.size
 
     def split(self, clusters: int, parts: int) -> Split:
         return split(self.patches, self._steps, clusters, parts)
 
-    def seconds(self, cut: Split, target: Target) -> float:
-        tile_m, tile_n, _ = self.kernel.tile
+    def microseconds(self, cut: Split, target: Target) -> float:
         clusters = self.kernel.resident_clusters(target)
-        step = max(tile_m * tile_n / 32, (tile_m + tile_n) * 2.8)
-        steps = ceil_div(cut.whole_patches, clusters) * (self._steps + 1)
-        steps += ceil_div(cut.split_patches * cut.parts, clusters) * (cut.part_steps + 10)
-        return (steps * step + 4000 * bool(cut.split_patches)) / 1.6e9
+        time = _START + self._waves(cut.whole_patches, self._steps, clusters)
+        if not cut.split_patches:
+            return time
+        parts = cut.split_patches * cut.parts
+        time += self._waves(parts, cut.part_steps, clusters) + _REDUCTION_START
+        return time + parts * prod(self.kernel.cluster) * self._part_bytes / _REDUCED_BYTES
+
+    def _waves(self, units: int, steps: int, clusters: int) -> float:
+        full, rest = divmod(units, clusters)
+        return full * self._wave(clusters, steps) + (self._wave(rest, steps) if rest else 0)
+
+    def _wave(self, units: int, steps: int) -> float:
+        step = _slowest(self._sm_step, units * self._l2_step, units * self._memory_step)
+        return steps * step + self._finishing
+
+
+def _multiplying(kernel: Tiling) -> float:
+    operands, (tile_m, tile_n, depth) = kernel.operands, kernel.tile
+    if operands.multiplies_in_fp64:
+        rate = _FP64_MULTIPLY_ADDS if tile_m > MMA_ROWS else _LONE_FP64_MULTIPLY_ADDS
+        return prod(kernel.tile) / rate
+    rate = _PROMOTED_MMA_BYTES if operands.promotes else _MMA_BYTES
+    converting = operands.converts * operands.parts[0] * _CONVERTING_STEP
+    # Every strip of 64 rows reads all of B's tile.
+    reading = tile_m // MMA_ROWS * (MMA_ROWS + tile_n) / _SHARED_BYTES
+    return depth * operands.dtype_b.size * max(tile_m * tile_n / rate, reading) + converting
+
+
+def _slowest(*times: float) -> float:
+    """A little more where two are close, since they never overlap perfectly."""
+    return float(hypot(*(time**3 for time in times)) ** (1 / 3))

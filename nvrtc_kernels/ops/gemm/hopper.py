@@ -134,11 +134,8 @@ class HopperGemm(Tiling):
     @property
     def shares_its_sm(self) -> bool:
         """With room for two, the next kernel starts to fetch while this one ends."""
-        return (
-            self.operands.narrow
-            and self.mainloop in ("chained", "promoting")
-            and self.tile[0] < 256
-        )
+        is_light = self.mainloop in ("chained", "promoting") and self.tile[0] < 256
+        return self.operands.narrow and is_light
 
     @cached_property
     def boxes(self) -> list[tuple[int, int]]:
@@ -148,6 +145,15 @@ class HopperGemm(Tiling):
             self._box(rows, operands.dtype_a, operands.a_is_k_major, self.cluster[1]),
             self._box(columns, operands.dtype_b, operands.b_is_k_major, self.cluster[0]),
         ]
+
+    @cached_property
+    def trims(self) -> tuple[bool, bool]:
+        """Whether the last tile of A, and of B, is loaded with a box of just its own rows."""
+        operands = self.operands
+        return (
+            operands.a_is_k_major and self.cluster[1] == 1 and not operands.grouped,
+            operands.b_is_k_major and self.cluster[0] == 1,
+        )
 
     @property
     def stage_bytes(self) -> int:

@@ -39,10 +39,11 @@ _SCALE_LAYOUT = ParamType("nk::gemm::ScaleLayout", f"qqq{SCALE_AXIS.code}q", 8)
 def declare(kernel: "HopperGemm") -> Params:
     operands = kernel.operands
     parts = dict(zip("ab", operands.parts, strict=True))
-    fields = {name: TENSOR_MAP.array(count) for name, count in parts.items()}
+    sides = zip(parts.items(), kernel.trims, strict=True)
+    fields = {name: TENSOR_MAP.array(count * (1 + trims)) for (name, count), trims in sides}
     if not kernel.stores_directly:
         fields |= {"c_map": TENSOR_MAP, "d_map": TENSOR_MAP, "has_d_map": INT}
-    fields |= {"k_steps": INT, "step_bytes": INT}
+    fields["k_steps"] = INT
     if operands.scaling is not Scaling.NONE:
         for name, count in parts.items():
             fields[f"{name}_scales"] = pointer_to("const char").array(count)
@@ -100,23 +101,22 @@ def add_steps(
 
 
 def _loading(kernel: "HopperGemm", views: Views, is_streamed: bool) -> dict[str, Argument]:
-    operands, step_bytes = kernel.operands, 0
+    operands = kernel.operands
+    manner = {"rounds_to_tf32": operands.precision == "tf32", "is_streamed": is_streamed}
     arguments: dict[str, Argument] = {}
     for side, (name, factors) in enumerate((("a", views.a), ("b", views.b))):
-        (box_rows, box_columns), span = kernel.boxes[side], kernel.result_tile[side]
-        data = factors[0].data
-        is_k_major = (operands.a_is_k_major, operands.b_is_k_major)[side]
-        # TMA is slow to make up the rows that an operand lacks.
-        if is_k_major and box_rows == span:
-            box_rows = span = min(span, data.shape[-2])
-        step_bytes += len(factors) * span * kernel.tile[2] * data.dtype.size
-        manner = {"rounds_to_tf32": operands.precision == "tf32", "is_streamed": is_streamed}
-        arguments[name] = [TensorMap(x.data, (box_rows, box_columns), **manner) for x in factors]
+        (full, columns), rows = kernel.boxes[side], factors[0].data.shape[-2]
+        heights = [full * (rows >= full), rows % full] if kernel.trims[side] else [full]
+        arguments[name] = [
+            TensorMap(x.data, (height, columns), **manner) if height else None
+            for height in heights
+            for x in factors
+        ]
         if operands.scaling is not Scaling.NONE:
             grids = [factor.scales for factor in factors]
             arguments[f"{name}_scales"] = [x.view if x else None for x in grids]
             arguments[f"{name}_scale_layouts"] = [_scale_layout(kernel, x) for x in grids]
-    return arguments | {"step_bytes": step_bytes}
+    return arguments
 
 
 def _scale_layout(kernel: "HopperGemm", grid: ScaleGrid | None) -> tuple[int, ...] | None:

@@ -1,5 +1,6 @@
 """Split-K: which tiles are cut into parts, and the kernel that adds the parts up."""
 
+from dataclasses import replace
 from functools import cache
 from math import prod
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from nvrtc_kernels.ops.gemm.outcome import COMPILE_OPTIONS, Outcome
 from nvrtc_kernels.ops.gemm.tiling import Tiling
 
 _THREADS = 128
+_RESIDENT_BLOCKS = 600  # about; past one wave, a thread's start costs more than its loads
 
 
 class Split(NamedTuple):
@@ -37,13 +39,15 @@ def split(patches: int, k_steps: int, clusters: int, parts: int) -> Split:
 
 @cache
 def reduction_variant(outcome: Outcome) -> Variant:
+    """One kernel serves a product and its transpose."""
+    outcome = replace(outcome, transposed=False)
     params = declare_params(
         **outcome.params,
         parts=pointer_to(f"const {outcome.sum_dtype.cpp}"),
         part_size=LONG,
         patch=INT.array(4),
         whole_patches=UINT,
-        **dict.fromkeys(("part_columns", "pair_offset", "splits"), INT),
+        **dict.fromkeys(("part_columns", "pair_offset", "splits", "runs", "is_transposed"), INT),
     )
     words = ["nk_add_parts", outcome.sum_dtype.name, outcome.out_dtype.name, *outcome.label]
     template = "gemm_reduction.cu.jinja"
@@ -54,6 +58,9 @@ def reduction_step(
     kernel: Tiling, cut: Split, parts: Tensor, finishing: dict[str, Argument]
 ) -> KernelStep:
     (tile_m, tile_n, _), (rows, columns) = kernel.tile, kernel.result_tile
+    tiles = cut.split_patches * prod(kernel.cluster)
+    blocks_per_tile = ceil_div(rows * columns * parts.dtype.size, ALIGNMENT * _THREADS)
+    runs = 1 if tiles * blocks_per_tile <= _RESIDENT_BLOCKS else 4
     arguments: dict[str, Argument] = {
         **finishing,
         "parts": parts,
@@ -63,7 +70,8 @@ def reduction_step(
         "part_columns": tile_n,
         "pair_offset": (tile_m - rows) * tile_n + tile_n - columns,
         "splits": cut.parts,
+        "runs": runs,
+        "is_transposed": kernel.operands.outcome.transposed,
     }
-    vectors = rows * columns * parts.dtype.size // ALIGNMENT
-    grid = cut.split_patches * prod(kernel.cluster), ceil_div(vectors, _THREADS), 1
+    grid = tiles, ceil_div(blocks_per_tile, runs), 1
     return KernelStep(reduction_variant(kernel.operands.outcome), grid, arguments)
