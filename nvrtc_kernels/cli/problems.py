@@ -12,6 +12,7 @@ from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import SCHEDULES, GemmConfig
+from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
 from nvrtc_kernels.ops.gemm.schemes import SCHEMES
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.ops.quantize.samples import UNBLOCKED
@@ -20,8 +21,23 @@ from nvrtc_kernels.testbed.suite import WHOLE_COLLECTIVE_FAMILY, Problem
 
 Extent = Annotated[Any, Option(parser=str, metavar="EXTENT", help="As 512, 1..4096 or any.")]
 Layout = Annotated[str, Option(help="row or col.")]
-OutDType = Annotated[str | None, Option(help="Of the result; else --dtype, or bf16 for FP8.")]
-Precision = Annotated[str, Option(help="Of FP8 sums: accurate or fast.")]
+OutDType = Annotated[
+    str | None, Option(help="Of the result; else --dtype, bf16 (FP8) or int32 (int8).")
+]
+Precision = Annotated[str, Option(help="accurate; fast for FP8; tf32 for fp32.")]
+DType = Annotated[str | None, Option(help="fp64, fp32, fp16, e4m3, e5m2, int8, or else bf16.")]
+DTypeB = Annotated[str | None, Option(help="Else --dtype.")]
+ScaleA = Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['a'])}.")]
+ScaleB = Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['b'])}.")]
+ScaleD = Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['d'])}.")]
+Epilogue = Annotated[str | None, Option(help="As 'gelu(acc + bias)'.")]
+Inputs = Annotated[
+    list[str] | None, Option("--input", help="Of the epilogue, as 'bias=bf16[n]' or s=float.")
+]
+Integers = Annotated[bool, Option("--integers", help="Only small integers.")]
+GemmTile = Annotated[str | None, Option(help="As 128x256x64.")]
+Cluster = Annotated[str | None, Option(help="As 2x1.")]
+Dequantize = Annotated[str | None, Option(help="MXFP8: ahead or on_load.")]
 Width = Annotated[int | None, Option(min=0, help="The window's width on this side.")]
 Family = Annotated[str | None, Option(help="The kernel family.")]
 Stages = Annotated[str | None, Option(help="Slots in the shared-memory ring, or auto.")]
@@ -33,28 +49,33 @@ def gemm(
     n: Extent = "any",
     k: Extent = "any",
     batch: Annotated[Any, Option("--batch", "--l", parser=str, metavar="EXTENT")] = "1",
-    dtype: Annotated[str | None, Option(help="fp16, e4m3, e5m2, or else bf16.")] = None,
-    dtype_b: Annotated[str | None, Option(help="Else --dtype.")] = None,
+    dtype: DType = None,
+    dtype_b: DTypeB = None,
     out_dtype: OutDType = None,
     layout_a: Layout = "row",
     layout_b: Layout = "col",
     layout_c: Annotated[str | None, Option(help="row or col; else --layout-d.")] = None,
     layout_d: Annotated[str | None, Option(help="col, or else row.")] = None,
-    scale_a: Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['a'])}.")] = None,
-    scale_b: Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['b'])}.")] = None,
+    scale_a: ScaleA = None,
+    scale_b: ScaleB = None,
+    scale_d: ScaleD = None,
     precision: Precision = "accurate",
+    epilogue: Epilogue = None,
+    inputs: Inputs = None,
+    batch_invariant: Annotated[bool, Option("--batch-invariant", help="Never split K.")] = False,
     alpha: float = 1.0,
     beta: float = 0.0,
-    integers: Annotated[bool, Option("--integers", help="Only small integers.")] = False,
+    integers: Integers = False,
     family: Family = None,
-    tile: Annotated[str | None, Option(help="As 128x256x64.")] = None,
+    tile: GemmTile = None,
     stages: Stages = None,
-    cluster: Annotated[str | None, Option(help="As 2x1.")] = None,
+    cluster: Cluster = None,
+    split_k: Annotated[str | None, Option(help="Parts of the last wave's tiles, or auto.")] = None,
     schedule: Annotated[str | None, Option(help=f"Collective: {', '.join(SCHEDULES)}.")] = None,
     epilogue_schedule: Annotated[str | None, Option(help="Collective: auto, no_smem, tma.")] = None,
-    dequantize: Annotated[str | None, Option(help="MXFP8: ahead or on_load.")] = None,
+    dequantize: Dequantize = None,
 ) -> Problem:
-    """alpha * a @ b + beta * c.
+    """epilogue(alpha * a @ b + beta * c).
 
     Given --family collective and no other config flag, `check` runs five schedules, by default in
     fp16 with a column-major result.
@@ -62,8 +83,9 @@ def gemm(
     config = GemmConfig(
         family=family,
         tile=_sizes(tile, "tile"),
-        stages=_stages(stages),
+        stages=_count(stages, "stages"),
         cluster=_sizes(cluster, "cluster"),
+        split_k=_count(split_k, "split-k"),
         schedule=schedule,
         epilogue_schedule=epilogue_schedule,
         dequantize=dequantize,
@@ -85,10 +107,66 @@ def gemm(
         layout_d=layout_d or usual[1],
         scale_a=scale_a,
         scale_b=scale_b,
+        scale_d=scale_d,
         precision=precision,
+        epilogue=epilogue,
+        inputs=_declarations(inputs),
+        batch_invariant=batch_invariant,
     )
     options = {"alpha": alpha, "beta": beta, "layout_c": layout_c, "integers": integers}
     return Problem(spec, config, options)
+
+
+def grouped_gemm(
+    m: Extent = "any",
+    n: Extent = "any",
+    k: Extent = "any",
+    groups: Extent = "any",
+    dtype: DType = "bf16",
+    dtype_b: DTypeB = None,
+    out_dtype: OutDType = None,
+    layout_a: Layout = "row",
+    layout_b: Layout = "col",
+    scale_a: ScaleA = None,
+    scale_b: ScaleB = None,
+    scale_d: ScaleD = None,
+    precision: Precision = "accurate",
+    epilogue: Epilogue = None,
+    inputs: Inputs = None,
+    alpha: float = 1.0,
+    integers: Integers = False,
+    family: Family = None,
+    tile: GemmTile = None,
+    stages: Stages = None,
+    cluster: Cluster = None,
+    dequantize: Dequantize = None,
+) -> Problem:
+    """Runs of a's rows, of random lengths, each times its own matrix of b."""
+    spec = GroupedGemmSpec(
+        m,
+        n,
+        k,
+        groups=groups,
+        dtype=dtype,
+        dtype_b=dtype_b,
+        out_dtype=out_dtype,
+        layout_a=layout_a,
+        layout_b=layout_b,
+        scale_a=scale_a,
+        scale_b=scale_b,
+        scale_d=scale_d,
+        precision=precision,
+        epilogue=epilogue,
+        inputs=_declarations(inputs),
+    )
+    config = GemmConfig(
+        family=family,
+        tile=_sizes(tile, "tile"),
+        stages=_count(stages, "stages"),
+        cluster=_sizes(cluster, "cluster"),
+        dequantize=dequantize,
+    )
+    return Problem(spec, config, {"alpha": alpha, "integers": integers})
 
 
 def attention(
@@ -136,7 +214,9 @@ def attention(
         seq_q=seq_q,
         seq_kv=seq_kv,
     )
-    config = AttentionConfig(family=family, tile=_sizes(tile, "tile"), stages=_stages(stages))
+    config = AttentionConfig(
+        family=family, tile=_sizes(tile, "tile"), stages=_count(stages, "stages")
+    )
     options = {"scale": scale, "align": align, "left": left, "right": right, "padded": padded}
     return Problem(spec, config, options)
 
@@ -173,8 +253,10 @@ def dequantize(
 
 def add_operators(app: typer.Typer, action: Callable[..., None], tunable: bool = False) -> None:
     """Gives `app` a command for each operator. `action` takes the problem, then its own flags."""
-    for read_problem in (gemm, attention) if tunable else (gemm, attention, quantize, dequantize):
-        app.command(read_problem.__name__, help=read_problem.__doc__)(_join(read_problem, action))
+    readers: list[Callable[..., Problem]] = [gemm, grouped_gemm, attention]
+    readers += [] if tunable else [quantize, dequantize]
+    for read in readers:
+        app.command(read.__name__.replace("_", "-"), help=read.__doc__)(_join(read, action))
 
 
 def _join(read_problem: Callable[..., Problem], action: Callable[..., None]) -> Callable[..., None]:
@@ -198,9 +280,19 @@ def _sizes(text: str | None, flag: str) -> tuple[int, ...] | None:
     return tuple(map(int, re.findall(r"[0-9]+", text)))
 
 
-def _stages(text: str | None) -> int | None:
+def _count(text: str | None, flag: str) -> int | None:
     if text is None or text.lower() == "auto":
         return None
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
-        raise SpecError(f"--stages is {text!r}. Give a whole number, or auto.")
+        raise SpecError(f"--{flag} is {text!r}. Give a whole number, or auto.")
     return int(text)
+
+
+def _declarations(flags: list[str] | None) -> dict[str, str]:
+    declared: dict[str, str] = {}
+    for flag in flags or ():
+        name, equals, kind = (part.strip() for part in flag.partition("="))
+        if not equals or name in declared:
+            raise SpecError(f"--input is {flag!r}. Give each name once, as 'bias=bf16[n]'.")
+        declared[name] = kind
+    return declared

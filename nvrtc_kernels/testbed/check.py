@@ -83,7 +83,7 @@ def judge(staged: Staged, launch: Launch, references: dict[str, Reference]) -> C
 
 def check_command(spec: Spec, config: Any, **options: Any) -> str:
     flags = {**spec._table(), **(asdict(config) if config else {}), **options}
-    words = ["nvrtc-kernels", "check", spec._operator]
+    words = ["nvrtc-kernels", "check", spec._operator.replace("_", "-")]
     for name, value in flags.items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:

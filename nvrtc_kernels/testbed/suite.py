@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from nvrtc_kernels.core.spec import Spec, config_table
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
 
@@ -47,6 +48,11 @@ def built_in_suite() -> list[Problem]:
             (GemmSpec(520, 776, 264, layout_a=layout_a, layout_b=layout_b), {})
             for layout_a, layout_b in product(("row", "col"), repeat=2)
         ),
+        (GemmSpec(5, 1024, 8192), {}),
+        (GemmSpec(520, 776, 264, epilogue="gelu(acc + bias)", inputs={"bias": "bf16[n]"}), {}),
+        (GemmSpec(520, 776, 264, epilogue="silu(acc0) * acc1"), {"alpha": 0.125}),
+        (GroupedGemmSpec(1000, 776, 264, groups=6), {}),
+        *((GemmSpec(520, 776, 264, dtype=dtype), {}) for dtype in ("int8", "fp32", "fp64")),
         (AttentionSpec(128, dtype="fp16", causal=True), {}),
         (AttentionSpec(64, window=True), {"padded": True}),
         (AttentionSpec(256, batch=2, heads=4, seq_q=300, seq_kv=700), {"scale": -0.05}),

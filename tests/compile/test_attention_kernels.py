@@ -41,4 +41,4 @@ def test_masks_and_scores_are_printed_into_the_source():
     assert "at.delta" not in plain
     assert "j < nk::minimum(at.len_kv, (i + at.delta) + 1)" in staged.source
     assert "return s + staged;" in staged.source
-    assert "nk::element(p.bias" in direct.source
+    assert "nk::element<float>(p.bias" in direct.source

@@ -161,7 +161,7 @@ def test_cuda_home_has_no_effect(tmp_path):
         print(kernel.path.name, nk.stats().compiles)
     """
     name, compiles = run_script(script, CUDA_HOME=str(tmp_path), CUDA_PATH=str(tmp_path)).split()
-    assert compiles == "2"
+    assert compiles == "3"
     assert run_script(script).split() == [name, "0"]
 
 

@@ -2,6 +2,8 @@ import json
 import shlex
 from pathlib import Path
 
+import pytest
+
 import nvrtc_kernels as nk
 from nvrtc_kernels.testbed.check import check_command
 from tests.support.processes import NO_GPU, run_command
@@ -17,10 +19,19 @@ def test_demo_without_a_gpu_builds_caches_and_says_so(empty_cache):
     assert Path(second["path"]).is_relative_to(empty_cache)
 
 
-def test_the_command_in_a_report_asks_for_the_same_problem():
-    spec = nk.GemmSpec(range(1, 9), 64, 72, batch=2, dtype="fp16", layout_a="col", layout_d="col")
+@pytest.mark.parametrize(
+    ("spec", "options"),
+    [
+        (
+            nk.GemmSpec(range(1, 9), 64, 72, batch=2, dtype="fp16", layout_a="col", layout_d="col"),
+            {"beta": 2.0, "layout_c": "row"},
+        ),
+        (nk.GroupedGemmSpec(epilogue="acc * s + t[g]", inputs={"s": float, "t": "fp32[:]"}), {}),
+    ],
+)
+def test_the_command_in_a_report_asks_for_the_same_problem(spec, options):
     config = nk.GemmConfig(family="hopper", tile=(64, 128, 64), stages=3, cluster=(1, 2))
-    command = check_command(spec, config, seed=7, alpha=-0.5, beta=2.0, layout_c="row")
+    command = check_command(spec, config, seed=7, alpha=-0.5, **options)
     result = run_command(*shlex.split(command)[1:], "--compile-only", "--json", **NO_GPU)
     (problem,) = json.loads(result.stdout)["problems"]
     assert result.returncode == 0

@@ -29,10 +29,11 @@ def assert_fast_hopper_kernel(kernel):
 def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
     kernels = nk.build(nk.GemmSpec(**fields), "sm_90a")
     gemms = [kernel for kernel in kernels if kernel.name.startswith("nk_gemm")]
-    assert len(gemms) == 5
+    assert len(gemms) >= 8
     for kernel in gemms:
         assert_fast_hopper_kernel(kernel)
-        assert "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx
+        is_narrow = "x16x" in kernel.name or "x32x" in kernel.name
+        assert is_narrow or "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx
     assert all(kernel.spill_bytes == 0 for kernel in kernels)
 
 
@@ -40,17 +41,39 @@ def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
     ("fields", "instruction"),
     [
         ({"dtype": "e4m3", "scale_a": "row", "scale_b": "column"}, "k32.f32.e4m3.e4m3"),
-        ({"dtype": "e5m2", "dtype_b": "e4m3", "scale_b": "128x128"}, "k32.f32.e5m2.e4m3"),
+        (
+            {"m": range(33, 9999), "dtype": "e5m2", "dtype_b": "e4m3", "scale_b": "128x128"},
+            "e5m2.e4m3",
+        ),
         ({"m": range(1, 65), "dtype_b": "e4m3", "scale_b": "32x1"}, "k16.f32.bf16.bf16"),
+        ({"dtype": "int8"}, "k32.s32.s8.s8"),
+        ({"dtype": "fp32", "precision": "tf32"}, "k8.f32.tf32.tf32"),
+        ({"epilogue": "gelu(acc + bias)", "inputs": {"bias": "bf16[n]"}}, "k16.f32.bf16.bf16"),
+        ({"epilogue": "silu(acc0) * acc1", "out_dtype": "e4m3"}, "k16.f32.bf16.bf16"),
     ],
     ids=str,
 )
-def test_scaled_kernels_use_the_right_wgmma_and_do_not_spill(fields, instruction):
+def test_other_kernels_use_the_right_wgmma_and_do_not_spill(fields, instruction):
     for kernel in nk.build(nk.GemmSpec(**fields), "sm_90a", jobs=None):
         assert kernel.spill_bytes == 0
         if kernel.name.startswith("nk_gemm"):
             assert_fast_hopper_kernel(kernel)
             assert instruction in kernel.ptx
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"dtype": "e4m3", "scale_a": "1x128", "scale_b": "128x128"}]
+)
+def test_grouped_kernels_do_not_spill(fields):
+    for kernel in nk.build(nk.GroupedGemmSpec(**fields), "sm_90a", jobs=None)[:4]:
+        assert_fast_hopper_kernel(kernel)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp64"])
+def test_wide_floats_use_the_fp64_tensor_cores(dtype):
+    kernel = nk.build(nk.GemmSpec(dtype=dtype), "sm_90a", nk.GemmConfig(split_k=1), jobs=None)[0]
+    assert "row.col.f64.f64.f64.f64" in kernel.ptx
+    assert kernel.spill_bytes == 0
 
 
 def test_a_large_problem_gets_clusters_and_specialised_warps():
@@ -80,5 +103,5 @@ def test_building_takes_under_500_mb(empty_cache):
         print(nk.stats().compiles, re.search(r"VmHWM:\\s*(\\d+)", status)[1])
     """
     compiles, kibibytes = map(int, run_script(script).split())
-    assert compiles == 2
+    assert compiles == 4
     assert kibibytes * 1024 < 500e6

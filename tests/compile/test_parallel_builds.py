@@ -11,7 +11,7 @@ from tests.support.processes import finish, start
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 SPEC = nk.GemmSpec(32, 64, 128, batch=16)
-SMALL = [nk.GemmConfig(tile=(64, 64, 64), stages=stages) for stages in (2, 3, 4)]
+SMALL = [nk.GemmConfig(tile=(64, 64, 64), stages=stages, split_k=1) for stages in (2, 3, 4)]
 
 
 def test_processes_build_what_one_would(tmp_path, monkeypatch):
@@ -48,7 +48,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
         "print('once')\n"
         "print(len(nk.build(nk.GemmSpec(), 'sm_90a', nk.GemmConfig(tile=(64, 64, 64)), jobs=2)))\n"
     )
-    assert finish(start(script)).stdout == "once\n2\n"
+    assert finish(start(script)).stdout == "once\n3\n"
 
 
 def test_workers_are_limited_by_memory_too(monkeypatch):

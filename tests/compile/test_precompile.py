@@ -13,7 +13,7 @@ target = ["sm_90a"]
 [[gemm]]
 m = "1..64"
 n = [64, 128]
-config = { tile = [64, 64, 64] }
+config = { tile = [64, 64, 64], split_k = 1 }
 [[attention]]
 head_dim = 256
 out_dtype = "fp32"

@@ -20,6 +20,13 @@ def test_check_gemm():
     assert result.stdout.count("Passed") == 2
 
 
+@pytest.mark.parametrize("operator", ["gemm", "grouped-gemm"])
+def test_check_with_an_epilogue(operator):
+    fused = "--epilogue", "gelu(acc * s + größe)", "--input", "größe=bf16[n]", "--input", "s=float"
+    result = run_command("check", operator, "--m=300", "--n=200", "--k=100", *fused)
+    assert (result.returncode, "Passed" in result.stdout) == (0, True)
+
+
 def test_doctor_is_content():
     assert run_command("doctor").returncode == 0
 

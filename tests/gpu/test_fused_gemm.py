@@ -13,6 +13,7 @@ from nvrtc_kernels.plans.dispatch import forget_all_forms
 from tests.gpu.test_gemm import assert_passes, exact_product
 from tests.gpu.test_quantize import few_examples
 from tests.support.fused_calls import KINDS, fused_calls, random_config
+from tests.support.processes import run_script
 
 SPLIT = nk.GemmConfig(split_k=8)
 
@@ -124,6 +125,20 @@ def test_a_chain_of_narrow_and_split_calls_waits_for_each_result(torch, integers
             x = nk.gemm(x, roll, config=SPLIT if turn % 3 else None)
     graph.replay()
     assert torch.equal(x, start.roll(300, 1))
+
+
+def test_a_recorded_run_repeats_with_compiling_off(empty_cache, tmp_path):
+    script = """
+        import numpy as np, nvrtc_kernels as nk
+        x, w = np.ones((9, 4096), "float16"), np.ones((2, 72, 4096), "float16").mT
+        fused = {"epilogue": "acc0 - acc1 * s + b", "inputs": {"s": 0.5, "b": x[0, :144:2]}}
+        d = nk.gemm(x, tuple(w), **fused), nk.grouped_gemm(x, (w, w), np.int32([4, 9]), **fused)
+        print(np.unique(d))
+    """
+    manifest = tmp_path / "kernels.toml"
+    run_script(script, NVRTC_KERNELS_RECORD=str(manifest), NVRTC_KERNELS_CACHE=str(tmp_path))
+    nk.precompile(manifest)
+    assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1") == "[2048.]"
 
 
 def test_a_graph_takes_new_inputs(torch, integers, make_graph):

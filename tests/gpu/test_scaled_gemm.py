@@ -22,7 +22,7 @@ def test_any_shapes_and_views(device, kind, data):
     call.run(nk.gemm, device, precision=kind.get("precision", "accurate"))
 
 
-@pytest.mark.parametrize("index", range(5))
+@pytest.mark.parametrize("index", range(8))
 @pytest.mark.parametrize("kind", GEMM_KINDS[1:6], ids=str)
 def test_every_default_kernel_over_several_waves(kind, index):
     spec = nk.GemmSpec(2200, 2312, 656, **kind)

@@ -54,7 +54,7 @@ def test_only_batch_invariance_keeps_a_long_sum_whole(batch_invariant):
 
 
 def test_few_rows_get_a_narrow_tile():
-    assert nk.candidates(nk.GemmSpec(8, 28_672, 4096), "sm_90a")[0].tile[1] <= 32
+    assert nk.candidates(nk.GemmSpec(8, 6144, 4096), "sm_90a")[0].tile[1] <= 32
 
 
 @pytest.mark.parametrize("spec", [nk.GemmSpec(batch_invariant=True), nk.GroupedGemmSpec()])

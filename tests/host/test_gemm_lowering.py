@@ -63,8 +63,9 @@ def test_a_spec_lists_every_kernel_that_a_call_can_pick(extents, loose, misalign
 @given(extents=st.tuples(*[st.integers(1, 5000).map(lambda n: 8 * n)] * 3), card=cards)
 def test_an_aligned_call_is_one_persistent_kernel_and_the_first_candidate(extents, card):
     program = lower(linear_layer(*extents), card)
-    (step,) = program.steps
-    assert program.workspace_bytes == 0
+    step, *rest = program.steps
+    assert [each.variant.name[:12] for each in rest] in ([], ["nk_add_parts"])
+    assert list(program.scratch) == ["parts"] * len(rest)
     assert step.blocks <= max(card.sm_count, step.variant.cluster_size)
     assert step.variant.shared_bytes <= card.shared_bytes
     assert step.variant.traits.config == nk.GemmSpec(*extents)._candidates(card)[0]

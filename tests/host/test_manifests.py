@@ -23,6 +23,18 @@ def read(path, content):
     return read_manifest(path)
 
 
+def test_epilogues_and_groups(path):
+    text = """
+        [[grouped_gemm]]
+        epilogue = ["gelu(acc + bias)", "relu(acc + bias)"]
+        inputs = { bias = "BFloat16[ n ]" }
+    """
+    assert [spec for spec, _ in read(path, text).entries] == [
+        nk.GroupedGemmSpec(epilogue=f"{name}(acc + bias)", inputs={"bias": "bf16[n]"})
+        for name in ("gelu", "relu")
+    ]
+
+
 def test_lists_multiply_out(path):
     manifest = read(path, CLEAN)
     assert manifest.targets == ["sm_90a"]

@@ -59,7 +59,7 @@ def test_dequantize_on_any_views(data, out_dtype):
 def test_few_rows_read_mx_weights_in_place_and_many_dequantize_them():
     def scratch(m):
         spec = nk.GemmSpec(m, 4096, 4096, dtype_b="e4m3", scale_b="32x1")
-        return nk.notes(spec, target="sm_90a").workspace_bytes
+        return nk.notes(spec, nk.GemmConfig(split_k=1), "sm_90a").workspace_bytes
 
     assert (scratch(16), scratch(4096)) == (0, 2 * 4096 * 4096)
 
@@ -71,5 +71,5 @@ def test_every_candidate_can_be_asked_for(kind, m):
     configs = nk.candidates(spec, "sm_90a")
     mains = [spec._variants(HOPPER, config)[0] for config in configs]
     assert mains[0] == spec._variants(HOPPER, None)[0]
-    assert len(set(mains)) == len(configs) >= 10
+    assert len(set(mains)) == sum(config.split_k is None for config in configs) >= 10
     assert {nk.notes(spec, config, "sm_90a").sums for config in configs} == {spec.precision}

@@ -55,8 +55,7 @@ def test_weights_that_were_not_transposed():
         ({"a": A.astype(BF16)}, "Quantise both, or use bf16 with MXFP8"),
         ({"a": scaled(A, (200, 10), (1, 32))}, "only one is MXFP8"),
         ({"a": scaled(A, A.shape)}, "a scale for every element"),
-        ({"out": scaled(np.zeros((200, 140), E4M3), ())}, "out is a Scaled"),
-        ({"out_dtype": "e4m3"}, "out_dtype is e4m3"),
+        ({"out": scaled(np.zeros((200, 140), E4M3), (200, 2), (1, 128))}, "out has a scale per"),
     ],
 )
 def test_gemms_with_no_kernel(arguments, words):

@@ -12,6 +12,8 @@ SPECS = [
     nk.GemmSpec(),
     nk.GemmSpec(range(1, 4097), 4096, 0, batch=None, dtype="fp16", out_dtype="fp32"),
     nk.GemmSpec(1, 2, 3, layout_a="col", layout_b="row", layout_d="col"),
+    nk.GemmSpec(epilogue="acc * größe[m] + int", inputs={"größe": "fp32[:]", "int": int}),
+    nk.GroupedGemmSpec(groups=8, epilogue="silu(acc0) * acc1", out_dtype="e4m3", scale_d="row"),
     nk.AttentionSpec(128),
     nk.AttentionSpec(192, head_dim_v=128, causal=True, bias="fp32", seq_kv=range(1, 8193)),
 ]

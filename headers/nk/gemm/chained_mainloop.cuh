@@ -18,8 +18,8 @@ class ChainedMainloop {
   // One batch of MMAs stays in flight, so a slot is released a step after it was taken.
   // `meanwhile(step)` runs under each step's MMAs.
   template <class Meanwhile>
-  NK_DEVICE void multiply(int steps, Stages& stages, HopperScales<Traits>&, int warp,
-                          Sums& sums, Meanwhile meanwhile) {
+  NK_DEVICE void multiply(int steps, Stages& stages, HopperScales<Traits>&, int warp, Sums& sums,
+                          Meanwhile meanwhile) {
     typename Stages::Slot previous;
     int step = 0;
 #pragma unroll 1

@@ -58,7 +58,9 @@ class GroupScheduler {
   }
 
   NK_DEVICE bool is_padding(int lane) const { return first_group_ + lane >= p_.groups; }
-  NK_DEVICE int lane_of_group() const { return __popc(__ballot_sync(kAllLanes, end_patch_ <= patch_)); }
+  NK_DEVICE int lane_of_group() const {
+    return __popc(__ballot_sync(kAllLanes, end_patch_ <= patch_));
+  }
 
   NK_DEVICE void find_window() {
 #pragma unroll 1

@@ -48,7 +48,8 @@ class HopperKernel {
       if (warp == kOperandWarp) load_operands(p, stages);
       if constexpr (kScaled) {
         if (warp == kRowScaleWarp) load_scales<&Scales::load_for_rows>(p, Scales(scale_slots));
-        if (warp == kColumnScaleWarp) load_scales<&Scales::load_for_columns>(p, Scales(scale_slots));
+        if (warp == kColumnScaleWarp)
+          load_scales<&Scales::load_for_columns>(p, Scales(scale_slots));
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();

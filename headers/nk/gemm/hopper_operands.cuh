@@ -9,8 +9,8 @@
 namespace nk::gemm {
 
 // Where a tile of one operand comes from. TMA takes three times as long to make up a row that an
-// operand lacks as to load one. So a trimmed operand has a second set of maps, whose box is just the
-// last tile's rows. What is left in the slot reaches only sums that are dropped.
+// operand lacks as to load one. So a trimmed operand has a second set of maps, whose box is just
+// the last tile's rows. What is left in the slot reaches only sums that are dropped.
 template <int TileBytes, int Span, int Parts, bool Trims>
 struct OperandSource {
   static constexpr int kRows = Span / Parts;

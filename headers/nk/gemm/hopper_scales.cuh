@@ -80,7 +80,8 @@ class HopperScales {
 
   NK_DEVICE void load_for_columns(const Params& p, Tile tile, Steps steps) {
     if constexpr (kColumnWords > 0) {
-      load<kColumnWords, kGroup>(kColumnsAt, p.b_scales, p.b_scale_layouts, tile, tile.column, steps);
+      load<kColumnWords, kGroup>(kColumnsAt, p.b_scales, p.b_scale_layouts, tile, tile.column,
+                                 steps);
     }
   }
 
@@ -120,7 +121,8 @@ class HopperScales {
     static_assert(Words < kWarpSize || Words % kWarpSize == 0);
     if (lane_index() >= Words) return;
     const auto part = [](int i) {
-      return Parts == 1 ? 0 : ((Words <= kWarpSize ? lane_index() : 0) + i * kWarpSize) / kPartWords;
+      return Parts == 1 ? 0
+                        : ((Words <= kWarpSize ? lane_index() : 0) + i * kWarpSize) / kPartWords;
     };
     const char* from[kWordsPerLane];
 #pragma unroll

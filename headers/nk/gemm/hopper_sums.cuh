@@ -42,7 +42,8 @@ struct TileSums {
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {
       Value* const to = part + row(warp, i) * Traits::kTileN + column(i);
-      if (row(warp, i % kResults) < rows) *reinterpret_cast<Pair*>(to) = {(*this)[i], (*this)[i + 1]};
+      if (row(warp, i % kResults) < rows)
+        *reinterpret_cast<Pair*>(to) = {(*this)[i], (*this)[i + 1]};
     }
   }
 };

@@ -115,7 +115,9 @@ NK_DEVICE float gelu_tanh(float x) {
   return x * falling_step(x * fmaf(x * x, kCubic, kLinear));
 }
 
-NK_DEVICE double gelu_tanh(double x) { return x * sigmoid(x * fma(x * x, kGeluCubic, kGeluLinear)); }
+NK_DEVICE double gelu_tanh(double x) {
+  return x * sigmoid(x * fma(x * x, kGeluCubic, kGeluLinear));
+}
 
 // An element of a strided tensor, or 0 for an index outside it.
 template <class Number, class Element, int Rank, class... Index>

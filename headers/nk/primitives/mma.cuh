@@ -8,7 +8,8 @@ namespace nk {
 
 // sum += a @ b, for 16 x 8 by 8 x 8. With g = lane / 4, a lane has `a` in rows g and g + 8, `b` in
 // column g, each at two depths that depend on lane % 4, and `sum` as in an Accumulator.
-NK_DEVICE void mma_fp64(double* sum, const double* upper_a, const double* lower_a, const double* b) {
+NK_DEVICE void mma_fp64(double* sum, const double* upper_a, const double* lower_a,
+                        const double* b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])

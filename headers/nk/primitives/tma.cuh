@@ -18,6 +18,12 @@ NK_DEVICE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+NK_DEVICE void prefetch_to_l2(const TensorMap& map, BoxOrigin at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch)
+               : "memory");
+}
+
 NK_DEVICE void tma_load(uint32_t to, const TensorMap& map, BoxOrigin at, Barrier landed) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

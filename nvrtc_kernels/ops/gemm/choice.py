@@ -82,13 +82,15 @@ def menu(operands: Operands, config: GemmConfig) -> tuple[Tiling, ...]:
 
 
 def long_shots(operands: Operands, with_collective: bool) -> list[Tiling]:
+    if operands.narrow:
+        return []
     shots: list[Tiling] = []
     for m, n, cluster in _LONG_SHOTS:
         with suppress(SpecError):
             shots.append(configure(operands, (m, n, operands.step_depth), cluster, None))
     if with_collective and collective.takes(operands):
         shots += [menu(operands, GemmConfig(schedule=each))[0] for each in _LONG_SHOT_SCHEDULES]
-    return [] if operands.narrow else shots
+    return shots
 
 
 def rank(

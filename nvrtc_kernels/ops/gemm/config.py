@@ -27,9 +27,8 @@ class GemmConfig:
     `tile` is one block's (M, N, K), and `cluster` counts blocks along (M, N). A column-major result
     is computed as the transposed product, so there M and N change places. So they do for a tile
     whose N is 16 or 32. `split_k` cuts the last wave's tiles into that many parts along K.
-    The two schedules belong
-    to the "collective" family, and imply it. `dequantize` says when MXFP8 operands become bf16:
-    "ahead", or "on_load", which also computes the transposed product.
+    The two schedules belong to the "collective" family, and imply it. `dequantize` says when MXFP8
+    operands become bf16: "ahead", or "on_load", which also computes the transposed product.
     """
 
     family: str | None = None
