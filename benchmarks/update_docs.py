@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+MOST_ROWS = 20  # of a longer table, only the worst are shown
 
 
 def duration(seconds: float) -> str:
@@ -18,12 +19,15 @@ def duration(seconds: float) -> str:
 
 def table(group: dict[str, Any], machine: str) -> str:
     rows = group["rows"]
+    for row in rows:
+        if not row["correct"]:
+            sys.exit(f"{row['case']} gave a wrong result.")
+    if len(rows) > MOST_ROWS:
+        rows = sorted(rows, key=lambda row: row["ratio"])[:3]
     has_rate = any(row["flops"] for row in rows)
     lines = [["case", "ours", group["peer"], "ratio"] + ["our TFLOP/s"] * has_rate]
     lines.append(["---"] + ["---:"] * (len(lines[0]) - 1))
     for row in rows:
-        if not row["correct"]:
-            sys.exit(f"{row['case']} gave a wrong result.")
         times = [duration(row[side]) for side in ("seconds", "peer_seconds")]
         ratio = f"{row['ratio']:.2f}" if row["ratio"] < 100 else f"{row['ratio']:,.0f}"
         rate = f"{row['flops'] / row['seconds'] / 1e12:.0f}"

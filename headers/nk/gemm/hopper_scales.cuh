@@ -55,10 +55,13 @@ class HopperScales {
       }
     }
 
-    NK_DEVICE float operator[](int i) const {
-      if constexpr (kGroup > 1) return held_[Values::half(i)][2 * i / kGroup];
+    NK_DEVICE float operator[](int i) const { return applied(i, 1); }
+
+    // One scale at a time, or the compiler would hold all their products in registers.
+    NK_DEVICE float applied(int i, float value) const {
+      if constexpr (kGroup > 1) return value * held_[Values::half(i)][2 * i / kGroup];
       const float2 pair = shared_at<float2>(columns_ + Values::column(i - i % 2) * 4);
-      return held_[Values::half(i)][0] * (i % 2 ? pair.y : pair.x);
+      return value * held_[Values::half(i)][0] * (i % 2 ? pair.y : pair.x);
     }
 
    private:
@@ -106,7 +109,8 @@ class HopperScales {
     for (int first = 0; first < sums.kSize; first += Traits::kTileN / 2) {
       const auto of_strip = factors<Traits::kTileN>(sums.first_row(warp, first), 0);
 #pragma unroll
-      for (int i = 0; i < Traits::kTileN / 2; ++i) sums[first + i] *= of_strip[i];
+      for (int i = 0; i < Traits::kTileN / 2; ++i)
+        sums[first + i] = of_strip.applied(i, sums[first + i]);
     }
     release();
   }

@@ -7,6 +7,7 @@ from typing import Any
 from nvrtc_kernels.core.dtypes import INT32
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import Extent
+from nvrtc_kernels.core.fields import parse_flag
 from nvrtc_kernels.core.spec import Call, Tensors
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.gemm.arguments import Options, sort_arguments
@@ -59,6 +60,7 @@ def grouped_gemm(
     epilogue: str | None = None,
     inputs: Mapping[str, Any] | None = None,
     precision: str = "accurate",
+    batch_invariant: bool = False,
     out: Any = None,
     out_dtype: Any = None,
     config: GemmConfig | None = None,
@@ -68,8 +70,9 @@ def grouped_gemm(
 
     `a` is (T, K), `b` is (G, K, N) or a pair of those, and `offsets` is int32 (G,), read on the
     device. Rows past the last offset are zero, whatever the epilogue. The other arguments are as
-    in `gemm`, and a row's bits never depend on the other rows.
+    in `gemm`. K is never split, so `batch_invariant` holds whether or not it is asked for.
     """
+    parse_flag(batch_invariant, "batch_invariant")
     arrays, scalars, formats, given = sort_arguments(a, b, None, alpha, 0, inputs, out, offsets)
     options = Options(formats, given, out_dtype, precision, epilogue)
     return _dispatcher.call(arrays, scalars, options, config, stream)

@@ -123,7 +123,8 @@ class HopperGemm(Tiling):
         room -= 2 * _CHUNK_REGISTERS * self.operands.outcome.reads_much
         if self.operands.promotes:  # for an MMA's result, and for scales that are read meanwhile
             room -= self.atom_columns // 2 + 2 * _CHUNK_REGISTERS
-        return min(chunks, max(room, 0) // _CHUNK_REGISTERS, _MOST_HELD_CHUNKS)
+        most = _MOST_HELD_CHUNKS // (1 + self.operands.outcome.reads_much)
+        return min(chunks, max(room, 0) // _CHUNK_REGISTERS, most)
 
     @property
     def clears_sums(self) -> bool:

@@ -57,15 +57,13 @@ def sweep() -> Iterator[Row]:
 
 
 def other_dtypes() -> Iterator[Row]:
+    matmul = torch.backends.cuda.matmul
     for name, row_error in (("tf32", 2**-10), ("int8", 0), ("fp32", 2**-16), ("fp64", 2**-44)):
-        was, torch.backends.cuda.matmul.allow_tf32 = (
-            torch.backends.cuda.matmul.allow_tf32,
-            name == "tf32",
-        )
+        was, matmul.allow_tf32 = matmul.allow_tf32, name == "tf32"
         try:
             yield _race_dtype(4096, name, row_error)
         finally:
-            torch.backends.cuda.matmul.allow_tf32 = was
+            matmul.allow_tf32 = was
 
 
 def _race_dtype(side: int, name: str, row_error: float) -> Row:
