@@ -9,7 +9,7 @@ import torch
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.function import attention
 from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
-from nvrtc_kernels.testbed.bench.race import Entrants, race
+from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 
@@ -44,9 +44,6 @@ def race_attention(
     config: AttentionConfig | None = None,
 ) -> Row:
     lengths = np.random.default_rng(0).integers(shortest or length, length + 1, batch)
-
-    def normal(*shape: int) -> Any:
-        return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
     def make_entrants() -> Entrants:
         operands = [normal(batch, count, length, head_dim) for count in (heads, heads_kv, heads_kv)]

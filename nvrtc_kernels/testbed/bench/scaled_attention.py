@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
-
-import torch
 
 from nvrtc_kernels.core.fields import PRECISIONS
 from nvrtc_kernels.core.tensor import Shape
@@ -12,7 +9,7 @@ from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.function import attention
 from nvrtc_kernels.ops.quantize.function import dequantize, quantize
 from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention, cudnn_fp8_attention
-from nvrtc_kernels.testbed.bench.race import Entrants, race
+from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 _SHAPE = (2, 16, 8192, 128)
@@ -33,8 +30,8 @@ def race_fp8(
     shape: Shape, causal: bool, precision: str, config: AttentionConfig | None = None
 ) -> Row:
     def make_entrants() -> Entrants:
-        q, k, v = (quantize(_normal(shape)) for _ in "qkv")
-        out = _normal(shape)
+        q, k, v = (quantize(normal(*shape)) for _ in "qkv")
+        out = normal(*shape)
         return Entrants(
             lambda: attention(q, k, v, causal=causal, precision=precision, out=out, config=config),
             cudnn_fp8_attention(q, k, v, causal=causal),
@@ -50,8 +47,8 @@ def race_fp8(
 def race_mx(shape: Shape, causal: bool) -> Row:
     def make_entrants() -> Entrants:
         blocks = ((1, 32), (1, 32), (32, 1))
-        q, k, v = (quantize(_normal(shape), block=block, layout="128x4") for block in blocks)
-        out = _normal(shape)
+        q, k, v = (quantize(normal(*shape), block=block, layout="128x4") for block in blocks)
+        out = normal(*shape)
         return Entrants(
             lambda: attention(q, k, v, causal=causal, out=out),
             cudnn_attention(dequantize(q), dequantize(k), dequantize(v), causal=causal),
@@ -59,10 +56,6 @@ def race_mx(shape: Shape, causal: bool) -> Row:
         )
 
     return race(_case(shape, causal), _flops(shape, causal), make_entrants)
-
-
-def _normal(shape: Shape) -> Any:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 def _case(shape: Shape, causal: bool) -> str:
