@@ -42,8 +42,9 @@ struct TileSums {
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {
       Value* const to = part + row(warp, i) * Traits::kTileN + column(i);
-      if (row(warp, i % kResults) < rows)
-        *reinterpret_cast<Pair*>(to) = {(*this)[i], (*this)[i + 1]};
+      // Copies, or the store would tie each sum to a register bank, and slow the FP8 mainloop.
+      const Pair pair = {(*this)[i] + 0, (*this)[i + 1] + 0};
+      if (row(warp, i % kResults) < rows) *reinterpret_cast<Pair*>(to) = pair;
     }
   }
 };
