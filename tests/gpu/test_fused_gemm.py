@@ -133,12 +133,12 @@ def test_a_recorded_run_repeats_with_compiling_off(empty_cache, tmp_path):
         x, w = np.ones((9, 4096), "float16"), np.ones((2, 72, 4096), "float16").mT
         fused = {"epilogue": "acc0 - acc1 * s + b", "inputs": {"s": 0.5, "b": x[0, :144:2]}}
         d = nk.gemm(x, tuple(w), **fused), nk.grouped_gemm(x, (w, w), np.int32([4, 9]), **fused)
-        print(np.unique(d))
+        print(np.unique(d).tolist())
     """
     manifest = tmp_path / "kernels.toml"
     run_script(script, NVRTC_KERNELS_RECORD=str(manifest), NVRTC_KERNELS_CACHE=str(tmp_path))
     nk.precompile(manifest)
-    assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1") == "[2048.]"
+    assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1") == "[2048.0]"
 
 
 def test_a_graph_takes_new_inputs(torch, integers, make_graph):

@@ -77,6 +77,11 @@ def test_the_stride_of_an_axis_of_size_one_causes_no_copy(stride):
     assert len(lower(linear_layer(1, 64, 64, a=odd, out=odd)).steps) == 1
 
 
+def test_long_repacked_rows_start_on_lines_of_l2():
+    copy = lower(linear_layer(4097, 4095, 4099)).steps[0]
+    assert copy.arguments["destination"].byte_strides[-2] % 128 == 0
+
+
 def test_a_broadcast_operand_is_read_in_place():
     assert len(lower(linear_layer(64, 64, 64, a={"strides": (0, 1)})).steps) == 1
 

@@ -8,7 +8,9 @@ from math import hypot, prod
 from typing import NamedTuple
 
 from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.program import L2_LINE_BYTES
 from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.gemm.reduction import Split, split
 from nvrtc_kernels.ops.gemm.tiling import Tiling
 from nvrtc_kernels.ops.hopper import MMA_ROWS
@@ -65,6 +67,9 @@ class Estimate:
             _multiplying(kernel), (a_bytes + b_bytes) / _LOADED_BYTES, _SHORTEST_STEP
         )
         self._l2_step = (a_bytes * kernel.cluster[0] + b_bytes * kernel.cluster[1]) / _L2_BYTES
+        pitch = k * operands.dtype_a.size
+        if pitch % L2_LINE_BYTES and pitch % ALIGNMENT == 0:  # read in place, across two lines
+            self._l2_step *= 2
         moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
         self._memory_step = moved / _MEMORY_BYTES / max(self.patches * self._steps, 1)
         results = min(rows, m) * min(columns, n)
