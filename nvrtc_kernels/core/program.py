@@ -12,7 +12,7 @@ from nvrtc_kernels.core.kernel import Dim3, Variant
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
 
 SCRATCH_ALIGNMENT = 256
-L2_LINE_BYTES = 128
+_L2_LINE_BYTES = 128
 _TMA_STRIDE_LIMIT = 2**40
 
 
@@ -90,10 +90,10 @@ class Program:
     ) -> Tensor:
         """A new scratch tensor, whose rows are padded so that TMA can address them.
 
-        Long rows start on lines of L2, since TMA reads the others at half the speed.
+        Long rows start on lines of L2. Rows that straddle its sectors load at half the speed.
         """
-        is_long = shape and shape[order[-1] if order else -1] * dtype.size > 8 * L2_LINE_BYTES
-        unit = L2_LINE_BYTES if is_long else ALIGNMENT
+        is_long = shape and shape[order[-1] if order else -1] * dtype.size > 8 * _L2_LINE_BYTES
+        unit = _L2_LINE_BYTES if is_long else ALIGNMENT
         tensor = Tensor.dense(name, dtype, shape, order, row_multiple=unit // dtype.size)
         self.scratch[name] = self.workspace_bytes
         self.workspace_bytes += round_up(tensor.span[1], SCRATCH_ALIGNMENT)

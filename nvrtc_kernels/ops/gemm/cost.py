@@ -8,7 +8,6 @@ from math import hypot, prod
 from typing import NamedTuple
 
 from nvrtc_kernels.core.extents import ceil_div
-from nvrtc_kernels.core.program import L2_LINE_BYTES
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.gemm.reduction import Split, split
@@ -67,8 +66,7 @@ class Estimate:
             _multiplying(kernel), (a_bytes + b_bytes) / _LOADED_BYTES, _SHORTEST_STEP
         )
         self._l2_step = (a_bytes * kernel.cluster[0] + b_bytes * kernel.cluster[1]) / _L2_BYTES
-        pitch = k * operands.dtype_a.size
-        if pitch % L2_LINE_BYTES and pitch % ALIGNMENT == 0:  # read in place, across two lines
+        if k * operands.dtype_a.size % (2 * ALIGNMENT) == ALIGNMENT:  # rows straddle L2's sectors
             self._l2_step *= 2
         moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
         self._memory_step = moved / _MEMORY_BYTES / max(self.patches * self._steps, 1)
