@@ -32,7 +32,7 @@ ScaleB = Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['b'])}.
 ScaleD = Annotated[str | None, Option(help=f"One per: {', '.join(SCHEMES['d'])}.")]
 Epilogue = Annotated[str | None, Option(help="As 'gelu(acc + bias)'.")]
 Inputs = Annotated[
-    list[str] | None, Option("--input", help="Of the epilogue, as 'bias=bf16[n]' or s=float.")
+    list[str] | None, Option("--input", help="Of an expression, as 'bias=bf16[n]' or s=float.")
 ]
 Integers = Annotated[bool, Option("--integers", help="Only small integers.")]
 GemmTile = Annotated[str | None, Option(help="As 128x256x64.")]
@@ -190,6 +190,13 @@ def attention(
     right: Width = None,
     padded: Annotated[bool, Option("--padded", help="Random lengths, with NaN beyond.")] = False,
     bias: Annotated[str | None, Option(help="The dtype of a bias.")] = None,
+    softcap: Annotated[bool, Option("--softcap", help="Cap the scores at random.")] = False,
+    alibi_slopes: Annotated[str | None, Option(help="The dtype of ALiBi's slopes.")] = None,
+    sinks: Annotated[str | None, Option(help="The dtype of the sinks.")] = None,
+    score: Annotated[str | None, Option(help="As 's + table[h, abs(i - j)]'.")] = None,
+    mask: Annotated[str | None, Option(help="As 'i // 512 == j // 512'.")] = None,
+    mask_tensor: Annotated[bool, Option("--mask-tensor", help="A random boolean mask.")] = False,
+    inputs: Inputs = None,
     scale: Annotated[float | None, Option(help="Else 1 / sqrt(head size).")] = None,
     family: Family = None,
     tile: Annotated[str | None, Option(help="Queries by keys, as 128x128.")] = None,
@@ -207,6 +214,13 @@ def attention(
         causal=causal,
         window=window or (left, right) != (None, None),
         bias=bias,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        score=score,
+        mask=mask,
+        mask_tensor=mask_tensor,
+        inputs=_declarations(inputs),
         batch=batch,
         heads=heads,
         heads_k=heads_k,

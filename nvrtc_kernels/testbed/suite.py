@@ -57,6 +57,7 @@ def built_in_suite() -> list[Problem]:
         (AttentionSpec(64, window=True), {"padded": True}),
         (AttentionSpec(256, batch=2, heads=4, seq_q=300, seq_kv=700), {"scale": -0.05}),
         (AttentionSpec(192, head_dim_v=128, causal=True, bias="bf16"), {"padded": True}),
+        (AttentionSpec(128, mask="i // 300 >= j // 300", softcap=True, sinks="fp32"), {}),
         (QuantizeSpec(block=(1, 32), layout="128x4"), {}),
         (GemmSpec(520, 776, 1000, dtype="e4m3", scale_a="1x128", scale_b="128x128"), {}),
         (GemmSpec(16, 776, 1000, dtype_b="e4m3", scale_b="32x1"), {}),

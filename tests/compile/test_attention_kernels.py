@@ -4,6 +4,7 @@ import pytest
 
 import nvrtc_kernels as nk
 from tests.compile.test_gemm_kernels import assert_fast_hopper_kernel
+from tests.support.attention_calls import DOCUMENTS
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,10 @@ from tests.compile.test_gemm_kernels import assert_fast_hopper_kernel
         nk.AttentionSpec(256, dtype="e4m3"),
         nk.AttentionSpec(256, dtype="e4m3", out_dtype="e4m3", precision="fast"),
         nk.AttentionSpec(128, dtype_kv="e4m3", causal=True),
+        nk.AttentionSpec(128, causal=True, softcap=True, sinks="bf16"),
+        nk.AttentionSpec(128, causal=True, alibi_slopes="fp32"),
+        nk.AttentionSpec(128, mask="0 <= i - j <= width", inputs={"width": int}),
+        nk.AttentionSpec(128, causal=True, **DOCUMENTS),
     ],
     ids=lambda spec: str(spec._table()),
 )
@@ -40,5 +45,5 @@ def test_masks_and_scores_are_printed_into_the_source():
     staged, *_, direct, _ = nk.build(nk.AttentionSpec(128, causal=True, bias="bf16"), "sm_90a")
     assert "at.delta" not in plain
     assert "j < nk::minimum(at.len_kv, (i + at.delta) + 1)" in staged.source
-    assert "return s + staged;" in staged.source
+    assert "s = s + staged;" in staged.source
     assert "nk::element<float>(p.bias" in direct.source

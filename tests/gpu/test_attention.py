@@ -53,8 +53,11 @@ def run_a_random_problem(device, spec, data):
     arrays = call.arguments(lambda x: mirrors.setdefault(id(x), Mirror(x, device)).array)
     arrays |= {name: host.to_device(values, device) for name, values in call.lengths.items()}
     out = tuple(map(arrays.pop, RESULTS))
-    config = data.draw(st.sampled_from([None] if spec.bias else nk.candidates(spec)[:2]))
+    config = data.draw(
+        st.sampled_from([None] if spec.bias or spec.inputs else nk.candidates(spec)[:2])
+    )
     options = {"return_stats": True, "return_amax": True, "precision": spec.precision}
+    options |= {"score": spec.score} | ({"mask": spec.mask} if spec.mask else {})
     o, *rest = nk.attention(**arrays, **call.options, **options, out=out, config=config)
     assert (data_of(o), *rest) == (data_of(out[0]), *out[1:])
     for name in RESULTS:

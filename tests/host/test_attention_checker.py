@@ -93,3 +93,20 @@ def test_the_reference_follows_the_definition(align):
         o = sum(math.exp(s - stats) * v[b, 0, j] for j, s in scores.items())
         assert references["stats"].values[row] == pytest.approx(stats)
         np.testing.assert_allclose(references["out"].values[row], o, atol=1e-12)
+
+
+def test_modifiers_apply_in_their_order():
+    fields = {"softcap": True, "bias": "fp32", "alibi_slopes": "fp32", "sinks": "fp32"}
+    fields |= {"score": "s * gain", "mask": "(i + j + h) % 3", "inputs": {"gain": "fp32[j]"}}
+    spec = nk.AttentionSpec(8, batch=1, heads=2, heads_k=2, heads_v=2, seq_q=5, seq_kv=9, **fields)
+    sample = next(spec._samples(np.random.default_rng(0), scale=1, align="bottom_right"))
+    given, (h, i, j) = sample.arguments, np.indices((2, 5, 9))
+    q, k, v = (given[name][0].astype(float) for name in "qkv")
+    scores = given["softcap"] * np.tanh(q @ k.mT / given["softcap"]) * given["inputs"]["gain"]
+    scores += given["bias"][0] - given["alibi_slopes"][h] * abs(i + 4 - j)
+    weights = np.exp(scores) * ((i + j + h) % 3 > 0)
+    totals = weights.sum(-1) + np.exp(given["sinks"])[:, None]
+    references = spec._reference(sample)
+    np.testing.assert_allclose(references["stats"].values, np.log(totals).ravel(), atol=1e-5)
+    expected = weights @ v / totals[..., None]
+    np.testing.assert_allclose(references["out"].values, expected.reshape(10, 8), atol=1e-5)

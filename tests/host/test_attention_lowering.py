@@ -4,12 +4,11 @@ from hypothesis import strategies as st
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import BF16
 from nvrtc_kernels.core.program import KernelStep, TensorMap
-from nvrtc_kernels.core.scaled import split_scaled
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention.arguments import Options
 from tests.host.test_gemm_lowering import cards
-from tests.support.attention_calls import attention_calls
+from tests.support.attention_calls import MODIFIED_SPECS, attention_calls
 from tests.support.interpreter import Interpreter
 
 head_sizes = st.integers(1, 32).map(lambda n: 8 * n)
@@ -27,12 +26,14 @@ specs = st.builds(
 )
 
 
-@settings(max_examples=200)
-@given(spec=specs, card=cards, data=st.data())
+@settings(max_examples=300)
+@given(spec=specs | st.sampled_from(MODIFIED_SPECS), card=cards, data=st.data())
 def test_any_call_lowers_to_the_specs_own_kernels_on_views_that_tma_takes(spec, card, data):
     call = data.draw(attention_calls(spec, longest=40))
-    parts = call.arguments(lambda placed: placed)
-    options = Options(align_is_given=True, formats=split_scaled(parts))
+    arguments = call.arguments(lambda placed: placed)
+    arguments["out"] = tuple(map(arguments.pop, ("out", "stats", "amax")))
+    arguments |= {name: x for name, x in call.options.items() if name != "causal"}
+    parts, _, options = spec._call(**arguments, return_stats=True, return_amax=True)
     tensors = {name: placed.tensor(name) for name, placed in parts.items()}
     spec._results(tensors, options)
     program = spec._lower(tensors, options, card, None)
@@ -63,6 +64,15 @@ def test_no_bias_is_ever_copied():
             .workspace_bytes
             == 0
         )
+
+
+def test_heads_share_their_lists_unless_the_mask_tells_them_apart():
+    def scratch(**mask):
+        spec = nk.AttentionSpec(64, batch=1, heads=64, seq_q=128, seq_kv=128 * 63, **mask)
+        return nk.notes(spec, target="sm_90a").workspace_bytes
+
+    assert scratch(mask="j % 2") == scratch(mask_tensor=True) == 256
+    assert scratch(mask="j % 2 == h % 2") == 64 * 256
 
 
 def test_the_result_ignores_strides_that_mean_nothing():

@@ -15,6 +15,7 @@ SPECS = [
     nk.GemmSpec(epilogue="acc * größe[m] + int", inputs={"größe": "fp32[:]", "int": int}),
     nk.GroupedGemmSpec(groups=8, epilogue="silu(acc0) * acc1", out_dtype="e4m3", scale_d="row"),
     nk.AttentionSpec(128),
+    nk.AttentionSpec(64, sinks="bf16", softcap=True, mask="keep", inputs={"keep": "bool[b,j]"}),
     nk.AttentionSpec(192, head_dim_v=128, causal=True, bias="fp32", seq_kv=range(1, 8193)),
 ]
 

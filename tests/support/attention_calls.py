@@ -7,6 +7,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.expressions.samples import random_input
+from nvrtc_kernels.ops.attention.modifiers import COORDINATES
 from nvrtc_kernels.ops.attention.operands import MX_SCHEMES
 from nvrtc_kernels.ops.attention.reference import attention_reference
 from nvrtc_kernels.ops.quantize.reference import data_of
@@ -17,16 +20,41 @@ from tests.support.views import Placed, placements
 
 EDGES = [0, 1, 2, 15, 63, 64, 65, 80, 127, 128, 129, 192, 193, 256, 385]
 
+DOCUMENTS = {"mask": "doc[b, i] == doc[b, j]", "inputs": {"doc": "int32[:,:]"}}
+RELATIVE = {"score": "s + table[h, abs(i + delta - j)]", "inputs": {"table": "bf16[:,:]"}}
+MODIFIED_SPECS = [
+    nk.AttentionSpec(128, causal=True, **DOCUMENTS),
+    nk.AttentionSpec(64, dtype="fp16", softcap=True, sinks="fp32"),
+    nk.AttentionSpec(128, mask_tensor=True, bias="bf16"),
+    nk.AttentionSpec(256, window=True, mask="(i // 70 + j // 150 + h) % 3", softcap=True),
+    nk.AttentionSpec(96, out_dtype="fp32", causal=True, alibi_slopes="fp32", sinks="bf16"),
+    nk.AttentionSpec(64, dtype="fp16", mask="j < len_kv - len_q // 2", **RELATIVE),
+    nk.AttentionSpec(
+        192,
+        head_dim_v=128,
+        score="s * gain + (keep and shift)",
+        mask="keep | (j > 200)",
+        inputs={"gain": "fp16[h,i]", "keep": "bool[b,j]", "shift": "float"},
+    ),
+    nk.AttentionSpec(128, dtype="e4m3", causal=True, sinks="fp32", **DOCUMENTS),
+    nk.AttentionSpec(64, dtype="e4m3", softcap=True, alibi_slopes="fp16", mask_tensor=True),
+    nk.AttentionSpec(128, dtype="e4m3", mx=True, out_dtype="e4m3", sinks="fp16", **RELATIVE),
+]
+
 
 @dataclass
 class AttentionCall:
+    spec: nk.AttentionSpec
     operands: dict[str, Placed]  # the results too
     lengths: dict[str, np.ndarray]
     options: dict[str, Any]
     scales: dict[str, nk.Scaled] = field(default_factory=dict)  # each with its operand's Placed
+    inputs: dict[str, Any] = field(default_factory=dict)
 
     def arguments(self, convert):
-        return {name: rebuilt(x, convert) for name, x in (self.operands | self.scales).items()}
+        arrays = {name: rebuilt(x, convert) for name, x in (self.operands | self.scales).items()}
+        inputs = {name: convert(x) if type(x) is Placed else x for name, x in self.inputs.items()}
+        return arrays | ({"inputs": inputs} if inputs else {})
 
     def assert_done(self):
         inputs = self.arguments(lambda placed: placed.view)
@@ -35,6 +63,7 @@ class AttentionCall:
         extras = {
             "return_stats": True,
             "return_amax": True,
+            "formulas": self.spec._formulas,
             "result_scale": getattr(out, "scale", None),
         }
         references = attention_reference(
@@ -98,7 +127,8 @@ def attention_calls(draw, spec, longest):
     }
     if spec.window and not spec.causal and pick(True, False):
         options["window"] = options["window"][::-1]
-    call = AttentionCall(operands, lengths, options)
+    call = AttentionCall(spec, operands, lengths, options)
+    _add_modifiers(draw, call, rng, (*rows, seq_kv))
     for name in "qkv":
         if operands[name].storage.itemsize == 1 and (spec.mx or pick(True, True, False)):
             scheme = MX_SCHEMES[name] if spec.mx else pick("tensor", "head", "matrix")
@@ -109,6 +139,26 @@ def attention_calls(draw, spec, longest):
         call.scales["out"] = nk.Scaled(operands["out"], place(draw, scale))
     _poison(call, batch, seq_q, seq_kv)
     return call
+
+
+def _add_modifiers(draw, call, rng, scores):
+    spec, operands = call.spec, call.operands
+    if spec.softcap:
+        call.options["softcap"] = float(rng.choice([1, 8, 50]))
+    for name, low, high in (("alibi_slopes", 0, 0.2), ("sinks", -3, 9)):
+        if dtype := getattr(spec, name):
+            values = rng.uniform(low, high, scores[rng.integers(2) : 2])
+            operands[name] = place(draw, values.astype(parse_dtype(dtype).numpy))
+    if spec.mask_tensor:
+        shape = [int(rng.choice([n, n, 1])) for n in scores]
+        i, j = np.indices(shape[2:])
+        shares = rng.choice([0, 0.5, 1], (*shape[:2], 4, 4))[..., i // 150, j // 150]
+        operands["mask"] = place(draw, rng.random(shape) < shares)
+    for name, declared in spec._input_types.items():
+        values = random_input(rng, declared, scores, COORDINATES)
+        if name == "doc":
+            values = np.sort(values)
+        call.inputs[name] = values if declared.axes is None else place(draw, values)
 
 
 def _poison(call, batch, seq_q, seq_kv):

@@ -58,15 +58,15 @@ class Fp8Mainloop {
     softmax.set_scale(scoring_.softmax_scale(work));
     Sums sums = {};
     const auto queries = queries_.take();
-    int key = keys.first;
+    int place = keys.first;
 #pragma unroll 1
     do {
       Scores scores = {};
       multiply_keys(scores, queries.data);
-      if (key + kTileN >= keys.end) Memory::Queries::release(queries);
-      scoring_.apply_score(scores, work, key);
-      if (key < unmasked.first || key + kTileN > unmasked.end)
-        scoring_.apply_mask(scores, work, key);
+      if (place + kTileN >= keys.end) Memory::Queries::release(queries);
+      const KeyTile tile = find_keys<Traits>(work, unmasked, place);
+      scoring_.apply_score(scores, work, tile.first);
+      if (tile.is_masked) scoring_.apply_mask(scores, work, tile.first);
 
       float shrink[2] = {1, 1};
       const bool shrinks = softmax.weigh(scores, shrink, turns_);
@@ -80,7 +80,7 @@ class Fp8Mainloop {
         multiply_values(sums, weights, values.data, 0, true);
         Stages::release(values);
       }
-    } while ((key += kTileN) < keys.end);
+    } while ((place += kTileN) < keys.end);
 
     float shares[2];
     Output<Traits>::close_rows(p_, work, first_row_, softmax, scoring_.softmax_scale(work), shares);

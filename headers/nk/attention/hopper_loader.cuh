@@ -29,9 +29,11 @@ class HopperLoader {
       const KeyRange keys = work.keys;
       if (keys.empty()) break;
       const int b = work.sequence.b, h = work.sequence.h, first_query = work.first_query;
+      const int* listed = work.listed;
       const int head_k = h / p_.heads_per_k, head_v = h / p_.heads_per_v;
 #pragma unroll 1
-      for (int key = keys.first; key < keys.end; key += Traits::kTileN) {
+      for (int place = keys.first; place < keys.end; place += Traits::kTileN) {
+        const int key = Traits::kListsKeys ? KeyTile::of_entry(*listed++).first : place;
         const auto slot = stages_.acquire(TileK::kBytes);
         TileK::load(slot.data, p_.k, key, 0, head_k, b, slot.full);
         if constexpr (Traits::kStagedBytes > 0) {
@@ -40,11 +42,11 @@ class HopperLoader {
         }
         if constexpr (!Memory::kIsFp8) load_owed_values();
         owed_ = {0, key, head_v, b};
-        if (key == keys.first) load_queries(first_query, h, b, tiles);
+        if (place == keys.first) load_queries(first_query, h, b, tiles);
         if constexpr (Memory::kIsFp8) load_owed_values();
 
-        const int left = keys.end - key;
-        if (left <= kClaimAhead && (key == keys.first || left > kClaimAhead - Traits::kTileN)) {
+        const int left = keys.end - place;
+        if (left <= kClaimAhead && (place == keys.first || left > kClaimAhead - Traits::kTileN)) {
           Memory::nearly_loaded().arrive();
         }
       }

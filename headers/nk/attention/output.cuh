@@ -24,11 +24,11 @@ class Output {
       const RowTotal total = softmax.total(half, scale);
       const int query = query_of(work, first_row, half);
       const bool live = query < work.sequence.len_q && total.sum != 0;
-      if (p.stats && query < p.seq_q && lane_index() % 4 == 0) {
-        stat(p, work, query) = live ? total.log_sum_exp : -kInfinity;
-      }
-      shares[half] =
-          live ? __fdividef(Traits::kHasScales ? work.scales.of_values : 1, total.sum) : 0;
+      float log_sum = live ? total.log_sum_exp : -kInfinity;
+      float kept = Traits::kHasScales ? work.scales.of_values : 1;
+      if constexpr (Traits::kHasSinks) kept *= add_sink(log_sum, sink(p, work, query));
+      if (p.stats && query < p.seq_q && lane_index() % 4 == 0) stat(p, work, query) = log_sum;
+      shares[half] = live ? __fdividef(kept, total.sum) : 0;
     }
   }
 
@@ -53,7 +53,7 @@ class Output {
 #pragma unroll 1
     for (int query = work.first_query + lane_index() / kLanesPerRow; query < end;
          query += kWarpSize / kLanesPerRow) {
-      if (p.stats && part == 0) stat(p, work, query) = -kInfinity;
+      if (p.stats && part == 0) stat(p, work, query) = sink(p, work, query);
       Result* const to = row(p, work, query) + part * kPerStore;
 #pragma unroll
       for (int column = 0; column < Traits::kWidthV; column += kLanesPerRow * kPerStore) {
@@ -65,6 +65,18 @@ class Output {
  private:
   static NK_DEVICE int query_of(const Work& work, int first_row, int half) {
     return work.first_query + first_row + lane_index() / 4 + half * 8;
+  }
+
+  static NK_DEVICE float sink(const Params& p, const Work& work, int query) {
+    return query < work.sequence.len_q ? Traits::sink(p, work.sequence) : -kInfinity;
+  }
+
+  // Returns the share of the weight that the keys keep.
+  static NK_DEVICE float add_sink(float& log_sum, float sink) {
+    const float lesser = sink == -kInfinity ? 0 : __expf(-fabsf(log_sum - sink));
+    const float kept = __fdividef(log_sum >= sink ? 1 : lesser, 1 + lesser);
+    log_sum = fmaxf(log_sum, sink) + __logf(1 + lesser);
+    return kept;
   }
 
   // As integers, magnitudes keep their order and NaN comes above them all.

@@ -27,8 +27,9 @@ class OverlappedMainloop {
   // The keys of one step.
   struct Step {
     typename Queue::Slot tile;
-    int key;
-    bool opens_tile, masked;
+    int place;
+    KeyTile keys;
+    bool opens_tile;
 
     NK_DEVICE const Work& work() const { return shared_at<Work>(tile.data); }
   };
@@ -59,19 +60,19 @@ class OverlappedMainloop {
  private:
   NK_DEVICE bool advance() {
     last_ = now_;
-    now_.key += kTileN;
+    now_.place += kTileN;
     now_.opens_tile = false;
-    return now_.key < end_key_ || open_tile();
+    return now_.place < end_place_ || open_tile();
   }
 
   NK_DEVICE bool open_tile() {
     now_.tile = queue_.take();
     now_.opens_tile = true;
     const Work& work = now_.work();
-    now_.key = uniform(work.keys.first);
-    end_key_ = uniform(work.keys.end);
+    now_.place = uniform(work.keys.first);
+    end_place_ = uniform(work.keys.end);
     unmasked_ = {uniform(work.unmasked.first), uniform(work.unmasked.end)};
-    if (now_.key >= end_key_) return false;
+    if (now_.place >= end_place_) return false;
     query_slot_ = queries_.take();
     if constexpr (Traits::kQueriesInRegisters) read_queries();
     return true;
@@ -89,17 +90,17 @@ class OverlappedMainloop {
     }
     turns_.pass();
 
+    now_.keys = find_keys<Traits>(now_.work(), unmasked_, now_.place);
     float shares[2];
     if (kFollowsAStep && now_.opens_tile) close_rows(shares);
     mma_wait<kFollowsAStep>();
     scores_.pin();
     Stages::release(keys);
-    if (!Traits::kQueriesInRegisters && now_.key + kTileN >= end_key_) {
+    if (!Traits::kQueriesInRegisters && now_.place + kTileN >= end_place_) {
       Memory::Queries::release(query_slot_);
     }
-    scoring_.apply_score(scores_, now_.work(), now_.key);
-    now_.masked = now_.key < unmasked_.first || now_.key + kTileN > unmasked_.end;
-    if (now_.masked) scoring_.apply_mask(scores_, now_.work(), now_.key);
+    scoring_.apply_score(scores_, now_.work(), now_.keys.first);
+    if (now_.keys.is_masked) scoring_.apply_mask(scores_, now_.work(), now_.keys.first);
     if (!kFollowsAStep || (Traits::kHasScales && now_.opens_tile)) {
       softmax_.set_scale(scoring_.softmax_scale(now_.work()));
     }
@@ -153,7 +154,7 @@ class OverlappedMainloop {
   }
 
   NK_DEVICE void start_values(uint32_t values) {
-    if (last_.masked) clear_dead_values(values);
+    if (last_.keys.is_masked) clear_dead_values(values);
     mma_begin();
 #pragma unroll
     for (int key = 0; key < kTileN; key += kDepth) {
@@ -174,9 +175,9 @@ class OverlappedMainloop {
   NK_DEVICE void clear_dead_values(uint32_t tile) const {
     using TileV = typename Memory::TileV;
     const Sequence& at = last_.work().sequence;
-    const int first = uniform(Traits::first_key(p_, at, 0)) - last_.key;
-    const int end = uniform(at.len_kv) - last_.key;
-    if (first <= 0 && end >= min(kTileN, p_.seq_kv - last_.key)) return;
+    const int key = last_.keys.first;
+    const int first = uniform(Traits::first_key(p_, at, 0)) - key, end = uniform(at.len_kv) - key;
+    if (first <= 0 && end >= min(kTileN, p_.seq_kv - key)) return;
 
     constexpr int kUnitsPerRow = kSlabRowBytes / sizeof(uint4);
     const int thread = threadIdx.x % kWarpgroupSize;
@@ -215,7 +216,7 @@ class OverlappedMainloop {
 
   Step now_, last_;
   typename Stages::Slot next_;  // the next step's keys, or else the last values of all
-  int end_key_;
+  int end_place_;
   KeyRange unmasked_;
   typename Memory::Queries::Slot query_slot_;
   Chunk<Element> held_queries_[Memory::TileQ::kSlabs];

@@ -37,6 +37,12 @@ class Scheduler {
     const int first = (p_.query_tiles - 1 - within / width) * Traits::kTileM;
     const Sequence at = sequence(before + within % width);
 
+    if constexpr (Traits::kListsKeys) {
+      const int64_t head = int64_t{at.b} * p_.listed_heads + (p_.listed_heads > 1 ? at.h : 0);
+      const int* list =
+          p_.lists + (head * p_.query_tiles + first / Traits::kTileM) * p_.list_stride;
+      return {{0, list[0] * Traits::kTileN}, {}, at, first, scales(at), list + 1};
+    }
     const int last = min(first + Traits::kTileM, at.len_q) - 1;
     KeyRange keys = {Traits::first_key(p_, at, first), Traits::end_key(p_, at, last)};
     if (last < first || keys.empty()) keys = {};

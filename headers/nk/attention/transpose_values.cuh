@@ -27,7 +27,7 @@ NK_DEVICE void transpose_values(const Params& p) {
     const int key = (line % p.patches_down * kLanesDown + lane_index() / kLanesAcross) * kKeys;
     const Sequence at = read_sequence(p, matrix / p.heads, matrix % p.heads);
     const int first = max(at.start_kv, at.delta - p.left), end = at.len_kv;
-    const bool is_read = key + kKeys > first && key < min(end + p.overhang, p.seq_kv);
+    const bool is_read = key + kKeys > first - p.overhang && key < min(end + p.overhang, p.seq_kv);
     if (!is_read || channel >= p.head_dim_v) continue;
 
     const uint8_t* const from = p.from + at.b * p.from_strides[0] + at.h * p.from_strides[1] +

@@ -1,6 +1,8 @@
 // The unit of an attention kernel's work: a tile of queries, and the keys that they can see.
 #pragma once
 
+#include "nk/primitives/base.cuh"
+
 namespace nk::attention {
 
 // What a mask or score functor knows, beside the query i and the key j.
@@ -21,12 +23,32 @@ struct HeadScales {
   float of_scores, of_values, of_result;  // the last is a reciprocal
 };
 
+// The keys of one step.
+struct KeyTile {
+  int first;
+  bool is_masked;
+
+  __device__ int as_entry() const { return first + is_masked; }
+  static __device__ KeyTile of_entry(int entry) { return {entry & ~1, bool(entry & 1)}; }
+};
+
+// Steps count through `keys`, a tile's width at a time. Under a mask of the user's those are not
+// the keys themselves but places in `listed`, which has an entry for each tile that it leaves.
 struct alignas(16) Work {
   KeyRange keys;      // that any of the queries sees; empty once there is no more work
   KeyRange unmasked;  // that all of them see
   Sequence sequence;
   int first_query;
   HeadScales scales;
+  const int* listed;
 };
+
+template <class Traits>
+NK_DEVICE KeyTile find_keys(const Work& work, KeyRange unmasked, int place) {
+  if constexpr (Traits::kListsKeys) {
+    return KeyTile::of_entry(uniform(work.listed[place / uint32_t{Traits::kTileN}]));
+  }
+  return {place, place < unmasked.first || place + Traits::kTileN > unmasked.end};
+}
 
 }  // namespace nk::attention

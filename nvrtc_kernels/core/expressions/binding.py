@@ -1,6 +1,6 @@
 """Matches a call's inputs with an expression's, and lays out the kernel's parameters for them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 
 from nvrtc_kernels.core.dtypes import BOOL, FP32, FP64, INT32, INT64, DType
@@ -36,18 +36,23 @@ _MOST_IMPLIED = 64
 
 
 def implied_declarations(
-    text: Text, given: Given, tensors: Mapping[str, Tensor], shape: Shape, coordinates: Coordinates
+    texts: Sequence[Text],
+    given: Given,
+    tensors: Mapping[str, Tensor],
+    shape: Shape,
+    coordinates: Coordinates,
 ) -> Iterator[Declarations]:
     """The ways to declare a call's inputs, best first. An axis of size 1 may or may not vary."""
-    uses, choices = text.uses(), []
+    bare = {x: (text, at) for text in texts for x, (at, is_bare) in text.uses().items() if is_bare}
+    choices = []
     for name, number in given:
-        place, is_bare = uses.get(identifier(name), (text.syntax, False))
+        use = bare.get(identifier(name))
         tensor = tensors.get(argument_name(name))
         if tensor is None:
             types = [str(number)]
-        elif is_bare:
+        elif use:
             if problem := _misfit(tensor, shape):
-                raise text.error(place, problem)
+                raise use[0].error(use[1], problem)
             axes = _possible_axes(tensor, shape, coordinates)
             types = [str(InputType(tensor.dtype, each)) for each in axes]
         else:

@@ -70,17 +70,27 @@ class Formula:
     uses: tuple[Use, ...]
 
 
-def parse(text: Text, names: Mapping[str, Expression], inputs: Mapping[str, InputType]) -> Formula:
-    """`names` are the operator's own, among them the coordinates."""
-    parser = _Parser(text, names, inputs)
+def parse(
+    text: Text,
+    names: Mapping[str, Expression],
+    inputs: Mapping[str, InputType],
+    strided: bool = False,
+) -> Formula:
+    """`names` are the operator's own, among them the coordinates. Unless `strided`, the operator
+    gives each bare tensor dense rows."""
+    parser = _Parser(text, names, inputs, strided)
     return Formula(text, parser.read(text.syntax, depth=1), tuple(parser.uses.values()))
 
 
 class _Parser:
     def __init__(
-        self, text: Text, names: Mapping[str, Expression], inputs: Mapping[str, InputType]
+        self,
+        text: Text,
+        names: Mapping[str, Expression],
+        inputs: Mapping[str, InputType],
+        strided: bool,
     ) -> None:
-        self._text, self._names = text, names
+        self._text, self._names, self._strided = text, names, strided
         self._inputs: dict[str, tuple[str, InputType]] = {}
         for name, declared in inputs.items():
             if identifier(name) in names.keys() | self._inputs:
@@ -184,7 +194,8 @@ class _Parser:
         if INDEXED in declared.axes:
             raise self._text.error(node, f"{name} is declared as {declared}. Index it.")
         indices = tuple(self._names[axis] for axis in declared.axes) or (constant(0),)
-        return Element(self._param(name, declared, node), declared.dtype, indices, is_bare=True)
+        param = self._param(name, declared, node)
+        return Element(param, declared.dtype, indices, is_bare=not self._strided)
 
     def _element(self, node: ast.expr, tensor: ast.Name, indices: list[Expression]) -> Element:
         if tensor.id in self._names or self._input(tensor)[1].axes is None:
@@ -210,5 +221,5 @@ class _Parser:
         return self._inputs[node.id]
 
     def _param(self, name: str, used: InputType, place: ast.expr) -> str:
-        use = Use(f"input{len(self.uses)}", name, used, place)
+        use = Use(f"{self._text.field}_input{len(self.uses)}", name, used, place)
         return self.uses.setdefault((name, used), use).param

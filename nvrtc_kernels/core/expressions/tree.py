@@ -48,6 +48,9 @@ OPERATIONS = {
     "where": Operation(3, Rule.CHOICE),
 }
 
+_INSTRUCTIONS = {"**": 20, "//": 20, "%": 20, "tanh": 6, "erf": 10, "log": 10, "/": 4, "gelu": 5}
+_MOST_INLINED = 96
+
 DTYPE_KINDS = {
     dtypes.BOOL: Kind.BOOL,
     **dict.fromkeys((dtypes.INT8, dtypes.UINT8, dtypes.INT32), Kind.INT),
@@ -109,6 +112,13 @@ def walk(node: Expression) -> Iterator[Expression]:
                 yield from walk(child)
         case Conversion():
             yield from walk(node.operand)
+
+
+def is_long(tree: Expression) -> bool:
+    """Too long to inline, since a kernel holds up to 128 copies."""
+    names = [node.operation for node in walk(tree) if isinstance(node, Applied)]
+    reads = sum(isinstance(node, Element) for node in walk(tree))
+    return sum(_INSTRUCTIONS.get(name, 1) for name in names) + 2 * reads > _MOST_INLINED
 
 
 def constant(value: float) -> Constant:

@@ -3,16 +3,20 @@
 from typing import Any, NamedTuple
 
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.inputs import Given, sort_inputs
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_flag, parse_fp32
 from nvrtc_kernels.core.scaled import Formats, split_scaled
 from nvrtc_kernels.core.spec import Call
+from nvrtc_kernels.ops.attention.modifiers import PER_HEAD
 
 ALIGNMENTS = ("top_left", "bottom_right")
 LENGTHS = ("seq_len_q", "seq_len_kv", "start_kv")
+_OPTIONAL_ARRAYS = (*LENGTHS, "bias", *PER_HEAD, "mask")
 
 # Sums of a position, the diagonal's offset and a width must fit int32.
 LONGEST_SEQUENCE = 2**28
 _OPEN_SIDE = 2**30
+_WIDEST_CAP = 2.0**64
 
 
 class Options(NamedTuple):
@@ -25,6 +29,10 @@ class Options(NamedTuple):
     out_dtype: Any = None
     precision: str = "accurate"
     formats: Formats = ()
+    softcap: bool = False
+    score: str | None = None
+    mask: str | None = None  # a tensor is among the arrays
+    inputs: Given = ()
 
 
 def sort_arguments(
@@ -39,6 +47,12 @@ def sort_arguments(
     seq_len_kv: Any,
     start_kv: Any,
     bias: Any,
+    softcap: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    score: Any,
+    mask: Any,
+    inputs: Any,
     precision: Any,
     return_stats: Any,
     return_amax: Any,
@@ -46,9 +60,9 @@ def sort_arguments(
     out_dtype: Any,
 ) -> Call:
     arrays = {"q": q, "k": k, "v": v}
-    for name, array in zip(
-        (*LENGTHS, "bias"), (seq_len_q, seq_len_kv, start_kv, bias), strict=True
-    ):
+    mask, mask_tensor = (mask, None) if isinstance(mask, str) else (None, mask)
+    optional = seq_len_q, seq_len_kv, start_kv, bias, alibi_slopes, sinks, mask_tensor
+    for name, array in zip(_OPTIONAL_ARRAYS, optional, strict=True):
         if array is not None:
             arrays[name] = array
     return_stats = parse_flag(return_stats, "return_stats")
@@ -57,12 +71,15 @@ def sort_arguments(
         arrays |= _given_results(out, ["out"] + ["stats"] * return_stats + ["amax"] * return_amax)
 
     left, right = (None, None) if window is None else _widths(window)
-    scalars = {
+    scalars: dict[str, float] = {
         "left": _OPEN_SIDE if left is None else left,
         "right": _OPEN_SIDE if right is None else right,
         "bottom_right": align is not None
         and parse_choice(align, "align", ALIGNMENTS) != "top_left",
     } | ({} if scale is None else {"scale": parse_fp32(scale, "scale")})
+    if softcap is not None:
+        scalars["softcap"] = _cap(softcap)
+    given = () if inputs is None else sort_inputs(inputs, arrays, scalars)
     options = Options(
         parse_flag(causal, "causal"),
         left is not None or right is not None,
@@ -73,8 +90,19 @@ def sort_arguments(
         out_dtype,
         precision,
         split_scaled(arrays),
+        softcap is not None,
+        score,
+        mask,
+        given,
     )
     return Call(arrays, scalars, options)
+
+
+def _cap(softcap: Any) -> float:
+    cap = parse_fp32(softcap, "softcap")
+    if not 1 / _WIDEST_CAP <= cap <= _WIDEST_CAP:
+        raise SpecError(f"softcap is {cap}. Give a number from 2^-64 to 2^64, or None for no cap.")
+    return cap
 
 
 def _widths(window: Any) -> list[int | None]:

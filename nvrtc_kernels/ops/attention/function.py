@@ -1,11 +1,14 @@
 """`attention`: finds the spec that its operands imply, and calls that spec's plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nvrtc_kernels.core.expressions.binding import implied_declarations
+from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.ops.attention.arguments import Options, sort_arguments
 from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.modifiers import COORDINATES, PER_HEAD
 from nvrtc_kernels.ops.attention.operands import read_problem, read_scales
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
@@ -24,6 +27,12 @@ def attention(
     seq_len_kv: Any = None,
     start_kv: Any = None,
     bias: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    score: str | None = None,
+    mask: Any = None,
+    inputs: Mapping[str, Any] | None = None,
     precision: str = "accurate",
     return_stats: bool = False,
     return_amax: bool = False,
@@ -40,9 +49,14 @@ def attention(
     a value for each entry. Results come in the order (o, stats, amax): each row's log-sum-exp, and
     the largest magnitude in o. `precision="fast"` leaves FP8 sums in the tensor cores' narrower
     accumulator.
+
+    Each score is capped by `softcap`, goes through the expression `score`, and gets the bias and
+    the ALiBi term. `mask` is an expression or a boolean tensor, true to keep. Both expressions may
+    read `inputs`. `sinks` has a logit for each head, which takes weight and has no value.
     """
     arrays, scalars, options = sort_arguments(
         *(q, k, v, scale, causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
+        *(softcap, alibi_slopes, sinks, score, mask, inputs),
         *(precision, return_stats, return_amax, out, out_dtype),
     )
     return _dispatcher.call(arrays, scalars, options, config, stream)
@@ -52,15 +66,24 @@ def implied_specs(tensors: Tensors, options: Options) -> Iterator[AttentionSpec]
     out_dtype = options.out_dtype
     if out_dtype is None and "out" in tensors:
         out_dtype = tensors["out"].dtype
-    yield AttentionSpec(
-        **vars(read_problem(tensors)),
-        out_dtype=out_dtype,
-        mx=read_scales(tensors, options.formats).mx,
-        precision=options.precision,
-        causal=options.causal,
-        window=options.window,
-        bias=tensors["bias"].dtype if "bias" in tensors else None,
-    )
+    problem, written = read_problem(tensors), {"score": options.score, "mask": options.mask}
+    texts = [read_text(text, field) for field, text in written.items() if text is not None]
+    shape = problem.score_shape
+    for inputs in implied_declarations(texts, options.inputs, tensors, shape, COORDINATES):
+        yield AttentionSpec(
+            **vars(problem),
+            **{name: tensors[name].dtype for name in ("bias", *PER_HEAD) if name in tensors},  # type: ignore[arg-type]
+            out_dtype=out_dtype,
+            mx=read_scales(tensors, options.formats).mx,
+            precision=options.precision,
+            causal=options.causal,
+            window=options.window,
+            softcap=options.softcap,
+            score=options.score,
+            mask=options.mask,
+            mask_tensor="mask" in tensors,
+            inputs=inputs,
+        )
 
 
 _dispatcher = Dispatcher(implied_specs)

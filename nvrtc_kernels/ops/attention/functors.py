@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 from nvrtc_kernels.core.dtypes import DType
-from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply
+from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply, is_long
+from nvrtc_kernels.ops.attention.modifiers import NAMES, SCORE, Modifiers
 
-_B, _H, _DELTA, _LEN_KV, _START_KV = (
-    Variable(f"at.{name}", Kind.INT) for name in ("b", "h", "delta", "len_kv", "start_kv")
-)
-_I, _J, _LEFT, _RIGHT = (Variable(name, Kind.INT) for name in ("i", "j", "p.left", "p.right"))
-_SCORE, _STAGED = (Variable(name, Kind.FLOAT) for name in ("s", "staged"))
+_START_KV, _LEFT, _RIGHT = (Variable(x, Kind.INT) for x in ("at.start_kv", "p.left", "p.right"))
+_STAGED = Variable("staged", Kind.FLOAT)
 
 
 @dataclass(frozen=True)
@@ -17,20 +15,36 @@ class Functors:
     first_key: Expression  # that query i sees
     end_key: Expression
     mask: Expression
-    score: Expression | None
+    scores: tuple[Expression, ...]  # each is the next one's s
+
+    @property
+    def mask_is_long(self) -> bool:
+        return is_long(self.mask)
+
+    @property
+    def score_is_long(self) -> bool:
+        return any(map(is_long, self.scores))
 
 
-def functors(causal: bool, window: bool, bias: DType | None, bias_is_staged: bool) -> Functors:
-    diagonal = apply("+", _I, _DELTA)
+def functors(
+    causal: bool, window: bool, bias: DType | None, bias_is_staged: bool, modifiers: Modifiers
+) -> Functors:
+    diagonal, j = apply("+", NAMES["i"], NAMES["delta"]), NAMES["j"]
     first: Expression = _START_KV
-    end: Expression = _LEN_KV
+    end: Expression = NAMES["len_kv"]
     if window:
         first = apply("max", first, apply("-", diagonal, _LEFT))
     if window or causal:
         last = diagonal if causal else apply("+", diagonal, _RIGHT)
         end = apply("min", end, apply("+", last, 1))
-    mask = apply("&", apply("<=", first, _J), apply("<", _J, end))
-    if bias is None:
-        return Functors(first, end, mask, None)
-    term = _STAGED if bias_is_staged else Element("bias", bias, (_B, _H, _I, _J))
-    return Functors(first, end, mask, apply("+", _SCORE, term))
+    mask = apply("&", apply("<=", first, j), apply("<", j, end))
+    if modifiers.mask:
+        mask = apply("&", mask, modifiers.mask)
+    scores = [modifiers.score] if modifiers.score else []
+    if bias:
+        element = Element("bias", bias, tuple(NAMES[axis] for axis in "bhij"))
+        scores.append(apply("+", SCORE, _STAGED if bias_is_staged else element))
+    if modifiers.slope:
+        distance = apply("abs", apply("-", diagonal, j))
+        scores.append(apply("-", SCORE, apply("*", modifiers.slope, distance)))
+    return Functors(first, end, mask, tuple(scores))

@@ -21,7 +21,9 @@ from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.ops import hopper
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.functors import Functors, functors
+from nvrtc_kernels.ops.attention.key_lists import LIST_PARAMS, Lister
 from nvrtc_kernels.ops.attention.lengths import SEQUENCE_PARAMS
+from nvrtc_kernels.ops.attention.modifiers import Modifiers
 from nvrtc_kernels.ops.attention.operands import SCALED
 
 TILE_QUERIES = (64, 128, 192)
@@ -52,6 +54,7 @@ class Operands:
     window: bool
     bias: DType | None
     bias_is_staged: bool  # by TMA; if not, each element is read where it lies
+    modifiers: Modifiers
     has_scales: bool = False  # for each head
     promotes: bool = False
 
@@ -75,7 +78,15 @@ class HopperAttention:
     @property
     def functors(self) -> Functors:
         problem = self.operands
-        return functors(problem.causal, problem.window, problem.bias, problem.bias_is_staged)
+        bias = problem.bias, problem.bias_is_staged
+        return functors(problem.causal, problem.window, *bias, problem.modifiers)
+
+    @property
+    def lister(self) -> Lister | None:
+        """The kernel that must run first, under a mask of the user's."""
+        problem = self.operands
+        lister = Lister(self.tile, problem.causal, problem.window, problem.modifiers.only_mask)
+        return lister if problem.modifiers.mask else None
 
     @property
     def mainloop(self) -> str:
@@ -110,6 +121,8 @@ class HopperAttention:
     def may_spill(self) -> bool:
         """Found by compiling: such a kernel can be asked for, but is never a default."""
         operands, spare = self.operands, self.registers.consumer - self._needed_registers
+        if self.consumers == 3 and operands.modifiers.label not in ([], ["sink"]):
+            return True
         if self.consumers == 3 and operands.is_fp8:
             return operands.bias is not None or (operands.window and spare < _REGISTER_MARGIN)
         if self.consumers == 3:
@@ -123,8 +136,9 @@ class HopperAttention:
         """Then Q @ K reads a third less shared memory."""
         room = self._most_registers.consumer
         needed = self._needed_registers + self.operands.depth_qk // 4
-        crowded = self.operands.bias or self.operands.width_v == 256
-        return not crowded and not self.operands.is_fp8 and needed + self._margin <= room
+        operands = self.operands
+        crowded = operands.bias or operands.width_v == 256 or operands.modifiers.reads_by_key
+        return not crowded and not operands.is_fp8 and needed + self._margin <= room
 
     @property
     def score_atom(self) -> str:
@@ -169,9 +183,10 @@ class HopperAttention:
 
     @property
     def _needed_registers(self) -> int:
-        """For the scores, their rounded weights, the output's sums, and a bias read directly."""
+        """For the scores, their rounded weights, the output's sums, and what is read directly."""
         scores = self.tile[1] // 2
-        direct = scores if self.operands.bias and not self.staged else 0
+        reads = (self.operands.bias and not self.staged) or self.operands.modifiers.reads_by_key
+        direct = scores if reads else 0
         weights = 0 if self.operands.is_fp8 else scores // 2  # in FP8 they replace the scores
         return scores + weights + self.operands.width_v // 2 + direct + _WORKING_REGISTERS
 
@@ -232,6 +247,7 @@ def variant(kernel: HopperAttention) -> Variant:
     words = [
         f"nk_attention_{dtypes}_{operands.out_dtype}_d{operands.depth_qk}x{operands.width_v}",
         *(name for name, present in features.items() if present),
+        *operands.modifiers.label,
         "{}x{}_s{}".format(*kernel.tile, kernel.stages),
     ]
     return Variant(
@@ -275,4 +291,6 @@ def _params(operands: Operands) -> Params:
             ("tiles", "query_tiles", "section_heads", "odd_heads", "batch_is_inner"), UINT
         ),
         claimed=pointer_to("unsigned"),
+        **operands.modifiers.params,
+        **(LIST_PARAMS if operands.modifiers.mask else {}),
     )

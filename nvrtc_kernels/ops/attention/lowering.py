@@ -17,7 +17,9 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import hopper
 from nvrtc_kernels.ops.attention.arguments import LENGTHS
+from nvrtc_kernels.ops.attention.key_lists import add_key_lists
 from nvrtc_kernels.ops.attention.lengths import sequence_arguments
+from nvrtc_kernels.ops.attention.modifiers import Formulas, modifier_arguments
 from nvrtc_kernels.ops.attention.operands import SCALED, Problem, Scales
 from nvrtc_kernels.ops.attention.values import add_transposed_values
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
@@ -38,6 +40,7 @@ def lower(
     tensors: Tensors,
     problem: Problem,
     scales: Scales,
+    formulas: Formulas,
     kernel: hopper.HopperAttention,
     target: Target,
 ) -> Program:
@@ -79,6 +82,11 @@ def lower(
         "heads_per_k": problem.heads // problem.heads_k,
         "heads_per_v": problem.heads // problem.heads_v,
     }
+    arguments |= modifier_arguments(
+        kernel.operands.modifiers, formulas, tensors, problem.score_shape
+    )
+    if kernel.lister:
+        arguments |= add_key_lists(program, kernel.lister, tensors, problem, arguments)
     grid = min(_tiles(problem, kernel), target.sm_count)
     program.steps.append(KernelStep(hopper.variant(kernel), grid, arguments))
     if o is not out:
@@ -132,6 +140,7 @@ def _schedule(
 ) -> dict[str, Argument]:
     tiles, claimed = _tiles(problem, kernel), None
     uneven = kernel.operands.causal or kernel.operands.window or any(n in tensors for n in LENGTHS)
+    uneven |= kernel.lister is not None
     if uneven and tiles > target.sm_count:
         claimed = program.add_scratch("claimed", INT32, (1,))
         program.steps.append(MemsetStep(claimed.buffer, INT32.size))

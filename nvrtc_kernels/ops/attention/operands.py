@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nvrtc_kernels.core.dtypes import FP8, INT32, INT64, DType
+from nvrtc_kernels.core.dtypes import BOOL, FP8, INT32, INT64, DType
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.scaled import Formats
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.attention.arguments import LENGTHS
+from nvrtc_kernels.ops.attention.modifiers import PER_HEAD
 from nvrtc_kernels.ops.quantize.grid import Grids, read_grids
 
 SCALED = ("q", "k", "v", "out")
@@ -61,10 +62,17 @@ def read_problem(tensors: Tensors) -> Problem:
     for name in LENGTHS:
         if name in tensors:
             _check_lengths(tensors[name], batch)
-    if "bias" in tensors and not tensors["bias"].broadcasts_to(problem.score_shape):
+    shapes = dict.fromkeys(("bias", "mask"), ("the scores'", problem.score_shape))
+    shapes |= dict.fromkeys(PER_HEAD, ("(batch, heads),", (batch, heads)))
+    for name, (what, shape) in shapes.items():
+        if name in tensors and not tensors[name].broadcasts_to(shape):
+            raise SpecError(
+                f"{name} has shape {tensors[name].shape}, which does not broadcast to {what} "
+                f"{shape}. Give each of its axes that size, or 1."
+            )
+    if "mask" in tensors and tensors["mask"].dtype is not BOOL:
         raise SpecError(
-            f"bias has shape {tensors['bias'].shape}, which does not broadcast to the scores' "
-            f"{problem.score_shape}. Give each of its axes that size, or 1."
+            f"mask is {tensors['mask'].dtype}. Give bools, true to keep; or add it, as bias."
         )
     return problem
 

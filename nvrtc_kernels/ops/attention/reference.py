@@ -7,9 +7,15 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from nvrtc_kernels.core.dtypes import FP32
+from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate
+from nvrtc_kernels.core.expressions.inputs import INDEXED
+from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.core.spec import Reference
+from nvrtc_kernels.core.tensor import Shape
+from nvrtc_kernels.ops.attention.modifiers import COORDINATES, NAMES, SCORE, Formulas
 from nvrtc_kernels.ops.quantize.reference import data_of, values_of
 
 Floats = NDArray[np.float64]
@@ -18,6 +24,7 @@ _STATS_ABSOLUTE, _STATS_RELATIVE = 2e-3, 1e-3
 _MOST_SCORES, _MOST_ROWS = 2**23, 2**14
 _LEAST_COLUMNS = 64
 _OCTAVE_PLACES = 8
+_NO_FORMULAS = Formulas(None, None)
 _BF16, _E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
@@ -34,6 +41,12 @@ def attention_reference(
     seq_len_kv: NDArray[Any] | None = None,
     start_kv: NDArray[Any] | None = None,
     bias: NDArray[Any] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: NDArray[Any] | None = None,
+    sinks: NDArray[Any] | None = None,
+    mask: NDArray[Any] | None = None,
+    inputs: dict[str, Any] | None = None,
+    formulas: Formulas = _NO_FORMULAS,
     return_stats: bool = False,
     return_amax: bool = False,
     result_scale: NDArray[Any] | None = None,
@@ -52,23 +65,39 @@ def attention_reference(
     rows = sample_rows(batch * heads * seq_q, _row_budget(seq_kv))
     values = np.zeros((len(rows), v.shape[3]))
     stats, plain_error = np.full(len(rows), -np.inf), np.zeros(len(rows))
+    shape = batch, heads, seq_q, seq_kv
     for head, own in rows_by_matrix(rows, seq_q):
         b, h = divmod(head, heads)
         i, j = rows[own, None] % seq_q, np.arange(seq_kv)
-        distance = j - i - (lens_kv[b] - lens_q[b] if align == "bottom_right" else 0)
+        delta = lens_kv[b] - lens_q[b] if align == "bottom_right" else 0
+        distance, picked = j - i - delta, (b, h, i[:, 0])
+        names = {"b": b, "h": h, "i": i, "j": j, "delta": delta}
+        names |= {"len_q": lens_q[b], "len_kv": lens_kv[b]}
         visible = (i < lens_q[b]) & (starts[b] <= j) & (j < lens_kv[b])
         visible &= (distance <= 0) if causal else True
         visible &= True if left is None else -distance <= left
         visible &= True if right is None else distance <= right
+        visible &= True if mask is None else np.broadcast_to(mask, shape)[picked]
+        if formulas.mask:
+            visible &= _value(formulas.mask, names, inputs, shape).astype(bool)
 
         keys, vals = (x[b, h // (heads // x.shape[1])].astype(np.float64) for x in (k, v))
         vals[~visible.any(axis=0)] = 0
         with np.errstate(all="ignore"):
             scores = scale * (q[b, h, i[:, 0]].astype(np.float64) @ keys.T)
+            if softcap is not None:
+                scores = softcap * np.tanh(scores / softcap)
+            if formulas.score:
+                scores[...] = _value(formulas.score, names | {"s": scores}, inputs, shape)
             if bias is not None:
-                whole = np.broadcast_to(bias, (batch, heads, seq_q, seq_kv))
-                scores += whole[b, h, i[:, 0]].astype(np.float64)
+                scores += np.broadcast_to(bias, shape)[picked].astype(np.float64)
+            if alibi_slopes is not None:
+                scores -= float(np.broadcast_to(alibi_slopes, shape[:2])[b, h]) * np.abs(distance)
             scores[~visible] = -np.inf
+            if sinks is not None:  # one more key, whose value is zero
+                sink = float(np.broadcast_to(sinks, shape[:2])[b, h])
+                scores = np.hstack([scores, np.where(i < lens_q[b], sink, -np.inf)])
+                vals = np.pad(vals, [(0, 1), (0, 0)])
             weights, stats[own] = _softmax(scores)
             values[own] = weights @ vals
             plain_error[own] = _plain_error(scores, weights, _repeated(vals, copies), dtype)
@@ -98,6 +127,24 @@ def attention_reference(
 
 def samples_every_row(rows: int, keys: int) -> bool:
     return rows <= _row_budget(keys)
+
+
+def _value(
+    formula: Formula, names: dict[str, Any], inputs: dict[str, Any] | None, scores: Shape
+) -> NDArray[Any]:
+    known = {(NAMES | {"s": SCORE})[name].cpp: value for name, value in names.items()}
+    for param, name, (_, axes), _ in formula.uses:
+        given = np.asarray((inputs or {})[name])
+        if axes is not None and INDEXED not in axes:
+            picks = tuple(slice(None if axis in axes else 1) for axis in COORDINATES)
+            extents = [n for n, axis in zip(scores, COORDINATES, strict=True) if axis in axes]
+            given = np.broadcast_to(given, scores)[picks]
+            given = (
+                given.reshape(extents or [1]) if given.size else np.zeros([0] * max(len(axes), 1))
+            )
+        known[f"p.{param}" if axes is None else param] = given
+    bounded = {name: Bounded(np.asarray(value)) for name, value in known.items()}
+    return evaluate(formula.tree, bounded, FP32).value
 
 
 def _row_budget(keys: int) -> int:

@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import FP8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.samples import random_input
 from nvrtc_kernels.core.extents import bounds
 from nvrtc_kernels.core.fields import parse_choice
 from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.spec import Sample
+from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.attention.arguments import ALIGNMENTS
+from nvrtc_kernels.ops.attention.modifiers import COORDINATES
 from nvrtc_kernels.ops.attention.operands import MX_SCHEMES
 from nvrtc_kernels.ops.attention.reference import samples_every_row
 from nvrtc_kernels.ops.quantize.samples import with_scales
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 _REACH = {"batch": 2, "heads": 7, "seq_q": 1023, "seq_kv": 1279}
 _MOST_HEADS_TRIED = 512
+_PATCH = 200
 
 
 def attention_samples(
@@ -53,6 +57,7 @@ def attention_samples(
         }
         if spec.bias:
             arguments["bias"] = _normal(rng, spec.bias, 1, heads, seq_q, seq_kv)
+        arguments |= _modifiers(spec, rng, (batch, heads, seq_q, seq_kv))
         if padded:
             _pad(arguments, rng)
         for name in "qkv":
@@ -65,6 +70,26 @@ def attention_samples(
         label += f", {arguments['align']}" * (spec.causal or spec.window)
         label += f", window {window}" * spec.window
         yield Sample(label, spec._with_extents(extents), arguments, result_scale=result_scale)
+
+
+def _modifiers(spec: "AttentionSpec", rng: np.random.Generator, scores: Shape) -> dict[str, Any]:
+    batch, heads, seq_q, seq_kv = scores
+    declared = spec._input_types.items()
+    arguments: dict[str, Any] = {
+        "inputs": {name: random_input(rng, each, scores, COORDINATES) for name, each in declared}
+    }
+    if spec.softcap:
+        arguments["softcap"] = 2 ** rng.uniform(0, 5)
+    if spec.alibi_slopes:
+        slopes = 2 ** rng.uniform(-8, -1, heads)
+        arguments["alibi_slopes"] = slopes.astype(parse_dtype(spec.alibi_slopes).numpy)
+    if spec.sinks:
+        arguments["sinks"] = rng.uniform(-2, 9, heads).astype(parse_dtype(spec.sinks).numpy)
+    if spec.mask_tensor:  # in patches that are empty, full or mixed
+        shares = rng.choice([0, 0.5, 1], (seq_q // _PATCH + 1, seq_kv // _PATCH + 1))
+        shares = shares[np.arange(seq_q)[:, None] // _PATCH, np.arange(seq_kv) // _PATCH]
+        arguments["mask"] = rng.random((batch, 1, seq_q, seq_kv), np.float32) < shares
+    return arguments
 
 
 def _head_counts(spec: "AttentionSpec", near: int, rng: np.random.Generator) -> dict[str, int]:

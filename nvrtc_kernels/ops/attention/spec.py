@@ -1,13 +1,21 @@
 """What attention computes."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, DType, parse_dtype
+from nvrtc_kernels.core.dtypes import BF16, BOOL, FP8, FP16, FP32, FP64, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.expressions.binding import require_declared, require_shapes
+from nvrtc_kernels.core.expressions.inputs import (
+    InputType,
+    argument_name,
+    parse_declarations,
+    parse_type,
+)
 from nvrtc_kernels.core.extents import Extent, clamp, parse_extent, round_up
 from nvrtc_kernels.core.fields import (
     PRECISIONS,
@@ -28,6 +36,14 @@ from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import choice, hopper, lowering, reference, samples
 from nvrtc_kernels.ops.attention.arguments import LONGEST_SEQUENCE, Options, sort_arguments
 from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.key_lists import lister_variant
+from nvrtc_kernels.ops.attention.modifiers import (
+    COORDINATES,
+    PER_HEAD,
+    Formulas,
+    modifiers_of,
+    parse_formulas,
+)
 from nvrtc_kernels.ops.attention.operands import read_problem, read_scales
 from nvrtc_kernels.ops.attention.values import TRANSPOSE_VARIANT
 from nvrtc_kernels.ops.copy.lowering import copy_variant
@@ -37,6 +53,7 @@ from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 _EXTENTS = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
 _TYPICAL = {"batch": 4, "heads": 32, "seq_q": 4096, "seq_kv": 4096}  # where ranges are ranked
 _FLOATS = (FP16, BF16, FP32)
+_OPTIONAL_DTYPES = {"bias": _FLOATS, **dict.fromkeys(PER_HEAD, (*_FLOATS, FP64))}
 _OPERAND_DTYPES = (FP16, BF16, *FP8)
 _LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
 
@@ -45,8 +62,10 @@ _LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
 class AttentionSpec(Spec):
     """softmax(scale * q @ k.T + bias) @ v.
 
-    An extent is a number, a range, or None for any. `window` says whether a call may give one, and
-    `bias` is the dtype of the bias, if there is one. Every kernel takes any scale, alignment and
+    An extent is a number, a range, or None for any. `window` says whether a call may give one.
+    `softcap` and `mask_tensor` say whether every call gives one, and `bias`, `alibi_slopes` and
+    `sinks` are the dtypes of those, if there are any. `inputs` declares what the expressions
+    `score` and `mask` read, as {"doc": "int32[:,:]"}. Every kernel takes any scale, alignment and
     lengths, and can return stats and amax, so the spec says nothing of those.
 
     `dtype` is q's, and by default also `dtype_kv` and `out_dtype`; the result of FP8 is bf16. With
@@ -64,6 +83,13 @@ class AttentionSpec(Spec):
     causal: bool = False
     window: bool = False
     bias: Any = None
+    softcap: bool = False
+    alibi_slopes: Any = None
+    sinks: Any = None
+    score: str | None = None
+    mask: str | None = None
+    mask_tensor: bool = False
+    inputs: Any = field(default=(), metadata={"in_table": dict})
     batch: Extent = None
     heads: Extent = None
     heads_k: Extent = None
@@ -95,12 +121,21 @@ class AttentionSpec(Spec):
             mx=mx,
             precision=precision if dtype in FP8 and not mx else "accurate",
             causal=parse_flag(self.causal, "causal"),
-            window=parse_flag(self.window, "window"),
+            **{x: parse_flag(getattr(self, x), x) for x in ("window", "softcap", "mask_tensor")},
+            inputs=parse_declarations(self.inputs, tuple(COORDINATES)),
             **{name: parse_extent(getattr(self, name), name) for name in _EXTENTS[:4]},
             **{n: parse_extent(getattr(self, n), n, LONGEST_SEQUENCE) for n in _EXTENTS[4:]},
         )
-        if self.bias is not None:
-            settle(self, bias=parse_supported_dtype(self.bias, "bias", _FLOATS).name)
+        for name, dtypes in _OPTIONAL_DTYPES.items():
+            if (given := getattr(self, name)) is not None:
+                settle(self, **{name: parse_supported_dtype(given, name, dtypes).name})
+        settle(self, **{each.text.field: each.text.text for each in self._formulas.given})
+        if self.inputs and not self._formulas.given:
+            raise SpecError(
+                f"inputs has {list(dict(self.inputs))}, but no score or mask uses them."
+            )
+        if self.mask and self.mask_tensor:
+            raise SpecError("mask and mask_tensor are both set. Read the tensor as an input.")
         for name in ("heads_k", "heads_v"):
             shared = getattr(self, name)
             exact = isinstance(self.heads, int) and isinstance(shared, int)
@@ -116,13 +151,16 @@ class AttentionSpec(Spec):
         return [kernel.config for kernel in (*ranked, *choice.long_shots(menu))]
 
     def _variants(self, target: Target, config: AttentionConfig | None) -> list[Variant]:
-        shape, kernels = self._typical_shape(), []
+        shape = self._typical_shape()
+        kernels: list[Variant] = []
         exact = all(isinstance(n, int) for n in (self.batch, self.heads, self.seq_q, self.seq_kv))
         for staged in (True, False) if self.bias else (False,):
             menu = self._menu(target, config, staged)
             chosen = {choice.rank(menu, shape, card)[0] for card in every_card(target)}
             ranked = choice.rank(menu, shape, target)
-            kernels += [hopper.variant(each) for each in ranked if each in chosen or not exact]
+            ranked = [each for each in ranked if each in chosen or not exact]
+            kernels += map(hopper.variant, ranked)
+            kernels += [lister_variant(each.lister) for each in ranked if each.lister]
         operands = self._operands(bias_is_staged=False)
         if operands.is_fp8:
             kernels.append(TRANSPOSE_VARIANT)
@@ -145,12 +183,20 @@ class AttentionSpec(Spec):
         seq_len_kv: Any = None,
         start_kv: Any = None,
         bias: Any = None,
+        softcap: Any = None,
+        alibi_slopes: Any = None,
+        sinks: Any = None,
+        mask: Any = None,
+        inputs: Any = None,
         return_stats: Any = False,
         return_amax: Any = False,
         out: Any = None,
     ) -> Call:
+        if isinstance(mask, str):
+            raise SpecError("mask is an expression, but a plan has its spec's. Give it there.")
         return sort_arguments(
             *(q, k, v, scale, self.causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
+            *(softcap, alibi_slopes, sinks, None, mask, inputs),
             *(self.precision, return_stats, return_amax, out, None),
         )
 
@@ -161,10 +207,18 @@ class AttentionSpec(Spec):
         require_same(self.dtype, problem.dtype.name, "dtype")
         require_same(self.dtype_kv or self.dtype, problem.dtype_kv.name, "dtype_kv")
         require_same(self.mx, read_scales(tensors, options.formats).mx, "mx")
-        require_same(self.bias, tensors["bias"].dtype.name if "bias" in tensors else None, "bias")
+        for name in _OPTIONAL_DTYPES:
+            given = tensors.get(name)
+            require_same(getattr(self, name), given and given.dtype.name, name)
+        require_same(self.softcap, options.softcap, "softcap")
+        require_same(self.mask_tensor, "mask" in tensors, "mask_tensor")
+        require_declared(self.inputs, options.inputs, tensors, COORDINATES)
+        for formula in self._formulas.given:
+            require_shapes(formula, tensors, problem.score_shape, COORDINATES)
         require_same(self.window, options.window or self.window, "window")
         AttentionSpec(**vars(problem))  # for its refusals, which an open extent would let pass
-        uses_diagonal = self.causal or options.window
+        names_delta = any("delta" in each.text.uses() for each in self._formulas.given)
+        uses_diagonal = self.causal or options.window or self.alibi_slopes or names_delta
         if uses_diagonal and not options.align_is_given and problem.seq_q != problem.seq_kv:
             raise SpecError(
                 f"There are {problem.seq_q} queries and {problem.seq_kv} keys, so the diagonal is "
@@ -205,6 +259,15 @@ class AttentionSpec(Spec):
             for name, (dtype, rows, columns) in layouts.items()
             if dtype
         }
+        for name, dtype in (("alibi_slopes", self.alibi_slopes), ("sinks", self.sinks)):
+            if dtype:
+                tensors[name] = Tensor.dense(name, parse_dtype(dtype), (heads,))
+        if self.mask_tensor:
+            tensors["mask"] = Tensor.dense("mask", BOOL, (seq_q, seq_kv))
+        for name, (dtype, axes) in self._input_types.items():
+            if axes is not None:
+                argument = argument_name(name)
+                tensors[argument] = Tensor.dense(argument, dtype, (1,) * len(axes))
         return tensors, Options()  # scales would change no step
 
     def _lower(
@@ -214,16 +277,24 @@ class AttentionSpec(Spec):
         menu = self._menu(target, config, lowering.bias_can_be_staged(tensors, problem))
         shape = choice.Shape(problem.batch * problem.heads, problem.seq_q, problem.seq_kv)
         scales = read_scales(tensors, options.formats)
-        return lowering.lower(tensors, problem, scales, choice.rank(menu, shape, target)[0], target)
+        kernel = choice.rank(menu, shape, target)[0]
+        return lowering.lower(tensors, problem, scales, self._formulas, kernel, target)
 
     def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
         return samples.attention_samples(self, rng, **options)
 
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         out_dtype = parse_dtype(self.out_dtype).numpy
-        return reference.attention_reference(
-            out_dtype, self.causal, result_scale=sample.result_scale, **sample.arguments
-        )
+        extras: dict[str, Any] = {"result_scale": sample.result_scale, "formulas": self._formulas}
+        return reference.attention_reference(out_dtype, self.causal, **extras | sample.arguments)
+
+    @cached_property
+    def _input_types(self) -> dict[str, InputType]:
+        return {name: parse_type(text, name, tuple(COORDINATES)) for name, text in self.inputs}
+
+    @cached_property
+    def _formulas(self) -> Formulas:
+        return parse_formulas(self.score, self.mask, self._input_types)
 
     @property
     def _dtypes(self) -> list[DType]:
@@ -250,6 +321,7 @@ class AttentionSpec(Spec):
         """FP8 reaches the kernel only if q is FP8 too, and none is MXFP8."""
         (dtype, given_kv), out_dtype = self._dtypes, parse_dtype(self.out_dtype)
         dtype = BF16 if self.mx else dtype
+        per_head = [name and parse_dtype(name) for name in (self.alibi_slopes, self.sinks)]
         return hopper.Operands(
             dtype,
             given_kv if dtype in FP8 else dtype,
@@ -260,6 +332,7 @@ class AttentionSpec(Spec):
             window=self.window,
             bias=self.bias and parse_dtype(self.bias),
             bias_is_staged=bias_is_staged,
+            modifiers=modifiers_of(self._formulas, self.softcap, per_head, self.mask_tensor),
             has_scales=out_dtype in FP8 or (given_kv in FP8 and not self.mx),
             promotes=dtype in FP8 and self.precision == "accurate",
         )

@@ -34,7 +34,7 @@ TRANSPOSE_VARIANT = Variant(
 def add_transposed_values(
     program: Program, tensors: Tensors, problem: Problem, overhang: int
 ) -> Tensor:
-    """`overhang` is how far past a sequence's end the attention kernel may read."""
+    """`overhang` is how far beyond either end of a sequence the attention kernel may read."""
     v = tensors["v"] if tma_can_read(tensors["v"]) else add_repack(program, tensors["v"])
     batch, heads, keys, channels = v.shape
     shape = (batch, heads, channels, round_up(keys, _SHUFFLED_KEYS))

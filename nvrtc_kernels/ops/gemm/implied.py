@@ -5,7 +5,6 @@ from itertools import product
 from typing import Any
 
 from nvrtc_kernels.core.expressions.binding import Coordinates, implied_declarations
-from nvrtc_kernels.core.expressions.inputs import Declarations
 from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import Shape
@@ -22,11 +21,8 @@ def implied_fields(
     grids, out_dtype = read_scale_grids(tensors, options), options.out_dtype
     if out_dtype is None and "out" in tensors:
         out_dtype = tensors["out"].dtype
-    declarations: list[Declarations] = [tuple((name, "float") for name, _ in options.inputs)]
-    if options.epilogue is not None:
-        text = read_text(options.epilogue, "epilogue")
-        given = options.inputs
-        declarations = list(implied_declarations(text, given, tensors, result_shape, coordinates))
+    texts = [] if options.epilogue is None else [read_text(options.epilogue, "epilogue")]
+    declarations = implied_declarations(texts, options.inputs, tensors, result_shape, coordinates)
     each_b = [schemes.possible("b", grids.get(name)) for name in WEIGHTS if name in tensors]
     choices: dict[str, list[Any]] = {
         "layout_a": possible_layouts(tensors["a"], "row"),
@@ -34,7 +30,7 @@ def implied_fields(
         "scale_a": schemes.possible("a", grids.get("a")),
         "scale_b": [scheme for scheme in each_b[0] if scheme in each_b[-1]] or each_b[0],
         "scale_d": schemes.possible("d", grids.get("out")),
-        "inputs": declarations,
+        "inputs": list(declarations),
     }
     for chosen in product(*choices.values()):
         yield dict(zip(choices, chosen, strict=True)) | {

@@ -1,7 +1,6 @@
 """What becomes of a GEMM's sums: the epilogue, and the parameters of any kernel that applies it."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from nvrtc_kernels.core.dtypes import FP32, FP64, INT8, INT32, DType
 from nvrtc_kernels.core.expressions.binding import declare_input
@@ -10,14 +9,13 @@ from nvrtc_kernels.core.expressions.parse import Formula, parse
 from nvrtc_kernels.core.expressions.text import Text
 from nvrtc_kernels.core.expressions.tree import (
     DTYPE_KINDS,
-    Applied,
     Element,
     Expression,
     Kind,
     Variable,
     apply,
     as_number,
-    walk,
+    is_long,
 )
 from nvrtc_kernels.core.params import DOUBLE, FLOAT, INT, LONG, UINT, ParamType, pointer_to
 
@@ -29,8 +27,6 @@ RESULT_SCALE = "result_scale"
 COMPILE_OPTIONS = ("--fmad=false",)
 
 _SCALE_AXES = {"tensor": ("g",), "row": ("g", "m"), "column": ("g", "n")}
-_LONG_OPERATIONS = {"**": 20, "//": 20, "%": 20, "tanh": 6, "erf": 10, "log": 10, "/": 4, "gelu": 5}
-_MOST_INLINED = 96  # operations, of which a kernel holds up to 128 copies
 
 
 @dataclass(frozen=True)
@@ -60,14 +56,9 @@ class Outcome:
     def is_plain(self) -> bool:
         return self.tree == Variable("acc", DTYPE_KINDS[self.acc_dtype])
 
-    @cached_property
-    def operations(self) -> int:
-        applied = (node.operation for node in walk(self.tree) if isinstance(node, Applied))
-        return sum(_LONG_OPERATIONS.get(name, 1) for name in applied) + 2 * len(self.inputs)
-
     @property
     def is_long(self) -> bool:
-        return self.operations > _MOST_INLINED
+        return is_long(self.tree)
 
     @property
     def reads_much(self) -> bool:

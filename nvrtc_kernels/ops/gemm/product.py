@@ -30,6 +30,7 @@ from nvrtc_kernels.core.expressions.inputs import (
     parse_type,
 )
 from nvrtc_kernels.core.expressions.parse import Formula
+from nvrtc_kernels.core.expressions.samples import input_shape
 from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.extents import Extent, bounds, clamp, parse_extent
 from nvrtc_kernels.core.fields import (
@@ -218,7 +219,7 @@ class ProductSpec(Spec):
             tensors["offsets"] = Tensor.dense("offsets", INT32, (count,))
         for name, declared in self._input_types.items():
             if declared.axes is not None:
-                shape = samples.input_shape(declared, out)
+                shape = input_shape(declared, out, outcome.COORDINATES)
                 tensors[argument_name(name)] = Tensor.dense(
                     argument_name(name), declared.dtype, shape
                 )

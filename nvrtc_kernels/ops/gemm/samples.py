@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import BOOL, E8M0, INT8, UINT8, DType
+from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType
+from nvrtc_kernels.core.expressions.samples import LARGEST_INTEGER, random_input, random_values
 from nvrtc_kernels.core.fields import parse_choice, parse_fp32
 from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.scaled import Scaled
@@ -22,11 +22,9 @@ if TYPE_CHECKING:
     from nvrtc_kernels.ops.gemm.product import ProductSpec
 
 _REACH = {"m": 2047, "n": 2047, "k": 1023, "batch": 2, "groups": 7}
-_LARGEST_INTEGER = 2
 _EXACT_BELOW = 2**24  # whole numbers below this are exact in fp32
 _FAST_EXACT_BELOW = 2**13
 _OCTAVES, _EXACT_OCTAVES = 8, 2  # that scales range over
-_MOST_INDEXED_ELEMENTS = 2**22
 
 
 def gemm_samples(
@@ -65,7 +63,10 @@ def gemm_samples(
                 "a": with_scales(rng, a, spec.scale_a, octaves, exact),
                 "b": tuple(b) if spec._outcome.paired else b[0],
                 "alpha": alpha,
-                "inputs": {x: _input(rng, y, shape, exact) for x, y in spec._input_types.items()},
+                "inputs": {
+                    x: random_input(rng, y, shape, COORDINATES, exact)
+                    for x, y in spec._input_types.items()
+                },
             }
             if beta:
                 arguments |= {"beta": beta, "c": _matrix(rng, shape, out_dtype, layout_c, exact)}
@@ -80,49 +81,21 @@ def gemm_samples(
             yield Sample(label, spec._with_extents(extents), arguments, exact, scale)
 
 
-def input_shape(declared: InputType, result: Shape) -> Shape:
-    """An indexed input covers most of the result, so that some indices lie outside it."""
-    axes = declared.axes or ()
-    if INDEXED in axes:
-        side = min(max(result) * 15 // 16 + 1, int(_MOST_INDEXED_ELEMENTS ** (1 / len(axes))))
-        return (side,) * len(axes)
-    kept = [axis for name in axes for axis in range(len(result))[COORDINATES[name]]]
-    shape = tuple(extent if axis in kept else 1 for axis, extent in enumerate(result))
-    return shape[min(kept, default=len(shape)) :]
-
-
 def _sums_are_exact(spec: "ProductSpec", k: int, alpha: float, beta: float) -> bool:
     # In sixteenths, so that scalars such as 0.5 count too.
-    largest = 16 * (abs(alpha) * k * _LARGEST_INTEGER + abs(beta)) * _LARGEST_INTEGER
+    largest = 16 * (abs(alpha) * k * LARGEST_INTEGER + abs(beta)) * LARGEST_INTEGER
     largest *= 2 ** (_EXACT_OCTAVES * (bool(spec.scale_a) + bool(spec.scale_b)))
-    if spec.precision == "fast" and k * _LARGEST_INTEGER**2 >= _FAST_EXACT_BELOW:
+    if spec.precision == "fast" and k * LARGEST_INTEGER**2 >= _FAST_EXACT_BELOW:
         return False
     return (16 * alpha).is_integer() and (16 * beta).is_integer() and largest < _EXACT_BELOW
-
-
-def _values(rng: np.random.Generator, shape: Shape, dtype: DType, exact: bool) -> NDArray[Any]:
-    values: NDArray[Any]
-    if dtype is E8M0:
-        values = 2.0 ** rng.integers(-_EXACT_OCTAVES, _EXACT_OCTAVES + 1, shape)
-    elif exact or dtype.numpy.kind in "iub":
-        most = 127 if dtype is INT8 and not exact else 1 if dtype is BOOL else _LARGEST_INTEGER
-        values = rng.integers(0 if dtype in (BOOL, UINT8) else -most, most + 1, shape, np.int8)
-    else:
-        values = rng.standard_normal(shape, np.float64 if dtype.size == 8 else np.float32)
-    return np.asarray(values).astype(dtype.numpy)
 
 
 def _matrix(
     rng: np.random.Generator, shape: Shape, dtype: DType, layout: str, exact: bool
 ) -> NDArray[Any]:
     if layout == "row":
-        return _values(rng, shape, dtype, exact)
-    return _values(rng, (*shape[:-2], shape[-1], shape[-2]), dtype, exact).mT
-
-
-def _input(rng: np.random.Generator, declared: InputType, result: Shape, exact: bool) -> Any:
-    values = _values(rng, input_shape(declared, result), declared.dtype, exact)
-    return values.item() if declared.axes is None else values
+        return random_values(rng, shape, dtype, exact)
+    return random_values(rng, (*shape[:-2], shape[-1], shape[-2]), dtype, exact).mT
 
 
 def _offsets(rng: np.random.Generator, rows: int, groups: int) -> NDArray[np.int32]:

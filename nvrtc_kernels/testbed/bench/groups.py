@@ -34,6 +34,7 @@ GROUPS = {
     "gemm-grouped": Group("torch._grouped_mm", "fused_gemm", "grouped"),
     "attention": Group("cuDNN", "attention", "dense", needs=_CUDNN),
     "attention-padded": Group("cuDNN", "attention", "padded", needs=_CUDNN),
+    "attention-custom": Group("FlexAttention", "custom_attention", "expressions"),
     "gemm-fp8": Group("cuBLASLt", "scaled_gemm", "per_tensor"),
     "gemm-blockwise": Group("cuBLASLt", "scaled_gemm", "blockwise"),
     "gemm-mxfp8": Group("cuBLAS in bf16", "scaled_gemm", "mx"),

@@ -1,0 +1,76 @@
+// Before attention under a mask of the user's: lists the tiles of keys that each tile of queries
+// sees. It evaluates the mask itself, so it is exact, whatever the mask reads.
+#pragma once
+
+#include "nk/attention/lengths.cuh"
+#include "nk/primitives/functions.cuh"
+#include "nk/primitives/grid.cuh"
+
+namespace nk::attention {
+
+// A block makes one list at a time. Its warps each judge a tile, and then one closes the gaps.
+template <class Traits>
+class KeyLister {
+  using Params = typename Traits::Params;
+  static constexpr int kTileN = Traits::kTileN, kHidden = -1;
+  static constexpr int kRowsBetweenVotes = 32;
+
+ public:
+  static NK_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    for (uint32_t index = blockIdx.x; index < p.list_count; index += gridDim.x) {
+      const uint32_t head = index / p.query_tiles;
+      const Sequence at = read_sequence(p, head / p.listed_heads, head % p.listed_heads);
+      const int first = index % p.query_tiles * Traits::kTileM;
+      const int end = min(first + Traits::kTileM, at.len_q);
+      const KeyRange keys = {Traits::first_key(p, at, first), Traits::end_key(p, at, end - 1)};
+      const int start = keys.first / kTileN * kTileN;
+      const int tiles = end <= first || keys.empty() ? 0 : (keys.end - start - 1) / kTileN + 1;
+
+      int* const entries = p.lists + index * p.list_stride + 1;
+      for (int tile = warp_index(); tile < tiles; tile += blockDim.x / kWarpSize) {
+        const int entry = judge(p, at, first, end, start + tile * kTileN);
+        if (lane_index() == 0) entries[tile] = entry;
+      }
+      __syncthreads();
+      if (warp_index() == 0) close_gaps(entries, tiles);
+    }
+  }
+
+ private:
+  // A lane keeps its keys, so what the mask reads for a key is read once.
+  static NK_DEVICE int judge(const Params& p, const Sequence& at, int first, int end, int key) {
+    bool any = false, all = true;
+#pragma unroll 1
+    for (int rows = first; rows < end && (all || !any); rows += kRowsBetweenVotes) {
+#pragma unroll 8
+      for (int row = 0; row < kRowsBetweenVotes; ++row) {
+#pragma unroll
+        for (int column = 0; column < kTileN; column += kWarpSize) {
+          const int j = key + min(column + lane_index(), kTileN - 1);
+          const bool visible = Traits::mask(p, at, min(rows + row, end - 1), j);
+          any |= visible;
+          all &= visible;
+        }
+      }
+      any = __any_sync(kAllLanes, any);
+      all = __all_sync(kAllLanes, all);
+    }
+    return any ? KeyTile{key, !all}.as_entry() : kHidden;
+  }
+
+  static NK_DEVICE void close_gaps(int* entries, int tiles) {
+    int count = 0;
+    for (int first = 0; first < tiles; first += kWarpSize) {
+      const int entry = first + lane_index() < tiles ? entries[first + lane_index()] : kHidden;
+      const uint32_t seen = __ballot_sync(kAllLanes, entry != kHidden);
+      __syncwarp();
+      if (entry != kHidden) entries[count + __popc(seen & ((1u << lane_index()) - 1))] = entry;
+      count += __popc(seen);
+    }
+    if (lane_index() == 0) entries[-1] = count;
+  }
+};
+
+}  // namespace nk::attention

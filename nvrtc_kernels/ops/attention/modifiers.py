@@ -1,0 +1,129 @@
+"""What a caller adds to plain attention: a cap, slopes, sinks, and a score or mask of their own."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from nvrtc_kernels.core.dtypes import BOOL, FP32, DType
+from nvrtc_kernels.core.expressions.binding import declare_input
+from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
+from nvrtc_kernels.core.expressions.parse import Formula, parse
+from nvrtc_kernels.core.expressions.text import read_text
+from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, convert, walk
+from nvrtc_kernels.core.params import FLOAT, ParamType
+from nvrtc_kernels.core.program import Argument, Scalar
+from nvrtc_kernels.core.spec import Tensors
+from nvrtc_kernels.core.tensor import Shape, Tensor
+
+COORDINATES = {name: slice(axis - 4, axis - 3 or None) for axis, name in enumerate("bhij")}
+NAMES = {
+    **{name: Variable(f"at.{name}", Kind.INT) for name in ("b", "h", "delta", "len_q", "len_kv")},
+    **{name: Variable(name, Kind.INT) for name in "ij"},
+}
+SCORE = Variable("s", Kind.FLOAT)
+PER_HEAD = ("alibi_slopes", "sinks")  # each broadcasts to (batch, heads)
+
+Reads = tuple[tuple[str, InputType], ...]  # by parameter
+
+
+class Formulas(NamedTuple):
+    score: Formula | None
+    mask: Formula | None
+
+    @property
+    def given(self) -> list[Formula]:
+        return [formula for formula in self if formula]
+
+
+@dataclass(frozen=True)
+class Modifiers:
+    """As a kernel knows them, so without the caller's names."""
+
+    softcap: bool = False
+    score: Expression | None = None
+    slope: Expression | None = None
+    sink: Expression | None = None
+    mask: Expression | None = None
+    reads: Reads = ()
+
+    @property
+    def params(self) -> dict[str, ParamType]:
+        fields = {"softcap": FLOAT} if self.softcap else {}
+        for param, used in self.reads:
+            fields |= declare_input(param, used, FP32)
+        return fields
+
+    @property
+    def label(self) -> list[str]:
+        names = ("softcap", "score", "slope", "sink", "mask")
+        return [name for name in names if getattr(self, name)]
+
+    @cached_property
+    def reads_by_key(self) -> bool:
+        """Then a thread reads a value for many of its scores, and loads them all at once."""
+        nodes = (node for tree in (self.score, self.mask) if tree for node in walk(tree))
+        return any(isinstance(node, Element) and NAMES["j"] in walk(node) for node in nodes)
+
+    @property
+    def only_mask(self) -> "Modifiers":
+        reads = tuple((param, used) for param, used in self.reads if param.startswith("mask"))
+        return Modifiers(mask=self.mask, reads=reads)
+
+
+def parse_formulas(score: object, mask: object, inputs: dict[str, InputType]) -> Formulas:
+    """Tensors are read with their own strides, since a copy of one may be Sq x Skv."""
+    given = {"score": (score, NAMES | {"s": SCORE}), "mask": (mask, NAMES)}
+    formulas = Formulas(
+        *(
+            None if text is None else parse(read_text(text, field), names, inputs, strided=True)
+            for field, (text, names) in given.items()
+        )
+    )
+    if formulas.mask and formulas.mask.tree.kind is Kind.FLOAT:
+        text = formulas.mask.text
+        raise text.error(text.syntax, "This is a float. Give a condition, or add it in `score`.")
+    return formulas
+
+
+def modifiers_of(
+    formulas: Formulas, softcap: bool, per_head: list[DType | None], mask_tensor: bool
+) -> Modifiers:
+    reads = {use.param: use.type for formula in formulas.given for use in formula.uses}
+
+    def element(param: str, dtype: DType, axes: str) -> Element:
+        reads[param] = InputType(dtype, tuple(axes))
+        return Element(param, dtype, tuple(NAMES[axis] for axis in axes))
+
+    slope, sink = (
+        element(name, dtype, "bh") if dtype else None
+        for name, dtype in zip(PER_HEAD, per_head, strict=True)
+    )
+    score = convert(formulas.score.tree, Kind.FLOAT) if formulas.score else None
+    mask = convert(formulas.mask.tree, Kind.BOOL) if formulas.mask else None
+    mask = element("mask", BOOL, "bhij") if mask_tensor else mask
+    return Modifiers(softcap, score, slope, sink, mask, tuple(reads.items()))
+
+
+def modifier_arguments(
+    modifiers: Modifiers, formulas: Formulas, tensors: Tensors, scores: Shape
+) -> dict[str, Argument]:
+    names = {use.param: argument_name(use.name) for each in formulas.given for use in each.uses}
+    arguments: dict[str, Argument] = {"softcap": Scalar("softcap")} if modifiers.softcap else {}
+    for param, (_, axes) in modifiers.reads:
+        name = names.get(param, param)
+        if axes is None:
+            arguments[param] = Scalar(name)
+            continue
+        view = tensors[name]
+        if name in PER_HEAD:
+            view = view.broadcast_to(scores[:2])
+        elif INDEXED not in axes:
+            view = _along(view.broadcast_to(scores), axes)
+        arguments |= {param: view, f"{param}_shape": view.shape, f"{param}_strides": view.strides}
+    return arguments
+
+
+def _along(whole: Tensor, axes: tuple[str, ...]) -> Tensor:
+    kept = [list(COORDINATES).index(axis) for axis in axes]
+    shape, strides = (tuple(each[axis] for axis in kept) for each in (whole.shape, whole.strides))
+    return whole.with_axes(shape or (1,), strides or (0,))

@@ -1,0 +1,56 @@
+"""Masks and scores from expressions, against compiled FlexAttention.
+
+Its block masks are made beforehand, and ours are found within the time.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from nvrtc_kernels.ops.attention.function import attention
+from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.results import Row
+
+_BATCH, _HEADS, _LENGTH, _HEAD_DIM = _SHAPE = 2, 16, 8192, 128
+_CAP, _WIDTH, _DOCUMENTS = 50, 1024, 8
+
+
+def expressions() -> Iterator[Row]:
+    torch.manual_seed(0)
+    starts = torch.rand(_BATCH, _LENGTH, device="cuda") < _DOCUMENTS / _LENGTH
+    doc = starts.cumsum(-1).int()
+    yield _race(
+        "causal, softcap",
+        {"causal": True, "softcap": _CAP},
+        lambda b, h, i, j: j <= i,
+        lambda s, *_: _CAP * torch.tanh(s / _CAP),
+    )
+    yield _race(
+        f"a window of {_WIDTH}, as a mask",
+        {"mask": "0 <= i - j <= width", "inputs": {"width": _WIDTH}},
+        lambda b, h, i, j: (j <= i) & (i - j <= _WIDTH),
+    )
+    yield _race(
+        "causal within documents",
+        {"mask": "(j <= i) & (doc[b, i] == doc[b, j])", "inputs": {"doc": doc}},
+        lambda b, h, i, j: (j <= i) & (doc[b, i] == doc[b, j]),
+    )
+
+
+def _race(case: str, options: dict[str, Any], mask: Callable[..., Any], score: Any = None) -> Row:
+    blocks = create_block_mask(mask, _BATCH, None, _LENGTH, _LENGTH)
+    peer = partial(torch.compile(flex_attention, dynamic=False), score_mod=score, block_mask=blocks)
+
+    def make_entrants() -> Entrants:
+        *operands, out = normal(4, *_SHAPE)
+        peer(*operands)  # compiles
+        return Entrants(
+            lambda: attention(*operands, **options, out=out), lambda: peer(*operands), operands
+        )
+
+    places = torch.arange(_LENGTH, device="cuda")
+    visible = sum(int(mask(b, 0, places[:, None], places).sum()) for b in range(_BATCH))
+    return race(case, 4 * _HEADS * _HEAD_DIM * visible, make_entrants)
