@@ -63,6 +63,8 @@ def test_a_cache_that_cannot_be_written_is_a_failure(manifest, empty_cache):
 
 
 def test_ctrl_c_keeps_what_is_finished(empty_cache):
+    # In a background job SIGINT is ignored, and the command would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start("-m", "nvrtc_kernels", "precompile", ROOT / "examples/kernels.toml", "--jobs=2")
     while not list_entries(empty_cache) and process.poll() is None:
         time.sleep(0.02)
