@@ -71,6 +71,13 @@ def test_an_int8_sum_that_is_off_by_one_fails():
     assert judge(sample, result + 1).wrong == result.size
 
 
+@pytest.mark.parametrize(("m", "n", "declared"), [(0, 9, "bf16[n]"), (7, 0, "fp32[m]")])
+def test_an_empty_result_has_a_reference_whatever_its_inputs(m, n, declared):
+    spec = nk.GemmSpec(m, n, 8, epilogue="acc + x", inputs={"x": declared})
+    sample = next(spec._samples(np.random.default_rng(0)))
+    assert spec._reference(sample)["out"].values.shape == (m, n)
+
+
 def test_a_wrong_activation_a_lost_input_and_a_shifted_group_fail():
     fused = {"epilogue": "gelu(acc + bias)", "inputs": {"bias": "fp32[n]"}, "out_dtype": "fp32"}
     spec = nk.GroupedGemmSpec(90, 56, 64, groups=3, **fused)

@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.expressions.binding import Coordinates
+from nvrtc_kernels.core.expressions.inputs import INDEXED
+from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.expressions.tree import (
     Applied,
     Constant,
@@ -17,6 +20,7 @@ from nvrtc_kernels.core.expressions.tree import (
     Kind,
     Variable,
 )
+from nvrtc_kernels.core.tensor import Shape
 
 Array = NDArray[Any]
 
@@ -78,6 +82,24 @@ def evaluate(node: Expression, given: Mapping[str, Bounded], real: DType) -> Bou
     """`given` has each variable by its C++ name, and each tensor by its parameter's."""
     with np.errstate(all="ignore"):
         return _evaluate(node, given, np.finfo(real.numpy))
+
+
+def known_inputs(
+    formula: Formula, given: Mapping[str, Any], shape: Shape, coordinates: Coordinates
+) -> dict[str, Bounded]:
+    """As `evaluate` takes them. A bare tensor gets an axis for each coordinate it varies along."""
+    known = {}
+    for param, name, (_, axes), _ in formula.uses:
+        values = np.asarray(given[name])
+        if axes is not None and INDEXED not in axes:
+            spans, picks = [coordinates[axis] for axis in axes], [slice(1)] * len(shape)
+            for span in spans:
+                picks[span] = [slice(None)] * len(shape[span])
+            extents = [math.prod(shape[span]) for span in spans] or [1]
+            values = np.broadcast_to(values, shape)[tuple(picks)]
+            values = values.reshape(extents if values.size else [0] * len(extents))
+        known[f"p.{param}" if axes is None else param] = Bounded(values)
+    return known
 
 
 def _evaluate(node: Expression, given: Mapping[str, Bounded], real: np.finfo[Any]) -> Bounded:

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import FP32
-from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate
-from nvrtc_kernels.core.expressions.inputs import INDEXED
+from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate, known_inputs
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.scaled import Scaled
@@ -132,19 +131,10 @@ def samples_every_row(rows: int, keys: int) -> bool:
 def _value(
     formula: Formula, names: dict[str, Any], inputs: dict[str, Any] | None, scores: Shape
 ) -> NDArray[Any]:
-    known = {(NAMES | {"s": SCORE})[name].cpp: value for name, value in names.items()}
-    for param, name, (_, axes), _ in formula.uses:
-        given = np.asarray((inputs or {})[name])
-        if axes is not None and INDEXED not in axes:
-            picks = tuple(slice(None if axis in axes else 1) for axis in COORDINATES)
-            extents = [n for n, axis in zip(scores, COORDINATES, strict=True) if axis in axes]
-            given = np.broadcast_to(given, scores)[picks]
-            given = (
-                given.reshape(extents or [1]) if given.size else np.zeros([0] * max(len(axes), 1))
-            )
-        known[f"p.{param}" if axes is None else param] = given
-    bounded = {name: Bounded(np.asarray(value)) for name, value in known.items()}
-    return evaluate(formula.tree, bounded, FP32).value
+    variables = NAMES | {"s": SCORE}
+    known = {variables[name].cpp: Bounded(np.asarray(value)) for name, value in names.items()}
+    known |= known_inputs(formula, inputs or {}, scores, COORDINATES)
+    return evaluate(formula.tree, known, FP32).value
 
 
 def _row_budget(keys: int) -> int:

@@ -200,7 +200,7 @@ class ProductSpec(Spec):
     def _typical_call(self) -> tuple[Tensors, Options]:
         count, *sizes = self._typical_shape()
         a, b, out = self._shapes(dict(zip(self._extents, (*sizes, count), strict=True)))
-        layouts = {"a": self.layout_a, "b": self.layout_b, "d": "row"}
+        layouts = {"a": self.layout_a, "b": self.layout_b}
         layouts["d"] = "col" if self._result_is_column_major else "row"
         tensors, formats = {}, []
         for name, suffix in _SCALED.items():

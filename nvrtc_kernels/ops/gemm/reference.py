@@ -1,6 +1,5 @@
 """GEMM on the host in float64, and how close a kernel must come to it."""
 
-from collections.abc import Iterator
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import FP8, FP64, INT8, INT32, DType
-from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate
-from nvrtc_kernels.core.expressions.inputs import INDEXED
+from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate, known_inputs
 from nvrtc_kernels.core.expressions.tree import Kind, Variable, apply
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference, Sample
@@ -55,7 +53,7 @@ def gemm_reference(spec: "ProductSpec", sample: Sample) -> Reference:
     known = {name: Bounded(values) for name, values in names.items()}
     for name, b in zip(PAIR if outcome.paired else ("acc",), weights, strict=True):
         known[name] = _acc(spec, sample, b, shape, rows, matrices)
-    known |= _inputs(spec, given.get("inputs") or {}, shape)
+    known |= known_inputs(spec._formula, given.get("inputs") or {}, shape, COORDINATES)
     tree = spec._formula.tree
     if sample.result_scale is not None:
         known["scale"] = Bounded(_picked(sample.result_scale, shape, rows))
@@ -102,23 +100,6 @@ def _kind_of_sum(spec: "ProductSpec") -> str:
     if spec._dtypes[0] in FP8:
         return f"{spec.precision} fp8"
     return "tf32" if spec.precision == "tf32" else "fp64" if spec._dtypes[0] is FP64 else "fp32"
-
-
-def _inputs(
-    spec: "ProductSpec", given: dict[str, Any], shape: Shape
-) -> Iterator[tuple[str, Bounded]]:
-    for param, name, (_, axes), _ in spec._formula.uses:
-        values = np.asarray(given[name])
-        if axes is None:
-            param = f"p.{param}"
-        elif INDEXED not in axes:
-            whole = np.broadcast_to(values, shape)
-            picks = [slice(1)] * len(shape)
-            for span in (COORDINATES[axis] for axis in axes):
-                picks[span] = [slice(None)] * len(shape[span])
-            extents = [prod(shape[COORDINATES[axis]]) for axis in axes]
-            values = whole[tuple(picks)].reshape(extents or [min(whole.size, 1)])
-        yield param, Bounded(values)
 
 
 def _picked(tensor: NDArray[Any], shape: Shape, rows: Rows) -> NDArray[np.float64]:
