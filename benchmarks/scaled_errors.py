@@ -40,7 +40,7 @@ def errors(result: Any, *references: Any) -> list[float]:
 
 def gemm_errors(k: int, how_x: Any, how_w: Any, options: Any) -> list[float]:
     (x, *xs), (w, *ws) = operand(how_x, 256, k), operand(how_w, 1024, k)
-    result = nk.gemm(x, w.mT, out_dtype="fp32", **options)
+    result = nk.gemm(x, w.mT, out_dtype="fp32", batch_invariant=True, **options)
     return errors(result, *(a @ b.mT for a, b in zip(xs, ws, strict=True)))
 
 
