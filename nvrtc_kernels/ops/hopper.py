@@ -12,6 +12,7 @@ MMA_DEPTH_BYTES = 32
 SLAB_ROW_BYTES = 128
 BARRIER_BYTES = 8
 WRITER_BYTES = 2 * MMA_ROWS * SLAB_ROW_BYTES  # a consumer warpgroup's buffers for its results
+COMMON_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # in CUTLASS's main header of atoms
 
 _ATOM_NAMES = {FP16: "F16", BF16: "BF16", E4M3: "E4M3", E5M2: "E5M2", FP32: "TF32", INT8: "S8"}
 
@@ -35,18 +36,40 @@ def require_hopper(target: Target) -> None:
         )
 
 
-def mma_atom(
-    columns: int, a: DType, b: DType, a_from: str = "S", majors: tuple[str, str] = ("K", "K")
-) -> str:
-    """CUTLASS's wgmma atom. A comes from shared memory (S) or registers (R).
+class Atom(NamedTuple):
+    """A wgmma. A comes from shared memory (S) or registers (R).
 
-    Only 16-bit operands may be other than K-major.
+    Only 16-bit operands may be other than K-major. The template reads these attributes.
     """
-    dtypes = f"{'S32' if a is INT8 else 'F32'}{_ATOM_NAMES[a]}{_ATOM_NAMES[b]}"
-    name = f"MMA_64x{columns}x{MMA_DEPTH_BYTES // b.size}_{dtypes}"
-    if b.size != 2:
-        return f"{name}_{a_from}S_TN" + "<>" * (a is not INT8)
-    return f"{name}_{a_from}S<nk::Major::{majors[0]}, nk::Major::{majors[1]}>"
+
+    columns: int
+    a: DType
+    b: DType
+    a_from: str = "S"
+    majors: tuple[str, str] = ("K", "K")
+
+    @property
+    def is_common(self) -> bool:
+        return self.columns in COMMON_WIDTHS
+
+    @property
+    def cutlass_name(self) -> str:
+        dtypes = f"{'S32' if self.a is INT8 else 'F32'}{_ATOM_NAMES[self.a]}{_ATOM_NAMES[self.b]}"
+        name = f"MMA_64x{self.columns}x{MMA_DEPTH_BYTES // self.b.size}_{dtypes}_{self.a_from}S"
+        if self.b.size != 2:
+            return f"{name}_TN" + "<>" * (self.a is not INT8)
+        return "{}<nk::Major::{}, nk::Major::{}>".format(name, *self.majors)
+
+    @property
+    def instruction(self) -> str:
+        shape = f"m64n{self.columns}k{MMA_DEPTH_BYTES // self.b.size}"
+        dtypes = f"f32.{_ATOM_NAMES[self.a]}.{_ATOM_NAMES[self.b]}".lower()
+        return f"wgmma.mma_async.sync.aligned.{shape}.{dtypes}"
+
+    @property
+    def immediates(self) -> str:
+        """Neither operand is negated, and none that could be is transposed."""
+        return "1, 1" + ", 0" * (self.b.size == 2) * (1 + (self.a_from == "S"))
 
 
 def tile_box(rows: int, columns: int, dtype: DType, sharers: int = 1) -> tuple[int, int]:

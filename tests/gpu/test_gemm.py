@@ -62,6 +62,15 @@ def test_every_tile_and_cluster(index):
     assert_passes(spec, config, beta=index % 3)
 
 
+@pytest.mark.parametrize("width", range(48, 192, 16))
+def test_every_narrowed_width(width):
+    dtype, out_dtype = DTYPE_PAIRS[width // 16 % len(DTYPE_PAIRS)]
+    config = nk.GemmConfig(tile=(64 if width % 48 else 128, width, 64), cluster=(1, 1), split_k=3)
+    for n in (2312, 1001):  # rows that end on 16 bytes, and rows that do not
+        spec = nk.GemmSpec(1100, n, 1160, dtype=dtype, out_dtype=out_dtype)
+        assert_passes(spec, config, beta=width % 32)
+
+
 def test_a_long_sum_stays_within_tolerance():
     assert_passes(nk.GemmSpec(256, 256, 16_384, out_dtype="fp32"))
 

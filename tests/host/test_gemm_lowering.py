@@ -68,7 +68,10 @@ def test_an_aligned_call_is_one_persistent_kernel_and_the_first_candidate(extent
     assert list(program.scratch) == ["parts"] * len(rest)
     assert step.blocks <= max(card.sm_count, step.variant.cluster_size)
     assert step.variant.shared_bytes <= card.shared_bytes
-    assert step.variant.traits.config == nk.GemmSpec(*extents)._candidates(card)[0]
+    first = nk.GemmSpec(*extents)._candidates(card)[0]
+    assert (
+        program.steps == nk.GemmSpec()._lower(linear_layer(*extents), Options(), card, first).steps
+    )
 
 
 @pytest.mark.parametrize("stride", [1, 4609])
@@ -89,6 +92,19 @@ def test_a_broadcast_operand_is_read_in_place():
 @pytest.mark.parametrize("extents", [(0, 8, 8), (8, 0, 8)])
 def test_an_empty_result_launches_nothing(extents):
     assert lower(linear_layer(*extents)).steps == []
+
+
+@pytest.mark.parametrize("extents", [(1067, 2048, 6144), (401, 2560, 10240), (482, 3072, 9216)])
+def test_narrowed_tiles_fill_one_wave(extents):
+    (step,) = lower(linear_layer(*extents)).steps
+    assert 0.8 * HOPPER.sm_count < step.arguments["units"] <= HOPPER.sm_count
+
+
+def test_a_kernel_serves_all_its_widths_and_stages():
+    configs = [
+        nk.GemmConfig(tile=(64, n, 64), stages=n // 16, cluster=(1, 1)) for n in (80, 96, 128)
+    ]
+    assert len({nk.GemmSpec()._variants(HOPPER, config)[0] for config in configs}) == 1
 
 
 def test_small_problems_get_small_tiles_and_large_ones_large():

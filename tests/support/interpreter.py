@@ -1,5 +1,6 @@
 """Runs a Program in NumPy, holding it to the hardware's rules, so that lowering needs no GPU."""
 
+from dataclasses import replace
 from math import prod
 
 import ml_dtypes
@@ -106,7 +107,13 @@ class Interpreter:
             a, b = (self.factor(traits, name, min(i, len(p[name]) - 1), p) for name in "ab")
             sums.append(a @ b.mT)
         assert sums[0].shape[2:] == (p["rows"], p["columns"])
-        assert (p["patch_rows"], p["patch_columns"]) == traits.patch_grid(*sums[0].shape[2:])
+        launched = traits
+        if traits.narrows:
+            assert p["tile_columns"] in (*traits.narrower_widths, traits.tile[1])
+            launched = replace(traits, tile=(traits.tile[0], p["tile_columns"], traits.tile[2]))
+            assert p["stages"] * launched.operand_tile_bytes <= traits.ring_bytes
+        assert 2 <= p["stages"] <= traits.stages
+        assert (p["patch_rows"], p["patch_columns"]) == launched.patch_grid(*sums[0].shape[2:])
         assert p["k_steps"] == -(-a.shape[3] // traits.tile[2])
         assert p["inner_batches"] == a.shape[1]
         if not traits.stores_directly:

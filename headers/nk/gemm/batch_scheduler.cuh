@@ -34,7 +34,9 @@ class BatchScheduler {
 
   NK_DEVICE Tile tile() const {
     const uint32_t patch = is_part() ? p_.whole_patches + part_unit() % p_.split_patches : unit_;
-    return find_tile(p_, Traits::patch(), patch, blockIdx.x % kBlocks);
+    PatchShape shape = Traits::patch();
+    shape.tile_columns = Traits::tile_columns(p_);
+    return find_tile(p_, shape, patch, blockIdx.x % kBlocks);
   }
 
  private:

@@ -21,8 +21,8 @@ class ConvertingMainloop {
 
  public:
   template <class Meanwhile>
-  NK_DEVICE void multiply(int steps, Stages& stages, HopperScales<Traits>& scales, int warp,
-                          Sums& sums, Meanwhile meanwhile) {
+  NK_DEVICE void multiply(const typename Traits::Params&, int steps, Stages& stages,
+                          HopperScales<Traits>& scales, int warp, Sums& sums, Meanwhile meanwhile) {
     const auto row = [&](int strip) { return Sums::row(warp, strip * Sums::Strip::kSize); };
     typename Stages::Slot previous;
     int step = 0;

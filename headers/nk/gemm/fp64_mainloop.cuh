@@ -27,8 +27,9 @@ class Fp64Mainloop {
 
  public:
   template <class Meanwhile>
-  NK_DEVICE void multiply(int steps, Stages& stages, HopperScales<Traits>&, int warp,
-                          TileSums<Traits>& sums, Meanwhile meanwhile) {
+  NK_DEVICE void multiply(const typename Traits::Params&, int steps, Stages& stages,
+                          HopperScales<Traits>&, int warp, TileSums<Traits>& sums,
+                          Meanwhile meanwhile) {
     Totals totals = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {

@@ -19,7 +19,7 @@ class HopperKernel {
   static constexpr bool kScaled = Traits::kScaling != Scaling::kNone;
 
   // Shared memory holds the stages, the epilogue's buffers, the scales, and then the barriers.
-  static constexpr int kBuffersAt = Stages::kDataBytes;
+  static constexpr int kBuffersAt = Traits::kRingBytes;
   static constexpr int kScalesAt = kBuffersAt + Epilogue::kSharedBytes;
   static constexpr int kBarriersAt = kScalesAt + ScaleSlots::kDataBytes;
   static constexpr int kScaleBarriersAt = kBarriersAt + Stages::kBarrierBytes;
@@ -33,7 +33,7 @@ class HopperKernel {
 
   static NK_DEVICE void run(const Params& p) {
     const int warp = warp_index();
-    Stages stages(shared_memory(), shared_memory() + kBarriersAt);
+    Stages stages = Operands::stages(p, shared_memory(), shared_memory() + kBarriersAt);
     const ScaleSlots scale_slots(shared_memory() + kScalesAt, shared_memory() + kScaleBarriersAt);
     if (warp == kOperandWarp && elect_one()) {
       Operands::prefetch_maps(p);
@@ -73,7 +73,7 @@ class HopperKernel {
         if constexpr (Traits::kSharesSm) {
           // The next kernel's blocks move in beside these, and are ready when these end. Were
           // they to come much earlier, or later, they would crowd onto the SMs that stand idle.
-          const int last = is_part(work) ? steps.count : min(steps.count, Traits::kStages);
+          const int last = is_part(work) ? steps.count : min(steps.count, Traits::kMostStages);
           Operands::load(p, stages, tile, {steps.first, steps.count - last});
           let_next_kernel_start();
           steps = {steps.first + steps.count - last, last};
@@ -107,11 +107,14 @@ class HopperKernel {
     for (Scheduler work(p); work.has_tile(); work.advance()) {
       // The first MMA names the old sums as inputs. Without this, the epilogue frees no register.
       if constexpr (Traits::kClearsSums) sums = {};
-      // Under the first steps' MMAs, the last tile is stored, and then this one's place is found.
       const int steps = work.steps().count, handover = min(Traits::kHeldChunks, steps - 1);
-      mainloop.multiply(steps, stages, scales, warp, sums, [&](int step) {
-        epilogue.store_held(tile, step == handover);
-        if (step == handover) tile = work.tile();
+      if constexpr (Traits::kHasShortSteps) tile = work.tile();
+      // Under the first steps' MMAs, the last tile is stored, and then this one's place is found.
+      mainloop.multiply(p, steps, stages, scales, warp, sums, [&](int step) {
+        if constexpr (!Traits::kHasShortSteps) {
+          epilogue.store_held(tile, step == handover);
+          if (step == handover) tile = work.tile();
+        }
       });
       if constexpr (Scales::kEachTile) scales.apply(sums, warp);
       if constexpr (Scheduler::kSplits) {

@@ -13,24 +13,25 @@ namespace nk::gemm {
 // the last tile's rows. What is left in the slot reaches only sums that are dropped.
 template <int TileBytes, int Span, int Parts, bool Trims>
 struct OperandSource {
-  static constexpr int kRows = Span / Parts;
+  static constexpr int kBytesPerRow = TileBytes / (Span / Parts);
 
   const TensorMap* maps;
-  int first, bytes = TileBytes;
+  int first, bytes;
 
-  NK_DEVICE OperandSource(const TensorMap* all_maps, int first_row, int rows)
-      : maps(all_maps), first(first_row) {
+  NK_DEVICE OperandSource(const TensorMap* all_maps, int first_row, int tile_rows, int rows)
+      : maps(all_maps), first(first_row), bytes(kBytesPerRow * tile_rows) {
     if constexpr (Trims) {
-      first = min(first, (rows - 1) / kRows * kRows);  // a cluster may reach past the last tile
-      if (rows - first < kRows) {
+      // A cluster may reach past the last tile.
+      if (first >= rows) first = (rows - 1) / tile_rows * tile_rows;
+      if (rows - first < tile_rows) {
         maps += Parts;
-        bytes = TileBytes / kRows * (rows - first);
+        bytes = kBytesPerRow * (rows - first);
       }
     }
   }
 
-  static NK_DEVICE void prefetch_maps(const TensorMap* all_maps, int rows) {
-    const TensorMap* const of_first_tile = all_maps + (Trims && rows < kRows ? Parts : 0);
+  static NK_DEVICE void prefetch_maps(const TensorMap* all_maps, int tile_rows, int rows) {
+    const TensorMap* const of_first_tile = all_maps + (Trims && rows < tile_rows ? Parts : 0);
 #pragma unroll
     for (int part = 0; part < Parts; ++part) prefetch(of_first_tile[part]);
   }
@@ -50,9 +51,15 @@ struct HopperOperands {
                             Traits::kTileK, kClusterN, kPartsA>;
   using TileB = OperandTile<typename Traits::ElementB, Traits::kMajorB, Traits::kTileN,
                             Traits::kTileK, kClusterM, kPartsB>;
-  using Stages = Ring<Traits::kStages, TileA::kBytes + TileB::kBytes, kClusterM * kClusterN>;
+  using Stages = Ring<Traits::kMostStages, TileA::kBytes + TileB::kBytes, kClusterM * kClusterN>;
   static_assert(TileA::kBoxRows == Traits::kBoxRowsA && TileB::kBoxRows == Traits::kBoxRowsB);
   static constexpr int kDepth = kMmaDepth<typename Traits::ElementB>;
+
+  // A narrowed tile takes less room, so the ring holds more of them.
+  static NK_DEVICE Stages stages(const Params& p, uint32_t data, uint32_t barriers) {
+    if constexpr (!Traits::kNarrows) return {data, barriers};
+    return Stages(data, barriers, p.stages, TileA::kBytes + p.tile_columns * kSlabRowBytes);
+  }
 
   // The byte offset in A's tile of a consumer warp's strip, as an MMA takes it.
   static NK_DEVICE int strip_offset(int warp, int strip) {
@@ -61,16 +68,16 @@ struct HopperOperands {
   }
 
   static NK_DEVICE void prefetch_maps(const Params& p) {
-    SourceA::prefetch_maps(p.a, p.rows);
-    SourceB::prefetch_maps(p.b, p.columns);
+    SourceA::prefetch_maps(p.a, Traits::patch().tile_rows, p.rows);
+    SourceB::prefetch_maps(p.b, Traits::tile_columns(p), p.columns);
   }
 
   static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, Steps steps) {
     // Ranks run down a column first, so a row's blocks are every kClusterM-th bit.
     constexpr int kFirstColumn = (1 << kClusterM) - 1;
     constexpr int kFirstRow = ((1 << kClusterM * kClusterN) - 1) / kFirstColumn;
-    const SourceA a(p.a, tile.row, p.rows);
-    const SourceB b(p.b, tile.column, p.columns);
+    const SourceA a(p.a, tile.row, Traits::patch().tile_rows, p.rows);
+    const SourceB b(p.b, tile.column, Traits::tile_columns(p), p.columns);
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
       const auto slot = stages.acquire(a.bytes + b.bytes);

@@ -34,7 +34,7 @@ class HopperScales {
   static constexpr bool kEachTile = Traits::kScaling == Scaling::kEachTile;
   static constexpr bool kEachStep = Traits::kScaling == Scaling::kEachStep;
   using Slots =
-      Ring<kEachStep ? Traits::kStages : kEachTile, kColumnsAt + (kColumnWords + 1) / 2 * 8>;
+      Ring<kEachStep ? Traits::kMostStages : kEachTile, kColumnsAt + (kColumnWords + 1) / 2 * 8>;
 
   // What each value of a warp's Accumulator<Columns> is to be multiplied by.
   template <int Columns>

@@ -24,8 +24,8 @@ class PromotingMainloop {
 
  public:
   template <class Meanwhile>
-  NK_DEVICE void multiply(int steps, Stages& stages, Scales& scales, int warp, Sums& sums,
-                          Meanwhile meanwhile) {
+  NK_DEVICE void multiply(const typename Traits::Params&, int steps, Stages& stages, Scales& scales,
+                          int warp, Sums& sums, Meanwhile meanwhile) {
     sums = {};
     int step = 0;
 #pragma unroll 1

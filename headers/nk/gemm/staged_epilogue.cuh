@@ -142,14 +142,20 @@ class StagedEpilogue {
 
   NK_DEVICE void send(const Tile& tile, uint32_t chunk) {
     const int row = tile.row + Sums::first_row(warp_, chunk * Result::kValues);
-    const int column = tile.column + chunk * Result::kColumns % kColumns;
-    // TMA stops at the end of the matrix, but not at the end of a group.
-    const bool tma_may_store = row + kWarpRows <= tile.end_row || tile.end_row == p_.rows;
-    if (p_.has_d_map && tma_may_store) {
+    const int across = chunk * Result::kColumns % kColumns, column = tile.column + across;
+    const int own_columns = Traits::tile_columns(p_) - across;
+    // TMA stops at the end of the matrix, but not at the end of a group or of a narrowed tile.
+    const bool is_whole = row + kWarpRows <= tile.end_row || tile.end_row == p_.rows;
+    if (p_.has_d_map && is_whole && own_columns >= Result::kColumns) {
       writer_.send(p_.d_map, {column, row, tile.inner_batch, tile.outer_batch});
     } else if (row < tile.end_row) {
-      writer_.scatter(Out::locate(p_.d, p_.d_strides, tile, row, column), p_.d_strides[2],
-                      p_.d_strides[3], tile.end_row - row, p_.columns - column);
+      auto* const corner = Out::locate(p_.d, p_.d_strides, tile, row, column);
+      const int rows = tile.end_row - row, columns = min(own_columns, p_.columns - column);
+      if (p_.has_d_map) {
+        writer_.copy(corner, p_.d_strides[2], rows, columns);
+      } else {
+        writer_.scatter(corner, p_.d_strides[2], p_.d_strides[3], rows, columns);
+      }
     }
   }
 

@@ -87,7 +87,7 @@ struct Chunk {
 };
 
 // Sends a warp's chunks out through two buffers of its own, so that warps never wait for each
-// other. A chunk is written to `free_buffer()`, and then sent in one of two ways.
+// other. A chunk is written to `free_buffer()`, and then sent in one of three ways.
 template <class Element>
 class ChunkWriter {
   using Values = Chunk<Element>;
@@ -111,7 +111,22 @@ class ChunkWriter {
     turn_ ^= kBufferBytes;
   }
 
-  // For what TMA cannot address: any alignment, any strides, and only the first `rows`.
+  // Only the first `rows` and `columns`, where rows start and end on 16 bytes.
+  NK_DEVICE void copy(Element* corner, int64_t row_stride, int rows, int columns) const {
+    constexpr int kLanesPerRow = Values::kRowBytes / sizeof(uint4);
+    const int column = lane_index() % kLanesPerRow * (Values::kColumns / kLanesPerRow);
+    __syncwarp();
+#pragma unroll 1
+    for (int row = lane_index() / kLanesPerRow; row < kWarpRows; row += kWarpSize / kLanesPerRow) {
+      const uint4 unit = shared_at<uint4>(buffers_ + turn_ + Values::place(row, column));
+      if (row < rows && column < columns) {
+        *reinterpret_cast<uint4*>(corner + row * row_stride + column) = unit;
+      }
+    }
+    __syncwarp();
+  }
+
+  // The same, with any alignment and any strides.
   NK_DEVICE void scatter(Element* corner, int64_t row_stride, int64_t column_stride, int rows,
                          int columns) const {
     __syncwarp();

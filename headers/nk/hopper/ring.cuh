@@ -23,7 +23,8 @@ class Ring {
     NK_DEVICE Barrier empty() const { return {full.address + Slots * Barrier::kBytes}; }
   };
 
-  NK_DEVICE Ring(uint32_t data, uint32_t barriers) : data_(data), barriers_(barriers) {}
+  NK_DEVICE Ring(uint32_t data, uint32_t barriers, int slots = Slots, int slot_bytes = SlotBytes)
+      : data_(data), barriers_(barriers), slots_(slots), slot_bytes_(slot_bytes) {}
 
   NK_DEVICE void init(int consumer_warps, int producers = 1) const {
 #pragma unroll
@@ -36,8 +37,8 @@ class Ring {
   // The cursor of a thread that has visited this many slots.
   NK_DEVICE Ring after(uint32_t visits) const {
     Ring moved = *this;
-    moved.index_ = visits % Slots;
-    moved.lap_ = visits / Slots % 2;
+    moved.index_ = visits % slots_;
+    moved.lap_ = visits / slots_ % 2;
     return moved;
   }
 
@@ -60,7 +61,7 @@ class Ring {
   NK_DEVICE void close() {
     if constexpr (ClusterSize > 1) {
 #pragma unroll 1
-      for (int i = 0; i < Slots; ++i) wait_until_free();
+      for (int i = 0; i < slots_; ++i) wait_until_free();
     }
   }
 
@@ -83,17 +84,17 @@ class Ring {
 
  private:
   NK_DEVICE Slot slot(uint32_t i) const {
-    return {data_ + i * SlotBytes, {barriers_ + i * Barrier::kBytes}};
+    return {data_ + i * slot_bytes_, {barriers_ + i * Barrier::kBytes}};
   }
 
   NK_DEVICE void advance() {
-    if (++index_ == Slots) {
+    if (++index_ == slots_) {
       index_ = 0;
       lap_ ^= 1;
     }
   }
 
-  uint32_t data_, barriers_;
+  uint32_t data_, barriers_, slots_, slot_bytes_;
   uint32_t index_ = 0, lap_ = 0;
 };
 

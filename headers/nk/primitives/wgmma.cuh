@@ -63,10 +63,11 @@ NK_DEVICE void mma(Sums& sum, bool accumulate, Indices<I...>, Operands... operan
 
 }  // namespace detail
 
-// Starts sum = a @ b, or sum += a @ b, with both operands in shared memory.
+// Starts sum = a @ b, or sum += a @ b, with both operands in shared memory. A narrower atom leaves
+// the last columns as they are.
 template <class Atom, int Columns, class Value>
 NK_DEVICE void mma(Accumulator<Columns, Value>& sum, uint64_t a, uint64_t b, bool accumulate) {
-  detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a, b);
+  detail::mma<Atom>(sum, accumulate, IndicesBelow<sizeof(typename Atom::CRegisters) / 4>{}, a, b);
 }
 
 // The same, with `a` in four registers. In 16 bits, they are 16 columns of an Accumulator.

@@ -28,9 +28,7 @@ from nvrtc_kernels.ops.attention.operands import SCALED
 
 TILE_QUERIES = (64, 128, 192)
 TILE_KEYS = tuple(range(32, 257, 16))
-
-# The widths in CUTLASS's main header of atoms. The rest take a second header, slow to parse.
-COMMON_WIDTHS = (32, 64, 96, 128, 192, 256)
+VALUE_WIDTHS = (32, 64, 96, 128, 192, 256)
 
 _MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
@@ -141,18 +139,14 @@ class HopperAttention:
         return not crowded and not operands.is_fp8 and needed + self._margin <= room
 
     @property
-    def score_atom(self) -> str:
+    def score_atom(self) -> hopper.Atom:
         source = "R" if self.queries_in_registers else "S"
-        return hopper.mma_atom(self.tile[1], self.operands.dtype, self.operands.dtype_kv, source)
+        return hopper.Atom(self.tile[1], self.operands.dtype, self.operands.dtype_kv, source)
 
     @property
-    def value_atom(self) -> str:
+    def value_atom(self) -> hopper.Atom:
         weights = E4M3 if self.operands.is_fp8 else self.operands.dtype
-        return hopper.mma_atom(self.part_width, weights, self.operands.dtype_kv, "R", ("K", "MN"))
-
-    @property
-    def needs_more_atoms(self) -> bool:
-        return self.tile[1] not in COMMON_WIDTHS
+        return hopper.Atom(self.part_width, weights, self.operands.dtype_kv, "R", ("K", "MN"))
 
     @property
     def staged(self) -> DType | None:

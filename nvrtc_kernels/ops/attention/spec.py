@@ -327,7 +327,7 @@ class AttentionSpec(Spec):
             given_kv if dtype in FP8 else dtype,
             out_dtype,
             depth_qk=round_up(self.head_dim, MMA_DEPTH_BYTES // dtype.size),
-            width_v=min(width for width in hopper.COMMON_WIDTHS if width >= self.head_dim_v),
+            width_v=min(width for width in hopper.VALUE_WIDTHS if width >= self.head_dim_v),
             causal=self.causal,
             window=self.window,
             bias=self.bias and parse_dtype(self.bias),

@@ -28,6 +28,8 @@ _USUAL: Entries = (
     (64, 128, _ALONE),
     (64, 64, _ALONE),
 )
+# A kernel that narrows leaves no need for 128x64, and small tiles then wait for L2.
+_NARROWING: Entries = [(64, 128, _DOWN) if each[:2] == (128, 64) else each for each in _USUAL]
 _PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
 _GROUPED: Entries = ((128, 256, _ACROSS), (128, 128, _ALONE), (64, 256, _ALONE), (64, 128, _ALONE))
 _FP64: Entries = (
@@ -73,9 +75,15 @@ def menu(operands: Operands, config: GemmConfig) -> tuple[Tiling, ...]:
     kernels, refusal = [], None
     for tile, cluster in entries:
         try:
-            kernels.append(configure(operands, tile, config.cluster or cluster, config.stages))
+            kernel = configure(operands, tile, config.cluster or cluster, config.stages)
         except SpecError as error:
             refusal = error
+            continue
+        narrowed = [] if config.tile else [(tile[0], n, tile[2]) for n in kernel.narrower_widths]
+        kernels += [
+            kernel,
+            *(configure(operands, x, kernel.cluster, config.stages) for x in narrowed),
+        ]
     if refusal and not kernels:
         raise refusal
     return tuple(dict.fromkeys(kernels))
@@ -98,10 +106,15 @@ def rank(
 ) -> list[list[Choice]]:
     """For each card, the kernels at their best, fastest first. `splits` is chosen if unset."""
     estimates = [Estimate(kernel, shape) for kernel in kernels]
-    return [
-        sorted((_at_best(each, target, splits) for each in estimates), key=lambda x: x.microseconds)
-        for target in targets
-    ]
+    return [_fastest_first(_at_best(x, target, splits) for x in estimates) for target in targets]
+
+
+def _fastest_first(choices: Iterable[Choice]) -> list[Choice]:
+    """With each kernel at its best width only."""
+    best: dict[Tiling, Choice] = {}
+    for each in sorted(choices, key=lambda x: x.microseconds):
+        best.setdefault(each.kernel.widest, each)
+    return list(best.values())
 
 
 def _at_best(estimate: Estimate, target: Target, splits: int | None) -> Choice:
@@ -124,4 +137,6 @@ def _entries(operands: Operands) -> Entries:
         return _FP64
     if operands.grouped:
         return _GROUPED
+    if operands.may_narrow:
+        return _NARROWING
     return _PAIRED_ROWS if operands.parts[0] > 1 else _USUAL

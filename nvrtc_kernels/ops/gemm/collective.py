@@ -47,7 +47,6 @@ _PARAMS = declare_params(
 class CollectiveGemm(Tiling):
     """One kernel. The template reads these attributes."""
 
-    stages: int | None
     schedule: str
     epilogue_schedule: str
 

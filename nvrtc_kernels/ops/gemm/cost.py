@@ -15,24 +15,26 @@ from nvrtc_kernels.ops.gemm.tiling import Tiling
 from nvrtc_kernels.ops.hopper import MMA_ROWS
 
 # What one SM does in a microsecond.
-_MMA_BYTES = 7e6  # multiply-adds, times the size of an operand's element
-_PROMOTED_MMA_BYTES = 6.7e6
-_FP64_MULTIPLY_ADDS = 2.1e5
-_LONE_FP64_MULTIPLY_ADDS = 1.4e5  # by a single warpgroup
-_LOADED_BYTES = 1.4e5
-_SHARED_BYTES = 1.7e5
-_FINISHED_SUMS = 1.8e4
+_MMA_BYTES = 9e6  # multiply-adds, times the size of an operand's element
+_PROMOTED_MMA_BYTES = 8.6e6
+_FP64_MULTIPLY_ADDS = 2.7e5
+_LONE_FP64_MULTIPLY_ADDS = 1.8e5  # by a single warpgroup
+_LOADED_BYTES = 2.2e5
+_SHARED_BYTES = 2.3e5
+_FINISHED_SUMS = 1.5e4
 _DIRECT_STORES = 6.8e3
 
 # What the whole card moves in a microsecond.
-_L2_BYTES = 1.2e7
-_MEMORY_BYTES = 3e6
-_REDUCED_BYTES = 2e6
+_L2_BYTES = 1.38e7
+_MEMORY_BYTES = 2.83e6
+_REDUCED_BYTES = 1.3e6
 
-_SHORTEST_STEP = 0.15
-_CONVERTING_STEP = 0.3
-_START = 2.0
-_REDUCTION_START = 1.4
+_CROWDING = 0.35  # how much longer MMAs take when every SM runs them, since power lowers the clock
+_ROUND_TRIP = 1.07  # of a slot, from its release until it is full again
+_SHORT_STEP, _SHORTEST_OTHER_STEP = 0.09, 0.18
+_CONVERTING_STEP = 0.24
+_START, _SHARED_START = 2.0, 1.2  # the second, if it starts beside the kernel before it
+_REDUCTION_START = 1.3
 
 
 class Shape(NamedTuple):
@@ -62,8 +64,11 @@ class Estimate:
             )
         )
         a_bytes, b_bytes = min(rows, m) * depth * a_size, min(columns, n) * depth * b_size
-        self._sm_step = _slowest(
-            _multiplying(kernel), (a_bytes + b_bytes) / _LOADED_BYTES, _SHORTEST_STEP
+        self._mma_step = _multiplying(kernel)
+        self._feeding_step = _slowest(
+            (a_bytes + b_bytes) / _LOADED_BYTES,
+            _ROUND_TRIP / (kernel.stages - 1) if kernel.stages else 0,
+            _SHORT_STEP if kernel.has_short_steps else _SHORTEST_OTHER_STEP,
         )
         self._l2_step = (a_bytes * kernel.cluster[0] + b_bytes * kernel.cluster[1]) / _L2_BYTES
         if k * operands.dtype_a.size % (2 * ALIGNMENT) == ALIGNMENT:  # rows straddle L2's sectors
@@ -80,7 +85,8 @@ class Estimate:
 
     def microseconds(self, cut: Split, target: Target) -> float:
         clusters = self.kernel.resident_clusters(target)
-        time = _START + self._waves(cut.whole_patches, self._steps, clusters)
+        time = _SHARED_START if self.kernel.shares_its_sm else _START
+        time += self._waves(cut.whole_patches, self._steps, clusters)
         if not cut.split_patches:
             return time
         parts = cut.split_patches * cut.parts
@@ -89,10 +95,14 @@ class Estimate:
 
     def _waves(self, units: int, steps: int, clusters: int) -> float:
         full, rest = divmod(units, clusters)
-        return full * self._wave(clusters, steps) + (self._wave(rest, steps) if rest else 0)
+        last = self._wave(rest, steps, clusters) if rest else 0
+        return full * self._wave(clusters, steps, clusters) + last
 
-    def _wave(self, units: int, steps: int) -> float:
-        step = _slowest(self._sm_step, units * self._l2_step, units * self._memory_step)
+    def _wave(self, units: int, steps: int, clusters: int) -> float:
+        multiplying = self._mma_step * (1 + _CROWDING * units / clusters)
+        step = _slowest(
+            multiplying, self._feeding_step, units * self._l2_step, units * self._memory_step
+        )
         return steps * step + self._finishing
 
 

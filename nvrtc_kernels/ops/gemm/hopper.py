@@ -23,12 +23,15 @@ TILE_WIDTHS = {
     192: (64, 128, 192),
     256: (64, 128),
 }
+_WIDTHS_APART, _WIDTH_STEP = 64, 16  # of those, and of the narrower ones that their kernels run
+_WIDEST_THAT_NARROWS = 192  # a wider one would gain little, and take a third longer to build
 NARROW_WIDTHS = (16, 32)
 _CONVERTING_WIDTHS = (*NARROW_WIDTHS, 64, 128)
 _MOST_FP64_SUMS = 64  # for each thread
 
-_MOST_DEFAULT_STAGES = 8
+_MOST_DEFAULT_STAGES, _MOST_STAGES = 8, 16  # the second is for a kernel that narrows
 _HALF_AN_SM_BYTES = 113 * 1024
+_SWIZZLE_BYTES = 1024
 _CHUNK_COLUMNS = 64
 _CHUNK_REGISTERS = 16
 _MOST_HELD_CHUNKS = 4
@@ -37,7 +40,7 @@ _WORKING_REGISTERS = 40  # for addresses and counters, beside the sums and the h
 
 @dataclass(frozen=True)
 class HopperGemm(Tiling):
-    """One kernel. The template reads these attributes."""
+    """One kernel, at one of its widths. The template reads the attributes of the widest."""
 
     stages: int
 
@@ -50,7 +53,28 @@ class HopperGemm(Tiling):
 
     @property
     def variant(self) -> Variant:
-        return _variant(self)
+        return _variant(self.widest)
+
+    @cached_property
+    def widest(self) -> "HopperGemm":
+        if not self.narrows:
+            return self
+        tile_m, tile_n, depth = self.tile
+        return replace(
+            self, tile=(tile_m, round_up(tile_n, _WIDTHS_APART), depth), stages=_MOST_STAGES
+        )
+
+    @property
+    def narrows(self) -> bool:
+        """Then the width and the stages are set at launch, and it takes all of shared memory."""
+        operands = self.operands
+        is_usual = (self.tile[2], self.cluster) == (operands.step_depth, (1, 1))
+        return operands.may_narrow and is_usual and self.tile[1] <= _WIDEST_THAT_NARROWS
+
+    @property
+    def narrower_widths(self) -> range:
+        least = max(self.tile[1] - _WIDTHS_APART, *NARROW_WIDTHS) + _WIDTH_STEP
+        return range(least, self.tile[1], _WIDTH_STEP) if self.narrows else range(0)
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
         hopper_launch.add_steps(program, self, views, splits, target)
@@ -88,7 +112,7 @@ class HopperGemm(Tiling):
         return width // parts if self.operands.promotes else width
 
     @property
-    def atom(self) -> str | None:
+    def atom(self) -> hopper.Atom | None:
         operands = self.operands
         if operands.multiplies_in_fp64:
             return None
@@ -96,7 +120,11 @@ class HopperGemm(Tiling):
             "K" if x else "MN" for x in (operands.a_is_k_major, operands.b_is_k_major)
         )
         a, source = (operands.dtype_b, "R") if operands.converts else (operands.dtype_a, "S")
-        return hopper.mma_atom(self.atom_columns, a, operands.dtype_b, source, (major_a, major_b))
+        return hopper.Atom(self.atom_columns, a, operands.dtype_b, source, (major_a, major_b))
+
+    @property
+    def narrower_atoms(self) -> list[hopper.Atom]:
+        return [self.atom._replace(columns=width) for width in self.narrower_widths if self.atom]
 
     @property
     def consumers(self) -> int:
@@ -114,9 +142,14 @@ class HopperGemm(Tiling):
         return min(hopper.SLAB_ROW_BYTES // self.operands.out_dtype.size, _CHUNK_COLUMNS)
 
     @property
+    def has_short_steps(self) -> bool:
+        """Its loop must do nothing else, or one warp could not issue it as fast as it runs."""
+        return self.mainloop == "chained" and self.consumers == 1 and self.tile[1] <= 192
+
+    @property
     def held_chunks(self) -> int:
         """How much of a finished tile waits in registers, to be stored under the next one."""
-        if self.stores_directly:
+        if self.stores_directly or self.has_short_steps:
             return 0
         chunks = 2 * self.sums // prod(self.operands.parts) // self.chunk_columns
         room = self._spare_registers - _CHUNK_REGISTERS * self.operands.grouped
@@ -162,9 +195,26 @@ class HopperGemm(Tiling):
         return self.operand_tile_bytes + 2 * hopper.BARRIER_BYTES + scales
 
     @property
-    def shared_bytes(self) -> int:
+    def ring_bytes(self) -> int:
+        if not self.narrows:
+            return self.stages * self.operand_tile_bytes
+        return HOPPER.shared_bytes - self.epilogue_bytes - _SWIZZLE_BYTES  # that is for barriers
+
+    @property
+    def epilogue_bytes(self) -> int:
         writers = 0 if self.stores_directly else self.consumers * hopper.WRITER_BYTES
-        return self.stages * self.stage_bytes + writers + self._scale_bytes(Scaling.EACH_TILE)
+        return writers + self._scale_bytes(Scaling.EACH_TILE)
+
+    @property
+    def shared_bytes(self) -> int:
+        beside_each = self.stage_bytes - self.operand_tile_bytes
+        return self.ring_bytes + self.stages * beside_each + self.epilogue_bytes
+
+    @property
+    def most_stages(self) -> int:
+        if self.narrows:
+            return min(self.ring_bytes // self.operand_tile_bytes, _MOST_STAGES)
+        return (HOPPER.shared_bytes - self.epilogue_bytes) // self.stage_bytes
 
     @property
     def sums(self) -> int:
@@ -208,46 +258,46 @@ def configure(
     operands: Operands, tile: tuple[int, ...], cluster: tuple[int, ...], stages: int | None
 ) -> HopperGemm:
     """Refuses what the kernel cannot do, and fills shared memory if `stages` is unset."""
-    shapes = tile_shapes(operands)
+    shapes, bare = tile_shapes(operands), HopperGemm(operands, tile, cluster, stages=0)
     depths = [64, 128] if operands.dtype_a.size == 2 else [operands.step_depth]
-    if tile[:2] not in shapes or tile[2] not in depths:
+    is_narrowed = tile[1] in bare.widest.narrower_widths
+    if (bare.widest.tile if is_narrowed else tile)[:2] not in shapes or tile[2] not in depths:
         listed = ", ".join(f"{m}x{n}" for m, n in shapes)
+        narrower = (
+            f" With no cluster, N may be a multiple of {_WIDTH_STEP} to {_WIDEST_THAT_NARROWS}."
+        )
         raise SpecError(
             f"tile is {tile}, which has no kernel for these operands. Use K in {depths}, and M x N "
-            f"in {listed}."
+            f"in {listed}." + narrower * operands.may_narrow
         )
     if operands.narrow and cluster != (1, 1):
         raise SpecError(f"cluster is {cluster}. With tile {tile} here, leave it out.")
     require_known_cluster(cluster)
-    bare = HopperGemm(operands, tile, cluster, stages=0)
     if any(rows % 8 for rows, _ in bare.boxes):
         raise SpecError(f"cluster is {cluster}, too large to share tile {tile}. Use a smaller one.")
-    most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
-    if most < 2:  # a slot is released only once the next one is in use
+    if (most := bare.most_stages) < 2:  # a slot is released only once the next one is in use
         raise SpecError(f"tile is {tile}, and shared memory cannot hold two. Use a smaller one.")
-    enough = _MOST_DEFAULT_STAGES
-    if bare.shares_its_sm:
-        enough = (_HALF_AN_SM_BYTES - bare.shared_bytes) // bare.stage_bytes
-    kernel = replace(bare, stages=stages or min(most, enough))
-    if kernel.stages > most:
+    if stages and stages > most:
         raise SpecError(
-            f"stages is {stages}, which with tile {tile} needs {kernel.shared_bytes:,} bytes of "
-            f"shared memory, and {HOPPER.name} has {HOPPER.shared_bytes:,}. Use at most {most}."
+            f"stages is {stages}, too many for shared memory with tile {tile}. Use at most {most}."
         )
-    return kernel
+    enough = most if bare.narrows else _MOST_DEFAULT_STAGES
+    if bare.shares_its_sm:
+        enough = (_HALF_AN_SM_BYTES - bare.epilogue_bytes) // bare.stage_bytes
+    return replace(bare, stages=stages or min(most, enough))
 
 
 @cache
 def _variant(kernel: HopperGemm) -> Variant:
     return Variant(
-        name=f"nk_gemm_{kernel.label}_s{kernel.stages}",
+        name=f"nk_gemm_{kernel.label}" + f"_s{kernel.stages}" * (not kernel.narrows),
         template="gemm_hopper.cu.jinja",
         traits=kernel,
         params=hopper_launch.declare(kernel),
         threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
         cluster=(prod(kernel.cluster), 1, 1),
-        build_seconds=0.4 + kernel.tile[0] * kernel.tile[1] / 2**16,
+        build_seconds=0.4 + kernel.sums / 160 + 0.3 * kernel.narrows,
         sums="fast" if kernel.operands.fast else "accurate",
         options=COMPILE_OPTIONS,
         blocks_per_sm=1 + kernel.shares_its_sm,

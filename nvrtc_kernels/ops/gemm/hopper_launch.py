@@ -43,7 +43,7 @@ def declare(kernel: "HopperGemm") -> Params:
     fields = {name: TENSOR_MAP.array(count * (1 + trims)) for (name, count), trims in sides}
     if not kernel.stores_directly:
         fields |= {"c_map": TENSOR_MAP, "d_map": TENSOR_MAP, "has_d_map": INT}
-    fields["k_steps"] = INT
+    fields |= {"k_steps": INT, "tile_columns": INT, "stages": INT}
     if operands.scaling is not Scaling.NONE:
         for name, count in parts.items():
             fields[f"{name}_scales"] = pointer_to("const char").array(count)
@@ -80,7 +80,12 @@ def add_steps(
         **views.inputs,
     }
     loading = _loading(kernel, views, is_streamed=min(patch_rows, patch_columns) <= _FEW_PATCHES)
-    arguments = finishing | loading | _staging(kernel, views) | {"k_steps": k_steps}
+    arguments = finishing | loading | _staging(kernel, views)
+    arguments |= {
+        "k_steps": k_steps,
+        "tile_columns": kernel.result_tile[1],
+        "stages": kernel.stages,
+    }
     clusters, later = kernel.resident_clusters(target), []
     if offsets:
         groups = offsets.shape[0]
@@ -90,7 +95,8 @@ def add_steps(
         patches = outer_batches * inner_batches * patch_rows * patch_columns
         cut, parts = split(patches, k_steps, clusters, splits), None
         if cut.split_patches:
-            size = cut.parts * cut.split_patches * prod(kernel.cluster) * prod(kernel.tile[:2])
+            tiles = cut.parts * cut.split_patches * prod(kernel.cluster)
+            size = tiles * prod(kernel.widest.tile[:2])
             parts = program.add_scratch("parts", operands.outcome.sum_dtype, (size,))
             later.append(reduction_step(kernel, cut, parts, finishing))
         units = cut.units

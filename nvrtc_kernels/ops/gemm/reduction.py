@@ -57,7 +57,7 @@ def reduction_variant(outcome: Outcome) -> Variant:
 def reduction_step(
     kernel: Tiling, cut: Split, parts: Tensor, finishing: dict[str, Argument]
 ) -> KernelStep:
-    (tile_m, tile_n, _), (rows, columns) = kernel.tile, kernel.result_tile
+    (tile_m, tile_n, _), (rows, columns) = kernel.widest.tile, kernel.result_tile
     tiles = cut.split_patches * prod(kernel.cluster)
     blocks_per_tile = ceil_div(rows * columns * parts.dtype.size, ALIGNMENT * _THREADS)
     runs = 1 if tiles * blocks_per_tile <= _RESIDENT_BLOCKS else 4

@@ -71,6 +71,12 @@ class Operands:
         return self.dtype_a.size >= 4 and self.precision != "tf32"
 
     @property
+    def may_narrow(self) -> bool:
+        """Whether a kernel can run at less than its width, so that tiles fill a wave."""
+        is_plain = not (self.narrow or self.grouped or self.outcome.paired)
+        return is_plain and self.a_is_k_major and self.b_is_k_major and self.dtype_a.size == 2
+
+    @property
     def step_depth(self) -> int:
         """The K of one swizzled row of A."""
         return SLAB_ROW_BYTES // self.dtype_a.size
@@ -107,6 +113,7 @@ class Tiling(ABC):
     operands: Operands
     tile: tuple[int, ...]
     cluster: tuple[int, ...]
+    stages: int | None  # unset only if CUTLASS chooses
 
     batch_axes: ClassVar[int]  # that its tensor maps have
     writes_any_view: ClassVar[bool]  # or else only those that TMA can
@@ -121,6 +128,19 @@ class Tiling(ABC):
 
     @abstractmethod
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None: ...
+
+    @property
+    def widest(self) -> "Tiling":
+        """Tilings that differ only in a width that is set at launch share this one's kernel."""
+        return self
+
+    @property
+    def has_short_steps(self) -> bool:
+        return False
+
+    @property
+    def shares_its_sm(self) -> bool:
+        return False
 
     @property
     def can_split(self) -> bool:

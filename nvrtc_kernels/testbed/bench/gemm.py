@@ -56,6 +56,12 @@ def sweep() -> Iterator[Row]:
         yield race_gemm(round(2 ** rng.uniform(0, 13)), n, k)
 
 
+def hardest() -> Iterator[Row]:
+    """The worst that a search of such layers has found."""
+    for shape in ((582, 1536, 10752), (265, 12288, 4096), (391, 12544, 3584), (410, 1280, 5120)):
+        yield race_gemm(*shape)
+
+
 def other_dtypes() -> Iterator[Row]:
     matmul = torch.backends.cuda.matmul
     for name, row_error in (("tf32", 2**-10), ("int8", 0), ("fp32", 2**-16), ("fp64", 2**-44)):

@@ -28,6 +28,7 @@ GROUPS = {
     "gemm-small": Group("cuBLAS", "gemm", "small"),
     "gemm-odd": Group("cuBLAS", "gemm", "odd"),
     "gemm-sweep": Group("cuBLAS", "gemm", "sweep"),
+    "gemm-hardest": Group("cuBLAS", "gemm", "hardest"),
     "gemm-other": Group("cuBLAS", "gemm", "other_dtypes"),
     "gemm-gelu": Group("cuBLASLt", "fused_gemm", "gelu"),
     "gemm-swiglu": Group("cuBLAS, then PyTorch", "fused_gemm", "swiglu"),
