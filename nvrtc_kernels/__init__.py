@@ -16,7 +16,7 @@ from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.deploy.precompile import precompile
 from nvrtc_kernels.jit.stats import stats
 from nvrtc_kernels.ops.attention.config import AttentionConfig
-from nvrtc_kernels.ops.attention.function import attention
+from nvrtc_kernels.ops.attention.function import attention, attention_varlen
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.custom.binding import bind
 from nvrtc_kernels.ops.custom.compiling import compile, compile_operator
@@ -25,6 +25,7 @@ from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec, grouped_gemm
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec, merge_attention
 from nvrtc_kernels.ops.quantize.function import dequantize, quantize
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.plans.build import build
@@ -49,6 +50,7 @@ __all__ = [
     "GroupedGemmSpec",
     "Kernel",
     "Launch",
+    "MergeAttentionSpec",
     "Plan",
     "QuantizeSpec",
     "Scaled",
@@ -56,6 +58,7 @@ __all__ = [
     "TensorMap",
     "UnsupportedError",
     "attention",
+    "attention_varlen",
     "autotune",
     "bind",
     "build",
@@ -66,6 +69,7 @@ __all__ = [
     "dequantize",
     "gemm",
     "grouped_gemm",
+    "merge_attention",
     "notes",
     "precompile",
     "quantize",

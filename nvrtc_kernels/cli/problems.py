@@ -15,6 +15,7 @@ from nvrtc_kernels.ops.gemm.config import SCHEDULES, GemmConfig
 from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
 from nvrtc_kernels.ops.gemm.schemes import SCHEMES
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
 from nvrtc_kernels.ops.quantize.samples import UNBLOCKED
 from nvrtc_kernels.ops.quantize.spec import ConversionConfig, DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.testbed.suite import WHOLE_COLLECTIVE_FAMILY, Problem
@@ -197,10 +198,13 @@ def attention(
     mask: Annotated[str | None, Option(help="As 'i // 512 == j // 512'.")] = None,
     mask_tensor: Annotated[bool, Option("--mask-tensor", help="A random boolean mask.")] = False,
     inputs: Inputs = None,
+    page_size: Annotated[int | None, Option(help="Of a paged K and V.")] = None,
+    packed: Annotated[bool, Option("--packed", help="Then lengths count all tokens.")] = False,
     scale: Annotated[float | None, Option(help="Else 1 / sqrt(head size).")] = None,
     family: Family = None,
     tile: Annotated[str | None, Option(help="Queries by keys, as 128x128.")] = None,
     stages: Stages = None,
+    split_kv: Annotated[str | None, Option(help="The most parts of the keys, or auto.")] = None,
 ) -> Problem:
     """softmax(scale * q @ k.T + bias) @ v."""
     spec = AttentionSpec(
@@ -220,6 +224,8 @@ def attention(
         score=score,
         mask=mask,
         mask_tensor=mask_tensor,
+        page_size=page_size,
+        packed=packed,
         inputs=_declarations(inputs),
         batch=batch,
         heads=heads,
@@ -229,10 +235,23 @@ def attention(
         seq_kv=seq_kv,
     )
     config = AttentionConfig(
-        family=family, tile=_sizes(tile, "tile"), stages=_count(stages, "stages")
+        family=family,
+        tile=_sizes(tile, "tile"),
+        stages=_count(stages, "stages"),
+        split_kv=_count(split_kv, "split-kv"),
     )
     options = {"scale": scale, "align": align, "left": left, "right": right, "padded": padded}
     return Problem(spec, config, options)
+
+
+def merge_attention(
+    dtype: Annotated[str, Option(help="fp16, bf16 or fp32.")] = "bf16",
+    rows: Extent = "any",
+    head_dim: Extent = "any",
+) -> Problem:
+    """Two results of attention, joined by their stats."""
+    spec = MergeAttentionSpec(dtype=dtype, rows=rows, head_dim=head_dim)
+    return Problem(spec, ConversionConfig(), {})
 
 
 def quantize(
@@ -268,7 +287,7 @@ def dequantize(
 def add_operators(app: typer.Typer, action: Callable[..., None], tunable: bool = False) -> None:
     """Gives `app` a command for each operator. `action` takes the problem, then its own flags."""
     readers: list[Callable[..., Problem]] = [gemm, grouped_gemm, attention]
-    readers += [] if tunable else [quantize, dequantize]
+    readers += [] if tunable else [merge_attention, quantize, dequantize]
     for read in readers:
         app.command(read.__name__.replace("_", "-"), help=read.__doc__)(_join(read, action))
 

@@ -68,6 +68,11 @@ class KernelStep:
     arguments: Mapping[str, Argument]
 
 
+def step_from(variant: Variant, blocks: int, known: Mapping[str, Argument]) -> KernelStep:
+    """For kernels that share their arguments. Each takes those that it declares."""
+    return KernelStep(variant, blocks, {x.name: known[x.name] for x in variant.params.fields})
+
+
 @dataclass(frozen=True)
 class MemsetStep:
     """Zeroes the start of a buffer."""

@@ -13,13 +13,21 @@ from nvrtc_kernels.core.spec import MANIFEST_FORMAT, Spec, require_known_keys
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 
 MOST_SPECS = 100_000
 _MOST_BYTES = 32 * 2**20
 _SPEC_TYPES: dict[str, type[Spec]] = {
     each._operator: each
-    for each in (GemmSpec, GroupedGemmSpec, AttentionSpec, QuantizeSpec, DequantizeSpec)
+    for each in (
+        GemmSpec,
+        GroupedGemmSpec,
+        AttentionSpec,
+        MergeAttentionSpec,
+        QuantizeSpec,
+        DequantizeSpec,
+    )
 }
 
 Table = dict[str, Any]

@@ -47,14 +47,14 @@ def test_random_problems(device, spec, data):
     run_a_random_problem(device, spec, data)
 
 
-def run_a_random_problem(device, spec, data):
-    call = data.draw(attention_calls(spec, longest=520))
+def run_a_random_problem(device, spec, data, decoding=False):
+    call = data.draw(attention_calls(spec, 520, decoding))
     mirrors = {}
     arrays = call.arguments(lambda x: mirrors.setdefault(id(x), Mirror(x, device)).array)
     arrays |= {name: host.to_device(values, device) for name, values in call.lengths.items()}
     out = tuple(map(arrays.pop, RESULTS))
     config = data.draw(
-        st.sampled_from([None] if spec.bias or spec.inputs else nk.candidates(spec)[:2])
+        st.sampled_from([None] if spec.bias or spec.inputs or decoding else nk.candidates(spec)[:2])
     )
     options = {"return_stats": True, "return_amax": True, "precision": spec.precision}
     options |= {"score": spec.score} | ({"mask": spec.mask} if spec.mask else {})

@@ -76,7 +76,7 @@ class AttentionCall:
 
 
 @st.composite
-def attention_calls(draw, spec, longest):
+def attention_calls(draw, spec, longest, decoding=False):
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
 
     def pick(*choices):
@@ -95,6 +95,8 @@ def attention_calls(draw, spec, longest):
     heads_k, heads_v = (pick(*[n for n in range(1, 7) if heads % n == 0]) for _ in "kv")
     seq_q = sequence_length()
     seq_kv = pick(seq_q, sequence_length())
+    if decoding:
+        seq_q, seq_kv = pick(1, 1, 2, 5, 17, 64), int(rng.integers(longest, 4 * longest))
     as_bshd = {"often_swapped": (1, 2)}
     rows, dtype_kv = (batch, heads, seq_q), spec.dtype_kv or spec.dtype
     operands = {
@@ -152,7 +154,7 @@ def _add_modifiers(draw, call, rng, scores):
     if spec.mask_tensor:
         shape = [int(rng.choice([n, n, 1])) for n in scores]
         i, j = np.indices(shape[2:])
-        shares = rng.choice([0, 0.5, 1], (*shape[:2], 4, 4))[..., i // 150, j // 150]
+        shares = rng.choice([0, 0.5, 1], (*shape[:2], 4, 14))[..., i // 150, j // 150]
         operands["mask"] = place(draw, rng.random(shape) < shares)
     for name, declared in spec._input_types.items():
         values = random_input(rng, declared, scores, COORDINATES)

@@ -1,20 +1,19 @@
-// Persistent, warp-specialised attention. In warpgroup 0, one warp loads and another schedules;
+// Persistent, warp-specialised attention. In warpgroup 0, one warp schedules and the rest may load;
 // the other warpgroups compute.
 #pragma once
 
 #include "nk/attention/hopper_loader.cuh"
 #include "nk/attention/output.cuh"
-#include "nk/attention/scheduler.cuh"
 #include "nk/primitives/functions.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::attention {
 
-template <class Traits, class Mainloop>
+template <class Traits, class Scheduler, class Source, class Mainloop>
 class HopperKernel {
   using Params = typename Traits::Params;
   using Memory = HopperMemory<Traits>;
-  static constexpr int kLoaderWarp = 0, kSchedulerWarp = 1;
+  static constexpr int kLoaderWarp = 0, kSchedulerWarp = 3;
   static constexpr bool kMoveRegisters = Traits::kConsumers > 1;
 
  public:
@@ -26,8 +25,10 @@ class HopperKernel {
     if (warp == kLoaderWarp && elect_one()) {
       if (p.seq_kv > 0) {
         prefetch(p.q);
-        prefetch(p.k);
-        prefetch(p.v);
+        if constexpr (!kSame<Source, GatheredSource<Traits>>) {
+          prefetch(p.kv[kKeys]);
+          prefetch(p.kv[kValues]);
+        }
       }
       Memory::init();
     }
@@ -37,8 +38,8 @@ class HopperKernel {
       if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();
       if (warp == kSchedulerWarp) {
         schedule(p);
-      } else if (warp == kLoaderWarp && elect_one()) {
-        HopperLoader<Traits>(p).run();
+      } else if (warp < Traits::kLoaders && (Traits::kLoaders > 1 || elect_one())) {
+        HopperLoader<Traits, Source>(p, warp).run();
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
@@ -53,36 +54,42 @@ class HopperKernel {
     uint32_t parity = 0;
     // Every other warp waits for this one before it touches global memory.
     wait_for_previous_kernel();
-    for (Scheduler<Traits> tiles(p); tiles.has_tile(); tiles.advance()) {
-      const Work work = tiles.work();
+    // Work is read back from its slot, which spares this warp's few registers.
+    auto slot = queue.wait_until_free();
+    for (Scheduler tiles(p); tiles.has_tile(); tiles.advance()) {
+      Work work = {};
+      tiles.find(work);
+      if (elect_one()) shared_at<Work>(slot.data) = work;
+      __syncwarp();
+      const Work& placed = shared_at<Work>(slot.data);
       if (work.keys.empty()) {
-        Output<Traits>::store_empty(p, work);
+        Output<Traits>::store_empty(p, placed);
+        __syncwarp();
         continue;
       }
-      publish(queue, work);
-      if (elect_one()) prefetch_queries(p, work);
+      if (elect_one()) {
+        slot.full.arrive();
+        prefetch_queries(p, placed);
+      }
       Memory::nearly_loaded().wait(parity);
       parity ^= 1;
+      slot = queue.wait_until_free();
     }
-    publish(queue, {});
-    let_next_kernel_start();
-  }
-
-  static NK_DEVICE void publish(typename Memory::Queue& queue, const Work& work) {
-    const auto slot = queue.wait_until_free();
     if (elect_one()) {
-      shared_at<Work>(slot.data) = work;
+      shared_at<Work>(slot.data).keys = {};
       slot.full.arrive();
     }
+    let_next_kernel_start();
   }
 
   // Queries have one buffer, which comes free too late for a trip to memory.
   static NK_DEVICE void prefetch_queries(const Params& p, const Work& work) {
 #pragma unroll 1
-    for (int row = 0; row < Traits::kTileM; row += kMmaRows) {
+    for (int consumer = 0; consumer < Traits::kConsumers; ++consumer) {
+      BoxOrigin at = query_origin<Traits>(p, work, consumer);
 #pragma unroll
-      for (int column = 0; column < Traits::kDepthQk; column += Memory::TileQ::kSlabColumns) {
-        prefetch_to_l2(p.q, {column, work.first_query + row, work.sequence.h, work.sequence.b});
+      for (at.column = 0; at.column < Traits::kDepthQk; at.column += Memory::TileQ::kSlabColumns) {
+        prefetch_to_l2(p.q, at);
       }
     }
   }

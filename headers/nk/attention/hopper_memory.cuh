@@ -64,7 +64,7 @@ class HopperMemory {
     constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
     stages().init(kConsumerWarps);
     if constexpr (Traits::kStagedBytes > 0) staging().init(kConsumerWarps);
-    queue().init(kConsumerWarps);
+    queue().init(kConsumerWarps + (Traits::kLoaders > 1 ? Traits::kLoaders : 0));
 #pragma unroll
     for (int consumer = 0; consumer < kConsumers; ++consumer)
       queries(consumer).init(kWarpsPerGroup);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nk/attention/hopper_memory.cuh"
+#include "nk/attention/rows.cuh"
 #include "nk/attention/softmax.cuh"
 #include "nk/hopper/chunk.cuh"
 
@@ -12,6 +13,7 @@ class HopperScoring {
   using Params = typename Traits::Params;
   using Memory = HopperMemory<Traits>;
   using Scores = Accumulator<Traits::kTileN>;
+  static constexpr int kBatch = 16, kWords = (Scores::kSize + 31) / 32;
 
  public:
   // `first_row` is the warp's, within the tile.
@@ -25,8 +27,9 @@ class HopperScoring {
   NK_DEVICE void apply_score(Scores& scores, const Work& work, int key) {
     const float scale = this->scale(work);
     const auto rescore = [&](int i, float staged) {
-      scores[i] = Traits::score(p_, work.sequence, query_of(work, i), key + Scores::column(i),
-                                scores[i] * scale, staged);
+      const Row row = row_of(work, i);
+      scores[i] = Traits::score(p_, Rows<Traits>::sequence(work, row), row.query,
+                                key + Scores::column(i), scores[i] * scale, staged);
     };
     if constexpr (Traits::kStagedBytes > 0) {
       using Staged = Chunk<typename Traits::Staged>;
@@ -53,11 +56,40 @@ class HopperScoring {
     }
   }
 
+  // A mask that reads a tensor for each key becomes bits, a few keys at a time, while the scores
+  // are on their way. All its loads at once would leave too few registers for a wide tile.
+  NK_DEVICE void prepare_mask(const Work& work, int key) {
+    if constexpr (Traits::kMaskReadsKeys) {
+      const Row rows[2] = {row_of(work, 0), row_of(work, 2)};
+      const Sequence at[2] = {Rows<Traits>::sequence(work, rows[0]),
+                              Rows<Traits>::sequence(work, rows[1])};
+#pragma unroll
+      for (uint32_t& word : visible_) word = 0;
+#pragma unroll 1
+      for (int first = (Scores::kSize - 1) / kBatch * kBatch; first >= 0; first -= kBatch) {
+#pragma unroll
+        for (int word = kWords - 1; word >= 0; --word) {
+          visible_[word] = __funnelshift_l(word ? visible_[word - 1] : 0, visible_[word], kBatch);
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int half = Scores::half(i), j = key + 2 * first + Scores::column(i);
+          if (Traits::mask(p_, at[half], rows[half].query, j)) visible_[0] |= 1u << i;
+        }
+      }
+    }
+  }
+
   NK_DEVICE void apply_mask(Scores& scores, const Work& work, int key) const {
-    const Sequence at = work.sequence;
+    const Row rows[2] = {row_of(work, 0), row_of(work, 2)};
+    const Sequence at[2] = {Rows<Traits>::sequence(work, rows[0]),
+                            Rows<Traits>::sequence(work, rows[1])};
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
-      const bool visible = Traits::mask(p_, at, query_of(work, i), key + Scores::column(i));
+      const int half = Scores::half(i);
+      const bool visible = Traits::kMaskReadsKeys ? visible_[i / 32] >> i % 32 & 1
+                                                  : Traits::mask(p_, at[half], rows[half].query,
+                                                                 key + Scores::column(i));
       scores[i] = visible ? scores[i] : -kInfinity;
     }
   }
@@ -67,12 +99,13 @@ class HopperScoring {
     return Traits::kHasScales ? work.scales.of_scores : p_.scale;
   }
 
-  NK_DEVICE int query_of(const Work& work, int i) const {
-    return work.first_query + first_row_ + Scores::row(i);
+  NK_DEVICE Row row_of(const Work& work, int i) const {
+    return Rows<Traits>::locate(p_, work, first_row_ + Scores::row(i));
   }
 
   const Params& p_;
   const int first_row_;
+  uint32_t visible_[kWords];
   typename Memory::Staging staging_ = Memory::staging();
 };
 

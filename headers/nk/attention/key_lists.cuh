@@ -3,6 +3,8 @@
 #pragma once
 
 #include "nk/attention/lengths.cuh"
+#include "nk/attention/plan.cuh"
+#include "nk/attention/rows.cuh"
 #include "nk/primitives/functions.cuh"
 #include "nk/primitives/grid.cuh"
 
@@ -13,25 +15,28 @@ template <class Traits>
 class KeyLister {
   using Params = typename Traits::Params;
   static constexpr int kTileN = Traits::kTileN, kHidden = -1;
-  static constexpr int kRowsBetweenVotes = 32;
+  static constexpr int kRowsBetweenVotes = 16;
 
  public:
   static NK_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    for (uint32_t index = blockIdx.x; index < p.list_count; index += gridDim.x) {
-      const uint32_t head = index / p.query_tiles;
-      const Sequence at = read_sequence(p, head / p.listed_heads, head % p.listed_heads);
-      const int first = index % p.query_tiles * Traits::kTileM;
-      const int end = min(first + Traits::kTileM, at.len_q);
+    uint32_t b = 0;
+    for (uint32_t index = blockIdx.x; index < count_tiles(p) * p.listed_groups;
+         index += gridDim.x) {
+      uint32_t tile = index / p.listed_groups;
+      Sequence at = find_sequence(p, tile, b);
+      at.h = index % p.listed_groups * p.listed_heads;
+      const int first = tile * Rows<Traits>::tile_queries(p);
+      const int end = min(first + Rows<Traits>::tile_queries(p), at.len_q);
       const KeyRange keys = {Traits::first_key(p, at, first), Traits::end_key(p, at, end - 1)};
       const int start = keys.first / kTileN * kTileN;
       const int tiles = end <= first || keys.empty() ? 0 : (keys.end - start - 1) / kTileN + 1;
 
       int* const entries = p.lists + index * p.list_stride + 1;
-      for (int tile = warp_index(); tile < tiles; tile += blockDim.x / kWarpSize) {
-        const int entry = judge(p, at, first, end, start + tile * kTileN);
-        if (lane_index() == 0) entries[tile] = entry;
+      for (int i = warp_index(); i < tiles; i += blockDim.x / kWarpSize) {
+        const int entry = judge(p, at, first, end, start + i * kTileN);
+        if (lane_index() == 0) entries[i] = entry;
       }
       __syncthreads();
       if (warp_index() == 0) close_gaps(entries, tiles);
@@ -39,9 +44,39 @@ class KeyLister {
   }
 
  private:
-  // A lane keeps its keys, so what the mask reads for a key is read once.
-  static NK_DEVICE int judge(const Params& p, const Sequence& at, int first, int end, int key) {
+  static NK_DEVICE uint32_t count_tiles(const Params& p) {
+    if constexpr (Traits::kIsPlanned) {
+      return p.plan->total.tiles;
+    } else {
+      return p.batch * p.query_tiles;
+    }
+  }
+
+  // `tile` then counts within the sequence.
+  static NK_DEVICE Sequence find_sequence(const Params& p, uint32_t& tile, uint32_t& b) {
+    if constexpr (Traits::kIsPlanned) {
+      seek_sequence<&PlanCounts::tiles>(p, tile, b);
+      tile -= p.plan->entries[b].first.tiles;
+      return p.plan->entries[b].sequence;
+    } else {
+      b = tile / p.query_tiles;
+      tile %= p.query_tiles;
+      return read_sequence(p, b, 0, p.seq_q, p.seq_kv);
+    }
+  }
+
+  static NK_DEVICE int judge(const Params& p, Sequence at, int first, int end, int key) {
     bool any = false, all = true;
+#pragma unroll 1
+    for (uint32_t head = 0; head < p.listed_heads; ++head, ++at.h) {
+      judge_head(p, at, first, end, key, any, all);
+    }
+    return any ? KeyTile{key, !all}.as_entry() : kHidden;
+  }
+
+  // A lane keeps its keys, so what the mask reads for a key is read once.
+  static NK_DEVICE void judge_head(const Params& p, const Sequence& at, int first, int end, int key,
+                                   bool& any, bool& all) {
 #pragma unroll 1
     for (int rows = first; rows < end && (all || !any); rows += kRowsBetweenVotes) {
 #pragma unroll 8
@@ -57,7 +92,6 @@ class KeyLister {
       any = __any_sync(kAllLanes, any);
       all = __all_sync(kAllLanes, all);
     }
-    return any ? KeyTile{key, !all}.as_entry() : kHidden;
   }
 
   static NK_DEVICE void close_gaps(int* entries, int tiles) {

@@ -6,8 +6,9 @@
 
 namespace nk::attention {
 
+// The entry has room for so many `queries` and `keys`.
 template <class Params>
-NK_DEVICE Sequence read_sequence(const Params& p, int b, int h) {
+NK_DEVICE Sequence read_sequence(const Params& p, int b, int h, int queries, int keys) {
   const auto length = [&](const char* lengths, int which, int absent, int most) -> int {
     if (!lengths) return absent;
     const char* own = lengths + b * p.length_strides[which];
@@ -15,9 +16,9 @@ NK_DEVICE Sequence read_sequence(const Params& p, int b, int h) {
                                                      : *reinterpret_cast<const int*>(own);
     return given < 0 ? 0 : given > most ? most : given;
   };
-  const int len_q = length(p.seq_len_q, 0, p.seq_q, p.seq_q);
-  const int len_kv = length(p.seq_len_kv, 1, p.seq_kv, p.seq_kv);
-  const int start_kv = length(p.start_kv, 2, 0, p.seq_kv);
+  const int len_q = length(p.seq_len_q, 0, queries, queries);
+  const int len_kv = length(p.seq_len_kv, 1, keys, keys);
+  const int start_kv = length(p.start_kv, 2, 0, keys);
   return {b, h, p.bottom_right ? len_kv - len_q : 0, len_q, len_kv, start_kv};
 }
 

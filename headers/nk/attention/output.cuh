@@ -1,13 +1,14 @@
 // Writes the results straight from registers, which leaves all of shared memory to the operands.
 #pragma once
 
+#include "nk/attention/rows.cuh"
 #include "nk/attention/softmax.cuh"
-#include "nk/attention/work.cuh"
 #include "nk/primitives/functions.cuh"
 #include "nk/primitives/global.cuh"
 
 namespace nk::attention {
 
+// A part of a split tile goes to its slot instead, in fp32, as a result of its own with stats.
 template <class Traits>
 class Output {
   using Params = typename Traits::Params;
@@ -22,12 +23,12 @@ class Output {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTotal total = softmax.total(half, scale);
-      const int query = query_of(work, first_row, half);
-      const bool live = query < work.sequence.len_q && total.sum != 0;
+      const Row row = own_row(p, work, first_row, half);
+      const bool live = row.query < work.sequence.len_q && total.sum != 0;
       float log_sum = live ? total.log_sum_exp : -kInfinity;
       float kept = Traits::kHasScales ? work.scales.of_values : 1;
-      if constexpr (Traits::kHasSinks) kept *= add_sink(log_sum, sink(p, work, query));
-      if (p.stats && query < p.seq_q && lane_index() % 4 == 0) stat(p, work, query) = log_sum;
+      if constexpr (Traits::kHasSinks) kept *= add_sink(log_sum, sink(p, work, row));
+      if (exists(p, work, row) && lane_index() % 4 == 0) store_stat(p, work, row, log_sum);
       shares[half] = live ? __fdividef(kept, total.sum) : 0;
     }
   }
@@ -36,25 +37,38 @@ class Output {
   template <class Sums>
   static NK_DEVICE void store(const Params& p, const Work work, int first_row, const Sums& sums,
                               const float (&shares)[2]) {
+    if constexpr (Traits::kIsPlanned) {
+      if (work.slot != Work::kWhole) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const Row row = own_row(p, work, first_row, half);
+          store_row(p, p.parts + row_in_slots(p, work, row) * p.head_dim_v, exists(p, work, row),
+                    sums.values + 2 * half, shares[half] != 0, shares[half]);
+        }
+        return;
+      }
+    }
     if (p.amax) record_amax(p.amax, sums, shares);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float share = Traits::kHasScales ? shares[half] * work.scales.of_result : shares[half];
-      store_row(p, work, query_of(work, first_row, half), sums.values + 2 * half, shares[half] != 0,
-                share);
+      const Row row = own_row(p, work, first_row, half);
+      store_row(p, p.o + offset(p.o_strides, work, row), exists(p, work, row),
+                sums.values + 2 * half, shares[half] != 0, share);
     }
   }
 
   // A whole tile that sees no key, by one warp.
   static NK_DEVICE void store_empty(const Params& p, const Work& work) {
     constexpr int kLanesPerRow = 8, kPerStore = sizeof(uint4) / sizeof(Result);
-    const int end = min(work.first_query + Traits::kTileM, p.seq_q),
-              part = lane_index() % kLanesPerRow;
+    const int part = lane_index() % kLanesPerRow;
+    if (work.first_query >= Rows<Traits>::end_query(p, work)) return;
 #pragma unroll 1
-    for (int query = work.first_query + lane_index() / kLanesPerRow; query < end;
-         query += kWarpSize / kLanesPerRow) {
-      if (p.stats && part == 0) stat(p, work, query) = sink(p, work, query);
-      Result* const to = row(p, work, query) + part * kPerStore;
+    for (int i = lane_index() / kLanesPerRow; i < Traits::kTileM; i += kWarpSize / kLanesPerRow) {
+      const Row row = Rows<Traits>::locate(p, work, i);
+      if (!exists(p, work, row)) continue;
+      if (p.stats && part == 0) p.stats[offset(p.stats_strides, work, row)] = sink(p, work, row);
+      Result* const to = p.o + offset(p.o_strides, work, row) + part * kPerStore;
 #pragma unroll
       for (int column = 0; column < Traits::kWidthV; column += kLanesPerRow * kPerStore) {
         if (column + part * kPerStore < p.head_dim_v) store_16_bytes(to + column, {});
@@ -63,12 +77,29 @@ class Output {
   }
 
  private:
-  static NK_DEVICE int query_of(const Work& work, int first_row, int half) {
-    return work.first_query + first_row + lane_index() / 4 + half * 8;
+  static NK_DEVICE Row own_row(const Params& p, const Work& work, int first_row, int half) {
+    return Rows<Traits>::locate(p, work, first_row + lane_index() / 4 + half * 8);
   }
 
-  static NK_DEVICE float sink(const Params& p, const Work& work, int query) {
-    return query < work.sequence.len_q ? Traits::sink(p, work.sequence) : -kInfinity;
+  static NK_DEVICE bool exists(const Params& p, const Work& work, Row row) {
+    return row.query < Rows<Traits>::end_query(p, work);
+  }
+
+  // It counts as a key of the first part.
+  static NK_DEVICE float sink(const Params& p, const Work& work, Row row) {
+    if (row.query >= work.sequence.len_q || (Traits::kIsPlanned && work.part > 0))
+      return -kInfinity;
+    return Traits::sink(p, Rows<Traits>::sequence(work, row));
+  }
+
+  static NK_DEVICE void store_stat(const Params& p, const Work& work, Row row, float log_sum) {
+    if constexpr (Traits::kIsPlanned) {
+      if (work.slot != Work::kWhole) {
+        p.part_stats[row_in_slots(p, work, row)] = log_sum;
+        return;
+      }
+    }
+    if (p.stats) p.stats[offset(p.stats_strides, work, row)] = log_sum;
   }
 
   // Returns the share of the weight that the keys keep.
@@ -96,12 +127,11 @@ class Output {
   }
 
   // `values` starts at the row's first in an Accumulator.
-  static NK_DEVICE void store_row(const Params& p, const Work& work, int query, const float* values,
+  template <class To>
+  static NK_DEVICE void store_row(const Params& p, To* to, bool exists, const float* values,
                                   bool live, float share) {
     const int quad_lane = lane_index() % 4;
-    const bool exists = query < p.seq_q;
-    Result* const to = row(p, work, query);
-    if constexpr (sizeof(Result) == 4) {
+    if constexpr (sizeof(To) == 4) {
 #pragma unroll
       for (int column = 0; column < Traits::kWidthV; column += 8, values += 4) {
         const float2 pair = live ? float2{values[0] * share, values[1] * share} : float2{};
@@ -115,11 +145,11 @@ class Output {
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          pairs[i] = live ? pack<Result>(values[4 * i] * share, values[4 * i + 1] * share) : 0;
+          pairs[i] = live ? pack<To>(values[4 * i] * share, values[4 * i + 1] * share) : 0;
         }
         transpose_in_quad(pairs);
         if (!exists || column + 8 * quad_lane >= p.head_dim_v) continue;
-        if constexpr (sizeof(Result) == 2) {
+        if constexpr (sizeof(To) == 2) {
           store_16_bytes(to + column + 8 * quad_lane, pairs);
         } else {
           *reinterpret_cast<uint2*>(to + column + 8 * quad_lane) = {join_pairs(pairs[0], pairs[1]),
@@ -129,16 +159,14 @@ class Output {
     }
   }
 
-  static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, int query) {
-    return work.sequence.b * strides[0] + work.sequence.h * strides[1] + query * strides[2];
+  static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, Row row) {
+    const int token = row.query + (Traits::kIsPlanned ? work.tokens.first_query : 0);
+    return work.sequence.b * strides[0] + row.h * strides[1] + token * strides[2];
   }
 
-  static NK_DEVICE Result* row(const Params& p, const Work& work, int query) {
-    return p.o + offset(p.o_strides, work, query);
-  }
-
-  static NK_DEVICE float& stat(const Params& p, const Work& work, int query) {
-    return p.stats[offset(p.stats_strides, work, query)];
+  static NK_DEVICE uint32_t row_in_slots(const Params& p, const Work& work, Row row) {
+    return work.slot * p.slot_rows + (row.query - work.first_query) * p.group_heads + row.h -
+           work.sequence.h;
   }
 
   // Lane i's word j becomes lane j's word i, so that each lane holds 8 neighbouring values.

@@ -93,6 +93,7 @@ class OverlappedMainloop {
     now_.keys = find_keys<Traits>(now_.work(), unmasked_, now_.place);
     float shares[2];
     if (kFollowsAStep && now_.opens_tile) close_rows(shares);
+    if (now_.keys.is_masked) scoring_.prepare_mask(now_.work(), now_.keys.first);
     mma_wait<kFollowsAStep>();
     scores_.pin();
     Stages::release(keys);

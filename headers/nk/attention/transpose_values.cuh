@@ -25,7 +25,7 @@ NK_DEVICE void transpose_values(const Params& p) {
     const int channel =
         (patch % p.patches_across * kLanesAcross + lane_index() % kLanesAcross) * kChannels;
     const int key = (line % p.patches_down * kLanesDown + lane_index() / kLanesAcross) * kKeys;
-    const Sequence at = read_sequence(p, matrix / p.heads, matrix % p.heads);
+    const Sequence at = read_sequence(p, matrix / p.heads, matrix % p.heads, p.seq_q, p.seq_kv);
     const int first = max(at.start_kv, at.delta - p.left), end = at.len_kv;
     const bool is_read = key + kKeys > first - p.overhang && key < min(end + p.overhang, p.seq_kv);
     if (!is_read || channel >= p.head_dim_v) continue;

@@ -12,6 +12,11 @@ struct Sequence {
   int len_q, len_kv, start_kv;
 };
 
+// Where a packed sequence starts in the tensors, and how many rows it has there, padded or not.
+struct Tokens {
+  int first_query, first_key, queries;
+};
+
 struct KeyRange {
   int first, end;
 
@@ -41,12 +46,21 @@ struct alignas(16) Work {
   int first_query;
   HeadScales scales;
   const int* listed;
+
+  // Only a planned kernel has the rest.
+  static constexpr int kWhole = -1;
+  Tokens tokens;
+  int slot, part;  // the slot takes the result, unless that is whole
+
+  __device__ KeyTile listed_at(uint32_t place, uint32_t width) const {
+    return KeyTile::of_entry(listed[place / width]);
+  }
 };
 
 template <class Traits>
 NK_DEVICE KeyTile find_keys(const Work& work, KeyRange unmasked, int place) {
   if constexpr (Traits::kListsKeys) {
-    return KeyTile::of_entry(uniform(work.listed[place / uint32_t{Traits::kTileN}]));
+    return KeyTile::of_entry(uniform(work.listed_at(place, Traits::kTileN).as_entry()));
   }
   return {place, place < unmasked.first || place + Traits::kTileN > unmasked.end};
 }

@@ -82,16 +82,17 @@ class Ring {
     }
   }
 
- private:
-  NK_DEVICE Slot slot(uint32_t i) const {
-    return {data_ + i * slot_bytes_, {barriers_ + i * Barrier::kBytes}};
-  }
-
+  // Producer: passes a slot that another fills.
   NK_DEVICE void advance() {
     if (++index_ == slots_) {
       index_ = 0;
       lap_ ^= 1;
     }
+  }
+
+ private:
+  NK_DEVICE Slot slot(uint32_t i) const {
+    return {data_ + i * slot_bytes_, {barriers_ + i * Barrier::kBytes}};
   }
 
   uint32_t data_, barriers_, slots_, slot_bytes_;

@@ -37,6 +37,8 @@ struct CountUp<0, I...> {
 template <int Count>
 using IndicesBelow = typename CountUp<Count>::type;
 
+NK_DEVICE uint32_t divide_up(uint32_t value, uint32_t by) { return (value + by - 1) / by; }
+
 NK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // Lane 0's value. The compiler then knows that the whole warp agrees, and keeps what is derived

@@ -70,20 +70,28 @@ NK_DEVICE uint32_t join_pairs(uint16_t low, uint16_t high) {
   return word;
 }
 
+// Two values of FP8 in 16 bits, which hold them exactly.
+template <class Wide, class Narrow>
+NK_DEVICE uint32_t widen_pair(uint16_t bytes) {
+  uint32_t pair;
+  if constexpr (kSame<Narrow, e4m3>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  } else {
+    static_assert(kSame<Narrow, e5m2>);
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  }
+  if constexpr (kSame<Wide, fp16>) return pair;
+  const auto bits = [](uint16_t half) { return __float_as_uint(to_float(fp16{half})); };
+  return __byte_perm(bits(pair), bits(pair >> 16), 0x7632);
+}
+
 template <class Narrow>
 NK_DEVICE float2 unpack(uint32_t pair) {
   if constexpr (sizeof(Narrow) == 2) {
     return {to_float(Narrow{static_cast<uint16_t>(pair)}),
             to_float(Narrow{static_cast<uint16_t>(pair >> 16)})};
   } else {
-    const uint16_t bytes = pair;
-    if constexpr (kSame<Narrow, e4m3>) {
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
-    } else {
-      static_assert(kSame<Narrow, e5m2>);
-      asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(bytes));
-    }
-    return unpack<fp16>(pair);
+    return unpack<fp16>(widen_pair<fp16, Narrow>(pair));
   }
 }
 

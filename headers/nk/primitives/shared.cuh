@@ -16,6 +16,13 @@ NK_DEVICE void copy_word_async(uint32_t to, const void* from, int bytes) {
                : "memory");
 }
 
+// The same for 16 bytes, past L1.
+NK_DEVICE void copy_unit_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
 // A thread must outlive its copies.
 NK_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
+from math import prod
 
 from nvrtc_kernels.core.dtypes import BOOL, FP32, FP64, INT32, INT64, DType
 from nvrtc_kernels.core.errors import SpecError
@@ -19,7 +20,8 @@ from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.expressions.text import Text
 from nvrtc_kernels.core.extents import MAX_EXTENT
 from nvrtc_kernels.core.params import DOUBLE, FLOAT, INT, LONG, ParamType, pointer_to
-from nvrtc_kernels.core.tensor import Shape, Tensor
+from nvrtc_kernels.core.program import Argument, Scalar
+from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 
 # For each coordinate, the axes that it counts through, in the shape that bare tensors broadcast to.
 Coordinates = Mapping[str, slice]
@@ -114,6 +116,31 @@ def declare_input(param: str, used: InputType, real: DType) -> dict[str, ParamTy
         f"{param}_shape": INT.array(rank),
         f"{param}_strides": LONG.array(rank),
     }
+
+
+def bind_input(param: str, value: Tensor | Scalar) -> dict[str, Argument]:
+    if isinstance(value, Scalar):
+        return {param: value}
+    return {param: value, f"{param}_shape": value.shape, f"{param}_strides": value.strides}
+
+
+def spread_along(
+    tensor: Tensor, axes: Sequence[str], shape: Shape, coordinates: Coordinates
+) -> Tensor:
+    """A bare input, broadcast along the coordinates that it may vary along, and no others."""
+    kept = {axis for name in axes for axis in range(len(shape))[coordinates[name]]}
+    return tensor.broadcast_to(tuple(n if axis in kept else 1 for axis, n in enumerate(shape)))
+
+
+def view_along(
+    tensor: Tensor, axes: Sequence[str], shape: Shape, coordinates: Coordinates
+) -> Tensor | None:
+    """The same, with one axis for each of those coordinates, if a view can have that."""
+    whole, spans = spread_along(tensor, axes, shape, coordinates), [coordinates[x] for x in axes]
+    runs = [merge_axes(whole.shape[span], [whole.strides[span]])[1][0] for span in spans]
+    if any(len(run) > 1 for run in runs):
+        return None
+    return whole.with_axes([prod(shape[span]) for span in spans] or [1], [*map(sum, runs)] or [0])
 
 
 def _misfit(tensor: Tensor, shape: Shape) -> str | None:

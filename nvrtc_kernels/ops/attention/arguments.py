@@ -11,7 +11,10 @@ from nvrtc_kernels.ops.attention.modifiers import PER_HEAD
 
 ALIGNMENTS = ("top_left", "bottom_right")
 LENGTHS = ("seq_len_q", "seq_len_kv", "start_kv")
-_OPTIONAL_ARRAYS = (*LENGTHS, "bias", *PER_HEAD, "mask")
+OFFSETS = ("offsets_q", "offsets_kv")
+_OPTIONAL_ARRAYS = (*LENGTHS, "bias", *PER_HEAD, "mask", "page_table")
+
+MOST_DECODING_QUERIES = 64
 
 # Sums of a position, the diagonal's offset and a width must fit int32.
 LONGEST_SEQUENCE = 2**28
@@ -33,6 +36,14 @@ class Options(NamedTuple):
     score: str | None = None
     mask: str | None = None  # a tensor is among the arrays
     inputs: Given = ()
+    longest_q: int | None = None  # of packed sequences, as far as it can change the kernel
+
+
+class Packing(NamedTuple):
+    offsets_q: Any
+    offsets_kv: Any
+    max_len_q: Any
+    max_len_kv: Any
 
 
 def sort_arguments(
@@ -53,18 +64,21 @@ def sort_arguments(
     score: Any,
     mask: Any,
     inputs: Any,
+    page_table: Any,
     precision: Any,
     return_stats: Any,
     return_amax: Any,
     out: Any,
     out_dtype: Any,
+    packing: Packing | None = None,
 ) -> Call:
     arrays = {"q": q, "k": k, "v": v}
     mask, mask_tensor = (mask, None) if isinstance(mask, str) else (None, mask)
-    optional = seq_len_q, seq_len_kv, start_kv, bias, alibi_slopes, sinks, mask_tensor
+    optional = seq_len_q, seq_len_kv, start_kv, bias, alibi_slopes, sinks, mask_tensor, page_table
     for name, array in zip(_OPTIONAL_ARRAYS, optional, strict=True):
         if array is not None:
             arrays[name] = array
+    longest_q = _sort_packing(packing, arrays) if packing else None
     return_stats = parse_flag(return_stats, "return_stats")
     return_amax = parse_flag(return_amax, "return_amax")
     if out is not None:
@@ -94,8 +108,22 @@ def sort_arguments(
         score,
         mask,
         given,
+        longest_q,
     )
     return Call(arrays, scalars, options)
+
+
+def _sort_packing(packing: Packing, arrays: dict[str, Any]) -> int | None:
+    if packing.offsets_q is None:
+        raise SpecError(
+            "offsets_q is None. Give the token at which each sequence starts, then the end."
+        )
+    arrays |= {name: x for name, x in zip(OFFSETS, packing, strict=False) if x is not None}
+    if packing.max_len_kv is not None:
+        parse_count(packing.max_len_kv, "max_len_kv", 0)
+    if packing.max_len_q is None:
+        return None
+    return min(parse_count(packing.max_len_q, "max_len_q", 0), MOST_DECODING_QUERIES + 1)
 
 
 def _cap(softcap: Any) -> float:

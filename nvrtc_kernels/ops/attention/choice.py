@@ -10,9 +10,11 @@ from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.hopper import HopperAttention, Operands, configure
+from nvrtc_kernels.ops.hopper import MMA_ROWS
 
 # For each number of queries, the numbers of keys to try. The first that fits is on the menu.
 _MENU = {128: (128, 96, 64, 32), 192: (128, 96, 80)}
+_PLANNED_MENU = dict.fromkeys((64, 128), _MENU[128])
 _LONG_SHOTS = ((64, 128), (128, 64), (128, 176), (192, 64))
 _ENOUGH_STAGES = 4  # two each of K and V
 
@@ -25,6 +27,7 @@ class Shape(NamedTuple):
     heads: int  # in the whole batch
     seq_q: int
     seq_kv: int
+    group: int = 1  # heads that can share a tile
 
 
 @cache
@@ -35,7 +38,7 @@ def menu(operands: Operands, config: AttentionConfig | None) -> tuple[HopperAtte
         return (configure(operands, config.tile, config.stages),)
     kernels: dict[int, HopperAttention] = {}
     refusals = []
-    for queries, widths in _MENU.items():
+    for queries, widths in (_PLANNED_MENU if operands.is_planned else _MENU).items():
         for keys in widths:
             try:
                 kernel = configure(operands, (queries, keys), config.stages)
@@ -61,6 +64,9 @@ def long_shots(kernels: tuple[HopperAttention, ...]) -> list[HopperAttention]:
 def rank(
     kernels: tuple[HopperAttention, ...], shape: Shape, target: Target
 ) -> list[HopperAttention]:
+    if kernels[0].operands.is_planned:  # it keeps every SM busy, so only idle rows count
+        fits = shape.seq_q * shape.group <= MMA_ROWS
+        return sorted(kernels, key=lambda kernel: (kernel.consumers == 1) != fits)
     return sorted(kernels, key=lambda kernel: _time(kernel, shape, target))
 
 

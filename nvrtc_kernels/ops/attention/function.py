@@ -1,4 +1,4 @@
-"""`attention`: finds the spec that its operands imply, and calls that spec's plan."""
+"""`attention` and `attention_varlen`: each calls the plan of the spec that its operands imply."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from nvrtc_kernels.core.expressions.binding import implied_declarations
 from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.spec import Tensors
-from nvrtc_kernels.ops.attention.arguments import Options, sort_arguments
+from nvrtc_kernels.ops.attention.arguments import Options, Packing, sort_arguments
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.modifiers import COORDINATES, PER_HEAD
 from nvrtc_kernels.ops.attention.operands import read_problem, read_scales
@@ -33,6 +33,7 @@ def attention(
     score: str | None = None,
     mask: Any = None,
     inputs: Mapping[str, Any] | None = None,
+    page_table: Any = None,
     precision: str = "accurate",
     return_stats: bool = False,
     return_amax: bool = False,
@@ -53,11 +54,62 @@ def attention(
     Each score is capped by `softcap`, goes through the expression `score`, and gets the bias and
     the ALiBi term. `mask` is an expression or a boolean tensor, true to keep. Both expressions may
     read `inputs`. `sinks` has a logit for each head, which takes weight and has no value.
+
+    With `page_table`, int32 of (B, pages for each sequence), `k` and `v` are pools of (pages, H,
+    page size, D), and `seq_len_kv` is required.
     """
     arrays, scalars, options = sort_arguments(
         *(q, k, v, scale, causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
-        *(softcap, alibi_slopes, sinks, score, mask, inputs),
+        *(softcap, alibi_slopes, sinks, score, mask, inputs, page_table),
         *(precision, return_stats, return_amax, out, out_dtype),
+    )
+    return _dispatcher.call(arrays, scalars, options, config, stream)
+
+
+def attention_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    offsets_q: Any,
+    offsets_kv: Any = None,
+    *,
+    max_len_q: int | None = None,
+    max_len_kv: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    align: str | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    seq_len_q: Any = None,
+    seq_len_kv: Any = None,
+    start_kv: Any = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    score: str | None = None,
+    mask: Any = None,
+    inputs: Mapping[str, Any] | None = None,
+    page_table: Any = None,
+    precision: str = "accurate",
+    return_stats: bool = False,
+    return_amax: bool = False,
+    out: Any = None,
+    out_dtype: Any = None,
+    config: AttentionConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """`attention` over sequences that lie end to end in operands of (tokens, H, D).
+
+    The offsets are int32 of (B + 1,), read on the device: the token at which each sequence starts,
+    then the end. `offsets_kv` defaults to `offsets_q`, and is left out with `page_table`. Queries
+    past the last offset are padded rows, and stats is (Hq, tokens). The `max_len`s only guide the
+    choice of kernel.
+    """
+    arrays, scalars, options = sort_arguments(
+        *(q, k, v, scale, causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
+        *(softcap, alibi_slopes, sinks, score, mask, inputs, page_table),
+        *(precision, return_stats, return_amax, out, out_dtype),
+        Packing(offsets_q, offsets_kv, max_len_q, max_len_kv),
     )
     return _dispatcher.call(arrays, scalars, options, config, stream)
 

@@ -25,6 +25,8 @@ from nvrtc_kernels.ops.attention.key_lists import LIST_PARAMS, Lister
 from nvrtc_kernels.ops.attention.lengths import SEQUENCE_PARAMS
 from nvrtc_kernels.ops.attention.modifiers import Modifiers
 from nvrtc_kernels.ops.attention.operands import SCALED
+from nvrtc_kernels.ops.attention.planning import PART_PARAMS, PLAN_PARAMS, ROW_PARAMS, result_params
+from nvrtc_kernels.ops.attention.sources import source_params
 
 TILE_QUERIES = (64, 128, 192)
 TILE_KEYS = tuple(range(32, 257, 16))
@@ -34,9 +36,14 @@ _MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
 _REGISTER_MARGIN = 16
 _STORING_MARGINS = {1: 32, 2: 16, 4: 24}  # by the size of a result's element
-_LEAN_PRODUCER = hopper.Registers(24, 240)
-_QUEUE_SLOTS, _WORK_BYTES = 4, 64
+_LEAN_PRODUCER, _GATHERING_PRODUCER = hopper.Registers(24, 240), hopper.Registers(56, 224)
+_QUEUE_SLOTS, _WORK_BYTES = 4, 96
 _STAGING_SLOTS = 2
+_DENSE_PARAMS = {
+    **dict.fromkeys(("batch", "heads", "tiles", "query_tiles"), UINT),
+    **dict.fromkeys(("section_heads", "odd_heads", "batch_is_inner"), UINT),
+    "claimed": pointer_to("unsigned"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Operands:
     """What a kernel needs to know of a problem."""
 
     dtype: DType
-    dtype_kv: DType
+    stored: DType  # of K and V in global memory
     out_dtype: DType
     depth_qk: int  # the head sizes, rounded up to what an MMA takes
     width_v: int
@@ -55,10 +62,18 @@ class Operands:
     modifiers: Modifiers
     has_scales: bool = False  # for each head
     promotes: bool = False
+    is_planned: bool = False
+    is_paged: bool = False
+    source: str = "boxed"
 
     @property
     def is_fp8(self) -> bool:
         return self.dtype.size == 1
+
+    @property
+    def dtype_kv(self) -> DType:
+        """As the MMAs take them."""
+        return self.stored if self.is_fp8 else self.dtype
 
 
 @dataclass(frozen=True)
@@ -83,8 +98,18 @@ class HopperAttention:
     def lister(self) -> Lister | None:
         """The kernel that must run first, under a mask of the user's."""
         problem = self.operands
-        lister = Lister(self.tile, problem.causal, problem.window, problem.modifiers.only_mask)
-        return lister if problem.modifiers.mask else None
+        mask = problem.modifiers.only_mask
+        lister = Lister(self.tile, problem.causal, problem.window, mask, problem.is_planned)
+        return lister if mask.mask else None
+
+    @property
+    def scheduler(self) -> str:
+        return "planned" if self.operands.is_planned else "dense"
+
+    @property
+    def loaders(self) -> int:
+        """Warps that take turns, where a tile is more than one thread can keep up with."""
+        return 1 if self.operands.source == "boxed" else 3
 
     @property
     def mainloop(self) -> str:
@@ -108,7 +133,7 @@ class HopperAttention:
     @property
     def registers(self) -> hopper.Registers:
         needed = self._needed_registers + self.queries_in_registers * self.operands.depth_qk // 4
-        usual = hopper.REGISTERS[self.consumers]
+        usual = self._usual_registers
         return self._most_registers if needed + self._margin > usual.consumer else usual
 
     @property
@@ -119,7 +144,8 @@ class HopperAttention:
     def may_spill(self) -> bool:
         """Found by compiling: such a kernel can be asked for, but is never a default."""
         operands, spare = self.operands, self.registers.consumer - self._needed_registers
-        if self.consumers == 3 and operands.modifiers.label not in ([], ["sink"]):
+        is_plain = operands.modifiers.label in ([], ["sink"]) and not operands.is_planned
+        if self.consumers == 3 and not is_plain:
             return True
         if self.consumers == 3 and operands.is_fp8:
             return operands.bias is not None or (operands.window and spare < _REGISTER_MARGIN)
@@ -135,7 +161,8 @@ class HopperAttention:
         room = self._most_registers.consumer
         needed = self._needed_registers + self.operands.depth_qk // 4
         operands = self.operands
-        crowded = operands.bias or operands.width_v == 256 or operands.modifiers.reads_by_key
+        reads = operands.modifiers.score_reads_keys or operands.modifiers.mask_reads_keys
+        crowded = operands.bias or operands.width_v == 256 or reads
         return not crowded and not operands.is_fp8 and needed + self._margin <= room
 
     @property
@@ -179,16 +206,22 @@ class HopperAttention:
     def _needed_registers(self) -> int:
         """For the scores, their rounded weights, the output's sums, and what is read directly."""
         scores = self.tile[1] // 2
-        reads = (self.operands.bias and not self.staged) or self.operands.modifiers.reads_by_key
+        reads = (self.operands.bias and not self.staged) or self.operands.modifiers.score_reads_keys
         direct = scores if reads else 0
         weights = 0 if self.operands.is_fp8 else scores // 2  # in FP8 they replace the scores
         return scores + weights + self.operands.width_v // 2 + direct + _WORKING_REGISTERS
 
     @property
     def _most_registers(self) -> hopper.Registers:
-        """A lean producer has too few to stage a bias, or to fill empty rows with fp32."""
-        can_be_lean = self.consumers == 2 and not self.staged and self.operands.out_dtype.size < 4
-        return _LEAN_PRODUCER if can_be_lean else hopper.REGISTERS[self.consumers]
+        """A lean producer has too few to stage a bias, follow a plan, or fill rows with fp32."""
+        is_busy = self.staged or self.operands.is_planned or self.operands.out_dtype.size == 4
+        can_be_lean = self.consumers == 2 and not is_busy
+        return _LEAN_PRODUCER if can_be_lean else self._usual_registers
+
+    @property
+    def _usual_registers(self) -> hopper.Registers:
+        gathers = self.consumers == 2 and self.operands.source == "gathered"
+        return _GATHERING_PRODUCER if gathers else hopper.REGISTERS[self.consumers]
 
     @property
     def _margin(self) -> int:
@@ -215,13 +248,15 @@ def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> 
         multiple = hopper.SLAB_ROW_BYTES // bare.staged.size
         raise SpecError(f"tile is {tile}. With this bias, use a multiple of {multiple} keys.")
     most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
-    if not bare.fits_registers or most < 2:
+    if not bare.fits_registers or most < max(2, bare.loaders):
         full = "shared memory" if bare.fits_registers else "registers"
         raise SpecError(f"tile is {tile}, too large for the {full} at this head size. Shrink it.")
     if stages and stages > most:
         raise SpecError(
             f"stages is {stages}, too many for shared memory with tile {tile}. Use at most {most}."
         )
+    if stages and stages < bare.loaders:
+        raise SpecError(f"stages is {stages}. With these keys, use at least {bare.loaders}.")
     enough = _MOST_DEFAULT_FP8_STAGES if operands.is_fp8 else _MOST_DEFAULT_STAGES
     return replace(bare, stages=stages or min(most, enough))
 
@@ -234,10 +269,13 @@ def variant(kernel: HopperAttention) -> Variant:
         "window": operands.window,
         f"bias_{operands.bias}": operands.bias,
         "direct": operands.bias and not operands.bias_is_staged,
+        "planned": operands.is_planned,
+        "paged": operands.is_paged,
+        "gathered": operands.source == "gathered",
         "scaled": operands.has_scales,
         "fast": (fast := operands.is_fp8 and not operands.promotes),
     }
-    dtypes = "_".join(dict.fromkeys((operands.dtype.name, operands.dtype_kv.name)))
+    dtypes = "_".join(dict.fromkeys((operands.dtype.name, operands.stored.name)))
     words = [
         f"nk_attention_{dtypes}_{operands.out_dtype}_d{operands.depth_qk}x{operands.width_v}",
         *(name for name, present in features.items() if present),
@@ -257,9 +295,9 @@ def variant(kernel: HopperAttention) -> Variant:
 
 
 def _params(operands: Operands) -> Params:
-    maps, bias = dict.fromkeys("qkv", TENSOR_MAP), {}
+    bias = {}
     if operands.bias_is_staged:
-        maps["staged"] = TENSOR_MAP
+        bias["staged"] = TENSOR_MAP
     elif operands.bias:
         bias["bias"] = pointer_to(f"const {operands.bias.cpp}")
         bias |= {"bias_shape": INT.array(4), "bias_strides": LONG.array(4)}
@@ -268,23 +306,17 @@ def _params(operands: Operands) -> Params:
         scales = {f"{name}_scales": pointer_to("const char") for name in SCALED}
         scales |= dict.fromkeys(("scale_batch_strides", "scale_head_strides"), LONG.array(4))
         scales["scale_bytes"] = INT.array(4)
+    scheduling = PLAN_PARAMS | PART_PARAMS | ROW_PARAMS if operands.is_planned else _DENSE_PARAMS
     return declare_params(
-        **maps,
+        **source_params(operands),
         **bias,
         **scales,
-        amax=pointer_to("unsigned"),
-        o=pointer_to(operands.out_dtype.cpp),
-        o_strides=LONG.array(3),
-        stats=pointer_to("float"),
-        stats_strides=LONG.array(3),
+        **result_params(operands.out_dtype),
         **SEQUENCE_PARAMS,
         scale=FLOAT,
-        **dict.fromkeys(("right", "head_dim_v"), INT),
-        **dict.fromkeys(("batch", "heads", "heads_per_k", "heads_per_v"), UINT),
-        **dict.fromkeys(
-            ("tiles", "query_tiles", "section_heads", "odd_heads", "batch_is_inner"), UINT
-        ),
-        claimed=pointer_to("unsigned"),
+        right=INT,
+        **dict.fromkeys(("heads_per_k", "heads_per_v"), UINT),
+        **scheduling,
         **operands.modifiers.params,
         **(LIST_PARAMS if operands.modifiers.mask else {}),
     )

@@ -1,31 +1,30 @@
-"""Turns an attention call into steps: one kernel, with copies and conversions round it."""
+"""Turns an attention call into steps: one kernel, with what it needs before and after."""
 
-from nvrtc_kernels.core.dtypes import INT32
+from nvrtc_kernels.core.dtypes import INT32, DType
+from nvrtc_kernels.core.expressions.binding import bind_input
 from nvrtc_kernels.core.extents import ceil_div, round_up
+from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import (
     Argument,
-    KernelStep,
     MemsetStep,
     Program,
     Scalar,
-    TensorMap,
+    step_from,
     tma_can_read,
     tma_can_write,
 )
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.ops.attention import hopper
+from nvrtc_kernels.ops.attention import hopper, planning
 from nvrtc_kernels.ops.attention.arguments import LENGTHS
-from nvrtc_kernels.ops.attention.key_lists import add_key_lists
+from nvrtc_kernels.ops.attention.key_lists import add_key_lists, lister_variant
 from nvrtc_kernels.ops.attention.lengths import sequence_arguments
 from nvrtc_kernels.ops.attention.modifiers import Formulas, modifier_arguments
-from nvrtc_kernels.ops.attention.operands import SCALED, Problem, Scales
-from nvrtc_kernels.ops.attention.values import add_transposed_values
-from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
-from nvrtc_kernels.ops.hopper import MMA_ROWS, SLAB_ROW_BYTES
-from nvrtc_kernels.ops.quantize.grid import ScaleGrid
-from nvrtc_kernels.ops.quantize.lowering import add_dequantized
+from nvrtc_kernels.ops.attention.operands import SCALED, Problem, Scales, as_batches
+from nvrtc_kernels.ops.attention.sources import source_arguments, tensor_map
+from nvrtc_kernels.ops.attention.values import TRANSPOSE_VARIANT
+from nvrtc_kernels.ops.copy.lowering import add_copy, copy_variant
+from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 
 _SECTION_BYTES = 24 * 2**20  # of keys and values: half of L2, each part of which caches its own
 _LEAST_SECTION_WAVES = 3  # with fewer, the longest tile outlasts the rest of its section
@@ -36,84 +35,83 @@ def bias_can_be_staged(tensors: Tensors, problem: Problem) -> bool:
     return "bias" in tensors and tma_can_read(tensors["bias"].broadcast_to(problem.score_shape))
 
 
+def helpers(kernel: hopper.HopperAttention, dtype: DType, dtype_kv: DType) -> list[Variant]:
+    """The other kernels that a call may need, given the dtypes of its q and its k."""
+    operands = kernel.operands
+    variants = [lister_variant(kernel.lister)] if kernel.lister else []
+    if operands.is_planned:
+        variants += [planning.PLANNER_VARIANT, planning.merger_variant(operands.out_dtype)]
+    if operands.is_fp8:
+        variants.append(TRANSPOSE_VARIANT)
+    for given, taken in ((dtype, operands.dtype), (dtype_kv, operands.stored)):
+        variants.append(
+            copy_variant(taken, taken) if given is taken else dequantize_variant(given, taken)
+        )
+    return [*variants, copy_variant(operands.out_dtype, operands.out_dtype)]
+
+
 def lower(
     tensors: Tensors,
     problem: Problem,
     scales: Scales,
     formulas: Formulas,
     kernel: hopper.HopperAttention,
+    split_kv: int | None,
     target: Target,
 ) -> Program:
-    program = Program()
-    out, amax = tensors["out"], tensors.get("amax")
+    program, operands, tensors = Program(), kernel.operands, as_batches(tensors)
+    out, stats, amax = tensors["out"], tensors.get("stats"), tensors.get("amax")
     if amax:
         program.steps.append(MemsetStep(amax.buffer, amax.dtype.size))
     if out.size == 0:
         return program
-    queries = kernel.tile[0]
-    bias = tensors["bias"].broadcast_to(problem.score_shape) if "bias" in tensors else None
-    arguments = sequence_arguments(tensors, problem)
-    arguments |= _schedule(program, tensors, problem, kernel, target)
-    for name in "qkv":
-        blocks = scales.grids.get(name) if scales.mx else None
-        arguments[name] = (
-            _operand_map(program, tensors, name, blocks, problem, kernel)
-            if problem.seq_kv
-            else None
-        )
-    if kernel.operands.has_scales:
-        arguments |= _head_scales(scales)
-    if bias and kernel.staged:
-        arguments["staged"] = _tensor_map(program, bias, queries) if problem.seq_kv else None
-    elif bias:
-        arguments |= {"bias": bias, "bias_shape": bias.shape, "bias_strides": bias.strides}
-
+    group = planning.group_size(problem, scales) if operands.is_planned else 1
+    tiling = planning.Tiling(problem, kernel.tile[0], group)
     o = out if tma_can_write(out) else program.add_scratch("result", out.dtype, out.shape)
-    stats = tensors.get("stats")
-    arguments |= {
+    arguments: dict[str, Argument] = {
         "o": o,
-        "o_strides": o.strides[:3],
+        "o_strides": o.broadcast_to(o.shape).strides[:3],
         "stats": stats,
         "stats_strides": stats and stats.strides[:3],
+        "amax": amax,
         "scale": Scalar("scale", default=problem.head_dim**-0.5),
         "right": Scalar("right"),
-        "amax": amax,
         **{name: getattr(problem, name) for name in ("batch", "heads", "head_dim_v")},
         "heads_per_k": problem.heads // problem.heads_k,
         "heads_per_v": problem.heads // problem.heads_v,
+        **sequence_arguments(tensors, problem),
+        **_head_scales(scales),
+        **_bias(tensors, problem, kernel),
+        **modifier_arguments(operands.modifiers, formulas, tensors, problem.score_shape),
     }
-    arguments |= modifier_arguments(
-        kernel.operands.modifiers, formulas, tensors, problem.score_shape
-    )
+    if operands.is_planned:
+        blocks = target.sm_count
+        arguments |= planning.add_planner(
+            program, tensors, tiling, kernel.tile[1], split_kv, operands.causal, target, arguments
+        )
+    else:
+        blocks = min(problem.heads * tiling.most_tiles, target.sm_count)
+        arguments |= _schedule(program, tensors, tiling, kernel, target)
+    arguments |= source_arguments(program, tensors, scales, kernel, tiling)
     if kernel.lister:
-        arguments |= add_key_lists(program, kernel.lister, tensors, problem, arguments)
-    grid = min(_tiles(problem, kernel), target.sm_count)
-    program.steps.append(KernelStep(hopper.variant(kernel), grid, arguments))
+        arguments |= add_key_lists(program, kernel.lister, tensors, tiling, arguments)
+    program.steps.append(step_from(hopper.variant(kernel), blocks, arguments))
+    if operands.is_planned:
+        planning.add_merger(program, out.dtype, target, arguments)
     if o is not out:
         add_copy(program, o, out)
     return program
 
 
-def _operand_map(
-    program: Program,
-    tensors: Tensors,
-    name: str,
-    blocks: ScaleGrid | None,
-    problem: Problem,
-    kernel: hopper.HopperAttention,
-) -> TensorMap:
-    tensor, operands, keys = tensors[name], kernel.operands, kernel.tile[1]
-    if not operands.is_fp8 and tensor.dtype is not operands.dtype:
-        tensor = add_dequantized(program, tensor, blocks, operands.dtype)
-    if name == "v" and operands.is_fp8:
-        transposed = add_transposed_values(program, tensors, problem, overhang=keys)
-        return _tensor_map(program, transposed, operands.width_v)
-    return _tensor_map(program, tensor, MMA_ROWS if name == "q" else keys)
-
-
-def _tensor_map(program: Program, tensor: Tensor, rows: int) -> TensorMap:
-    readable = tensor if tma_can_read(tensor) else add_repack(program, tensor)
-    return TensorMap(readable, (rows, SLAB_ROW_BYTES // tensor.dtype.size))
+def _bias(
+    tensors: Tensors, problem: Problem, kernel: hopper.HopperAttention
+) -> dict[str, Argument]:
+    if "bias" not in tensors:
+        return {}
+    bias = tensors["bias"].broadcast_to(problem.score_shape)
+    if kernel.staged:
+        return {"staged": tensor_map(bias, kernel.tile[:1]) if problem.seq_kv else None}
+    return bind_input("bias", bias)
 
 
 def _head_scales(scales: Scales) -> dict[str, Argument]:
@@ -127,18 +125,16 @@ def _head_scales(scales: Scales) -> dict[str, Argument]:
     }
 
 
-def _tiles(problem: Problem, kernel: hopper.HopperAttention) -> int:
-    return problem.batch * problem.heads * ceil_div(problem.seq_q, kernel.tile[0])
-
-
 def _schedule(
     program: Program,
     tensors: Tensors,
-    problem: Problem,
+    tiling: planning.Tiling,
     kernel: hopper.HopperAttention,
     target: Target,
 ) -> dict[str, Argument]:
-    tiles, claimed = _tiles(problem, kernel), None
+    """For a dense kernel."""
+    problem, claimed = tiling.problem, None
+    tiles = problem.heads * tiling.most_tiles
     uneven = kernel.operands.causal or kernel.operands.window or any(n in tensors for n in LENGTHS)
     uneven |= kernel.lister is not None
     if uneven and tiles > target.sm_count:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nvrtc_kernels.core.dtypes import BOOL, FP32, DType
-from nvrtc_kernels.core.expressions.binding import declare_input
+from nvrtc_kernels.core.expressions.binding import bind_input, declare_input, view_along
 from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
 from nvrtc_kernels.core.expressions.parse import Formula, parse
 from nvrtc_kernels.core.expressions.text import read_text
@@ -13,7 +13,7 @@ from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Varia
 from nvrtc_kernels.core.params import FLOAT, ParamType
 from nvrtc_kernels.core.program import Argument, Scalar
 from nvrtc_kernels.core.spec import Tensors
-from nvrtc_kernels.core.tensor import Shape, Tensor
+from nvrtc_kernels.core.tensor import Shape
 
 COORDINATES = {name: slice(axis - 4, axis - 3 or None) for axis, name in enumerate("bhij")}
 NAMES = {
@@ -59,10 +59,13 @@ class Modifiers:
         return [name for name in names if getattr(self, name)]
 
     @cached_property
-    def reads_by_key(self) -> bool:
+    def score_reads_keys(self) -> bool:
         """Then a thread reads a value for many of its scores, and loads them all at once."""
-        nodes = (node for tree in (self.score, self.mask) if tree for node in walk(tree))
-        return any(isinstance(node, Element) and NAMES["j"] in walk(node) for node in nodes)
+        return _reads_keys(self.score)
+
+    @cached_property
+    def mask_reads_keys(self) -> bool:
+        return _reads_keys(self.mask)
 
     @property
     def only_mask(self) -> "Modifiers":
@@ -111,19 +114,16 @@ def modifier_arguments(
     arguments: dict[str, Argument] = {"softcap": Scalar("softcap")} if modifiers.softcap else {}
     for param, (_, axes) in modifiers.reads:
         name = names.get(param, param)
-        if axes is None:
-            arguments[param] = Scalar(name)
-            continue
-        view = tensors[name]
-        if name in PER_HEAD:
+        view = None if axes is None else tensors[name]
+        if view and name in PER_HEAD:
             view = view.broadcast_to(scores[:2])
-        elif INDEXED not in axes:
-            view = _along(view.broadcast_to(scores), axes)
-        arguments |= {param: view, f"{param}_shape": view.shape, f"{param}_strides": view.strides}
+        elif view and axes is not None and INDEXED not in axes:
+            view = view_along(view, axes, scores, COORDINATES)
+            assert view  # each coordinate is one axis
+        arguments |= bind_input(param, view or Scalar(name))
     return arguments
 
 
-def _along(whole: Tensor, axes: tuple[str, ...]) -> Tensor:
-    kept = [list(COORDINATES).index(axis) for axis in axes]
-    shape, strides = (tuple(each[axis] for axis in kept) for each in (whole.shape, whole.strides))
-    return whole.with_axes(shape or (1,), strides or (0,))
+def _reads_keys(tree: Expression | None) -> bool:
+    nodes = walk(tree) if tree else ()
+    return any(isinstance(node, Element) and NAMES["j"] in walk(node) for node in nodes)

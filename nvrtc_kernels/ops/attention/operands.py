@@ -5,15 +5,19 @@ from typing import NamedTuple
 
 from nvrtc_kernels.core.dtypes import BOOL, FP8, INT32, INT64, DType
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
-from nvrtc_kernels.core.scaled import Formats
+from nvrtc_kernels.core.scaled import Formats, scale_name
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import Shape, Tensor
-from nvrtc_kernels.ops.attention.arguments import LENGTHS
+from nvrtc_kernels.ops.attention.arguments import LENGTHS, OFFSETS
 from nvrtc_kernels.ops.attention.modifiers import PER_HEAD
 from nvrtc_kernels.ops.quantize.grid import Grids, read_grids
 
 SCALED = ("q", "k", "v", "out")
 MX_SCHEMES = {"q": "1x32", "k": "1x32", "v": "32x1"}  # along the axis that each is summed over
+NO_SERVED_BLOCKS = (
+    "Scales for blocks, as in MXFP8, have no kernel over paged or packed keys. Give a scale for "
+    "each tensor or head."
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Problem:
     head_dim_v: int
     dtype: DType
     dtype_kv: DType
+    page_size: int | None
+    packed: bool  # then seq_q counts all the tokens, and so does seq_kv unless it is paged
 
     @property
     def score_shape(self) -> Shape:
@@ -35,29 +41,33 @@ class Problem:
 
 
 def read_problem(tensors: Tensors) -> Problem:
-    q, k, v = (tensors[name] for name in "qkv")
-    for tensor in (q, k, v):
-        if tensor.rank != 4:
-            raise SpecError(
-                f"{tensor.buffer} has shape {tensor.shape}. Give (batch, heads, sequence, head "
-                "size); a transposed view is used in place."
-            )
+    packed, paged = "offsets_q" in tensors, "page_table" in tensors
+    for name in "qkv":
+        _check_rank(tensors[name], is_pool=paged and name != "q", packed=packed)
+    q, k, v = map(as_batches(tensors).__getitem__, "qkv")
     if k.dtype is not v.dtype:
         raise SpecError(f"k is {k.dtype} and v is {v.dtype}. Cast one.")
     for first, second, axis, what in (
-        (q, k, 0, "batch"),
-        (q, v, 0, "batch"),
+        (k, v, 0, "number of pages") if paged else (q, k, 0, "batch"),
+        (k, v, 0, "batch"),
         (q, k, 3, "head size"),
-        (k, v, 2, "sequence length"),
+        (k, v, 2, "page size" if paged else "sequence length"),
     ):
         if first.shape[axis] != second.shape[axis]:
+            one, other = tensors[first.buffer], tensors[second.buffer]
             raise SpecError(
-                f"{first.buffer} has shape {first.shape} and {second.buffer} has {second.shape}. "
-                f"Make their {what} (axis {axis}) the same."
+                f"{one.buffer} has shape {one.shape} and {other.buffer} has {other.shape}. "
+                f"Make their {what} the same."
             )
-    (batch, heads, seq_q, head_dim), (_, heads_v, seq_kv, head_dim_v) = q.shape, v.shape
+    (batch, heads, seq_q, head_dim), (pages, heads_v, seq_kv, head_dim_v) = q.shape, v.shape
+    page_size = None
+    if packed:
+        batch = _count_sequences(tensors)
+    if paged:
+        page_size, seq_kv = seq_kv, _table_width(tensors, batch) * seq_kv * (pages > 0)
     problem = Problem(
-        batch, heads, k.shape[1], heads_v, seq_q, seq_kv, head_dim, head_dim_v, q.dtype, k.dtype
+        *(batch, heads, k.shape[1], heads_v, seq_q, seq_kv, head_dim, head_dim_v),
+        *(q.dtype, k.dtype, page_size, packed),
     )
     for name in LENGTHS:
         if name in tensors:
@@ -77,27 +87,92 @@ def read_problem(tensors: Tensors) -> Problem:
     return problem
 
 
+def as_batches(tensors: Tensors) -> Tensors:
+    """Packed operands and results as a batch of one, with the axes that dense ones have."""
+    if "offsets_q" not in tensors:
+        return tensors
+    views = dict(tensors)
+    for name in (name for name in SCALED if name in tensors and tensors[name].rank == 3):
+        shape = tensors[name].shape
+        for part in {name, scale_name(name)} & views.keys():
+            if not views[part].broadcasts_to(shape):
+                raise SpecError(
+                    f"{part} has shape {views[part].shape}, which does not broadcast to {shape}. "
+                    f"Give one value, or one for each head in the shape ({shape[1]}, 1)."
+                )
+            views[part] = views[part].broadcast_to((1, *shape)).permuted((0, 2, 1, 3))
+    if "stats" in views:
+        views["stats"] = views["stats"].broadcast_to((1, *views["stats"].shape))
+    return views
+
+
 class Scales(NamedTuple):
     grids: Grids
     mx: bool  # all the FP8 operands are MXFP8; if not, none is
 
 
 def read_scales(tensors: Tensors, formats: Formats) -> Scales:
-    grids = read_grids(tensors, formats, allowed=SCALED)
+    is_served = "offsets_q" in tensors or "page_table" in tensors
+    if is_served and any(form.block for _, form in formats):
+        raise UnsupportedError(NO_SERVED_BLOCKS)
+    grids = read_grids(as_batches(tensors), formats, allowed=SCALED)
     for name, grid in grids.items():
         wanted = MX_SCHEMES.get(name)
         if grid.scheme not in ("tensor", wanted):
             kind = SpecError if grid.scheme in MX_SCHEMES.values() else UnsupportedError
-            blocks = f", or per {wanted} block" if wanted else ""
+            blocks = f", or per {wanted} block" if wanted and not is_served else ""
+            shape = tensors[name].shape
+            per_head = (shape[1], 1) if len(shape) == 3 else (shape[1], 1, 1)
             raise kind(
                 f"{name} has a scale per {grid.scheme}, which attention does not take. Give one "
-                f"per tensor, or per head in the shape {(*tensors[name].shape[:2], 1, 1)}{blocks}."
+                f"per tensor, or per head in the shape {per_head}{blocks}."
             )
+        if name in "kv" and "page_table" in tensors and grid.view.strides[0]:
+            raise SpecError(f"{name} has a scale for each page. Give one per tensor, or per head.")
     mx = [name for name, grid in grids.items() if grid.scheme != "tensor"]
     for name in "qkv":
         if mx and name not in mx and tensors[name].dtype in FP8:
             raise UnsupportedError(f"{mx[0]} is MXFP8 and {name} is other FP8. Make them alike.")
     return Scales(grids, bool(mx))
+
+
+def _check_rank(tensor: Tensor, is_pool: bool, packed: bool) -> None:
+    axes = ["tokens", "heads"] if packed else ["batch", "heads", "sequence"]
+    axes = ["pages", "heads", "page size"] if is_pool else axes
+    if tensor.rank != len(axes) + 1:
+        raise SpecError(
+            f"{tensor.buffer} has shape {tensor.shape}. Give ({', '.join(axes)}, head size); a "
+            "transposed view is used in place."
+        )
+
+
+def _count_sequences(tensors: Tensors) -> int:
+    first, second = map(tensors.get, OFFSETS)
+    assert first
+    for each in filter(None, (first, second)):
+        if each.dtype is not INT32 or each.rank != 1 or not each.size or each.size != first.size:
+            raise SpecError(
+                f"{each.buffer} is {each.dtype} of shape {each.shape}. Give int32 of shape "
+                "(sequences + 1,): the token at which each starts, then the end."
+            )
+    if second and "page_table" in tensors:
+        raise SpecError("offsets_kv and page_table are both given. With pages, give seq_len_kv.")
+    tokens = [tensors[name].shape[0] for name in "qk"]
+    if not second and "page_table" not in tensors and tokens[0] != tokens[1]:
+        raise SpecError("q has {} tokens and k has {}. Give offsets_kv.".format(*tokens))
+    return first.size - 1
+
+
+def _table_width(tensors: Tensors, batch: int) -> int:
+    table = tensors["page_table"]
+    if table.dtype is not INT32 or table.rank != 2 or table.shape[0] != batch:
+        raise SpecError(
+            f"page_table is {table.dtype} of shape {table.shape}. Give int32 of shape ({batch}, "
+            "pages for each sequence)."
+        )
+    if "seq_len_kv" not in tensors:
+        raise SpecError("page_table is given without seq_len_kv. Give each sequence's length.")
+    return table.shape[1]
 
 
 def _check_lengths(lengths: Tensor, batch: int) -> None:

@@ -1,6 +1,7 @@
 """Attention on the host in float64, and how close a kernel must come to it."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import ml_dtypes
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 from nvrtc_kernels.core.dtypes import FP32
 from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate, known_inputs
 from nvrtc_kernels.core.expressions.parse import Formula
-from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
+from nvrtc_kernels.core.sampling import sample_rows
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.core.spec import Reference
 from nvrtc_kernels.core.tensor import Shape
+from nvrtc_kernels.ops.attention.host_layout import HostLayout
 from nvrtc_kernels.ops.attention.modifiers import COORDINATES, NAMES, SCORE, Formulas
 from nvrtc_kernels.ops.quantize.reference import data_of, values_of
 
@@ -45,6 +47,9 @@ def attention_reference(
     sinks: NDArray[Any] | None = None,
     mask: NDArray[Any] | None = None,
     inputs: dict[str, Any] | None = None,
+    page_table: NDArray[Any] | None = None,
+    offsets_q: NDArray[Any] | None = None,
+    offsets_kv: NDArray[Any] | None = None,
     formulas: Formulas = _NO_FORMULAS,
     return_stats: bool = False,
     return_amax: bool = False,
@@ -52,22 +57,25 @@ def attention_reference(
 ) -> dict[str, Reference]:
     is_mx = isinstance(k, Scaled) and k.block is not None
     dtype = _BF16 if is_mx else data_of(q).dtype
-    copies = _LEAST_COLUMNS // data_of(v).shape[3] if data_of(v).itemsize == 1 else 1
+    copies = _LEAST_COLUMNS // data_of(v).shape[-1] if data_of(v).itemsize == 1 else 1
     q, k, v = map(values_of, (q, k, v))
-    (batch, heads, seq_q, head_dim), seq_kv = q.shape, k.shape[2]
-    scale = head_dim**-0.5 if scale is None else scale
+    layout = HostLayout(q, k, page_table, offsets_q, offsets_kv)
+    batch, heads, _, _ = shape = layout.score_shape
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
     left, right = window or (None, None)
-    lens_q = _clamped(seq_len_q, batch, seq_q, absent=seq_q)
-    lens_kv = _clamped(seq_len_kv, batch, seq_kv, absent=seq_kv)
-    starts = _clamped(start_kv, batch, seq_kv, absent=0)
+    lens_q = _clamped(layout.room_q if seq_len_q is None else seq_len_q, layout.room_q)
+    lens_kv = _clamped(layout.room_kv if seq_len_kv is None else seq_len_kv, layout.room_kv)
+    starts = _clamped(0 if start_kv is None else start_kv, layout.room_kv)
 
-    rows = sample_rows(batch * heads * seq_q, _row_budget(seq_kv))
-    values = np.zeros((len(rows), v.shape[3]))
+    row_count = prod(q.shape[:-1])
+    rows = sample_rows(row_count, _row_budget(shape[3]))
+    entries, row_heads, queries, stats_rows = layout.locate(rows)
+    values = np.zeros((len(rows), v.shape[-1]))
     stats, plain_error = np.full(len(rows), -np.inf), np.zeros(len(rows))
-    shape = batch, heads, seq_q, seq_kv
-    for head, own in rows_by_matrix(rows, seq_q):
-        b, h = divmod(head, heads)
-        i, j = rows[own, None] % seq_q, np.arange(seq_kv)
+    matrices = entries * heads + row_heads
+    for matrix in np.unique(matrices[entries < batch]).tolist():
+        (b, h), own = divmod(matrix, heads), np.flatnonzero(matrices == matrix)
+        i, j = queries[own, None], np.arange(layout.room_kv[b])
         delta = lens_kv[b] - lens_q[b] if align == "bottom_right" else 0
         distance, picked = j - i - delta, (b, h, i[:, 0])
         names = {"b": b, "h": h, "i": i, "j": j, "delta": delta}
@@ -80,10 +88,12 @@ def attention_reference(
         if formulas.mask:
             visible &= _value(formulas.mask, names, inputs, shape).astype(bool)
 
-        keys, vals = (x[b, h // (heads // x.shape[1])].astype(np.float64) for x in (k, v))
+        keys, vals = (layout.keys(x, b, h) for x in (k, v))
         vals[~visible.any(axis=0)] = 0
         with np.errstate(all="ignore"):
-            scores = scale * (q[b, h, i[:, 0]].astype(np.float64) @ keys.T)
+            scores = scale * (
+                q[np.unravel_index(rows[own], q.shape[:-1])].astype(np.float64) @ keys.T
+            )
             if softcap is not None:
                 scores = softcap * np.tanh(scores / softcap)
             if formulas.score:
@@ -105,13 +115,13 @@ def attention_reference(
     working = _BF16 if dtype.itemsize == 1 else dtype
     references = {}
     if return_amax:
-        assert len(rows) == batch * heads * seq_q, "amax takes every row"
+        assert len(rows) == row_count, "amax takes every row"
         top = np.abs(values).max(initial=0)
         allowed = _tolerance(values, plain_error, [working]).max(initial=0)
         references["amax"] = Reference(np.zeros(1, np.int64), np.array([top]), np.array([allowed]))
     if result_scale is not None:
-        per_row = np.broadcast_to(result_scale, (batch, heads, seq_q, 1)).astype(np.float64)
-        divisors = per_row[np.unravel_index(rows, (batch, heads, seq_q))]
+        per_row = np.broadcast_to(result_scale, (*q.shape[:-1], 1)).astype(np.float64)
+        divisors = per_row[np.unravel_index(rows, q.shape[:-1])]
         values, plain_error = values / divisors, plain_error / np.abs(divisors[:, 0])
     if out_dtype.itemsize == 1:
         largest = float(ml_dtypes.finfo(out_dtype).max)
@@ -120,7 +130,7 @@ def attention_reference(
     references["out"] = Reference(rows, values, np.broadcast_to(tolerance[:, None], values.shape))
     if return_stats:
         allowed = _STATS_ABSOLUTE + _STATS_RELATIVE * np.abs(stats)
-        references["stats"] = Reference(rows, stats, np.nan_to_num(allowed, posinf=0))
+        references["stats"] = Reference(stats_rows, stats, np.nan_to_num(allowed, posinf=0))
     return references
 
 
@@ -174,9 +184,8 @@ def _tolerance(values: Floats, plain_error: Floats, dtypes: list[np.dtype[Any]])
     return 2 * plain_error + float(limits.eps) * largest
 
 
-def _clamped(given: NDArray[Any] | None, batch: int, most: int, absent: int) -> NDArray[np.int64]:
-    lengths = np.asarray(absent if given is None else given, np.int64)
-    return np.broadcast_to(lengths.ravel().clip(0, most), batch)
+def _clamped(lengths: Any, room: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.clip(np.ravel(lengths).astype(np.int64), 0, room)
 
 
 def _softmax(scores: Floats) -> tuple[Floats, Floats]:

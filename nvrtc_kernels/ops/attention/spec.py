@@ -1,13 +1,14 @@
 """What attention computes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from nvrtc_kernels.core.dtypes import BF16, BOOL, FP8, FP16, FP32, FP64, DType, parse_dtype
+from nvrtc_kernels.core.dtypes import BF16, BOOL, FP8, FP16, FP32, FP64, INT32, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.expressions.binding import require_declared, require_shapes
 from nvrtc_kernels.core.expressions.inputs import (
@@ -16,7 +17,7 @@ from nvrtc_kernels.core.expressions.inputs import (
     parse_declarations,
     parse_type,
 )
-from nvrtc_kernels.core.extents import Extent, clamp, parse_extent, round_up
+from nvrtc_kernels.core.extents import Extent, ceil_div, clamp, parse_extent
 from nvrtc_kernels.core.fields import (
     PRECISIONS,
     parse_choice,
@@ -34,27 +35,37 @@ from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import choice, hopper, lowering, reference, samples
-from nvrtc_kernels.ops.attention.arguments import LONGEST_SEQUENCE, Options, sort_arguments
+from nvrtc_kernels.ops.attention.arguments import (
+    LONGEST_SEQUENCE,
+    OFFSETS,
+    Options,
+    Packing,
+    sort_arguments,
+)
 from nvrtc_kernels.ops.attention.config import AttentionConfig
-from nvrtc_kernels.ops.attention.key_lists import lister_variant
 from nvrtc_kernels.ops.attention.modifiers import (
     COORDINATES,
     PER_HEAD,
     Formulas,
-    modifiers_of,
     parse_formulas,
 )
-from nvrtc_kernels.ops.attention.operands import read_problem, read_scales
-from nvrtc_kernels.ops.attention.values import TRANSPOSE_VARIANT
-from nvrtc_kernels.ops.copy.lowering import copy_variant
-from nvrtc_kernels.ops.hopper import MMA_DEPTH_BYTES, require_hopper
-from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
+from nvrtc_kernels.ops.attention.operands import (
+    NO_SERVED_BLOCKS,
+    Problem,
+    read_problem,
+    read_scales,
+)
+from nvrtc_kernels.ops.attention.planning import group_size
+from nvrtc_kernels.ops.attention.routes import Route, menu, route_of, routes
+from nvrtc_kernels.ops.hopper import require_hopper
 
 _EXTENTS = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
 _TYPICAL = {"batch": 4, "heads": 32, "seq_q": 4096, "seq_kv": 4096}  # where ranges are ranked
 _FLOATS = (FP16, BF16, FP32)
 _OPTIONAL_DTYPES = {"bias": _FLOATS, **dict.fromkeys(PER_HEAD, (*_FLOATS, FP64))}
 _OPERAND_DTYPES = (FP16, BF16, *FP8)
+_FLAGS = ("causal", "window", "softcap", "mask_tensor", "packed")
+_LARGEST_PAGE = 1024
 _LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
 
 
@@ -67,6 +78,9 @@ class AttentionSpec(Spec):
     `sinks` are the dtypes of those, if there are any. `inputs` declares what the expressions
     `score` and `mask` read, as {"doc": "int32[:,:]"}. Every kernel takes any scale, alignment and
     lengths, and can return stats and amax, so the spec says nothing of those.
+
+    With `page_size`, K and V are paged, and `seq_kv` is the most that a row of the table holds.
+    `packed` is for `attention_varlen`; then `seq_q`, and an unpaged `seq_kv`, count all tokens.
 
     `dtype` is q's, and by default also `dtype_kv` and `out_dtype`; the result of FP8 is bf16. With
     `mx` the FP8 operands are MXFP8. Without, they may have a scale for each head.
@@ -89,6 +103,8 @@ class AttentionSpec(Spec):
     score: str | None = None
     mask: str | None = None
     mask_tensor: bool = False
+    page_size: int | None = None
+    packed: bool = False
     inputs: Any = field(default=(), metadata={"in_table": dict})
     batch: Extent = None
     heads: Extent = None
@@ -120,8 +136,8 @@ class AttentionSpec(Spec):
             dtype_kv=None if dtype_kv is dtype else dtype_kv.name,
             mx=mx,
             precision=precision if dtype in FP8 and not mx else "accurate",
-            causal=parse_flag(self.causal, "causal"),
-            **{x: parse_flag(getattr(self, x), x) for x in ("window", "softcap", "mask_tensor")},
+            page_size=None if self.page_size is None else _parse_page_size(self.page_size),
+            **{name: parse_flag(getattr(self, name), name) for name in _FLAGS},
             inputs=parse_declarations(self.inputs, tuple(COORDINATES)),
             **{name: parse_extent(getattr(self, name), name) for name in _EXTENTS[:4]},
             **{n: parse_extent(getattr(self, n), n, LONGEST_SEQUENCE) for n in _EXTENTS[4:]},
@@ -136,6 +152,13 @@ class AttentionSpec(Spec):
             )
         if self.mask and self.mask_tensor:
             raise SpecError("mask and mask_tensor are both set. Read the tensor as an input.")
+        if self.mx and (self.packed or self.page_size):
+            raise UnsupportedError(NO_SERVED_BLOCKS)
+        if self.packed and (self.bias or self.mask_tensor):
+            raise UnsupportedError(
+                "A tensor as bias or mask has no kernel over packed sequences. Index it in an "
+                "expression, as in score='s + bias[b, h, i, j]'."
+            )
         for name in ("heads_k", "heads_v"):
             shared = getattr(self, name)
             exact = isinstance(self.heads, int) and isinstance(shared, int)
@@ -146,36 +169,37 @@ class AttentionSpec(Spec):
                 )
 
     def _candidates(self, target: Target) -> list[AttentionConfig]:
-        menu = self._menu(target, None, self.bias is not None)
-        ranked = choice.rank(menu, self._typical_shape(), target)
-        return [kernel.config for kernel in (*ranked, *choice.long_shots(menu))]
+        shape = self._typical_shape()
+        route = route_of(self, shape, can_stage=True)
+        kernels = self._menu(target, None, route)
+        ranked = [*choice.rank(kernels, shape, target), *choice.long_shots(kernels)]
+        runnable = [each.config for each in ranked if self._runs(target, each, route)]
+        return runnable or [AttentionConfig(family="hopper")]
 
     def _variants(self, target: Target, config: AttentionConfig | None) -> list[Variant]:
-        shape = self._typical_shape()
-        kernels: list[Variant] = []
+        shape, kernels = self._typical_shape(), []
         exact = all(isinstance(n, int) for n in (self.batch, self.heads, self.seq_q, self.seq_kv))
-        for staged in (True, False) if self.bias else (False,):
-            menu = self._menu(target, config, staged)
-            chosen = {choice.rank(menu, shape, card)[0] for card in every_card(target)}
-            ranked = choice.rank(menu, shape, target)
-            ranked = [each for each in ranked if each in chosen or not exact]
-            kernels += map(hopper.variant, ranked)
-            kernels += [lister_variant(each.lister) for each in ranked if each.lister]
-        operands = self._operands(bias_is_staged=False)
-        if operands.is_fp8:
-            kernels.append(TRANSPOSE_VARIANT)
-        else:
-            narrow = (dtype for dtype in self._dtypes if dtype in FP8)
-            kernels += [dequantize_variant(dtype, operands.dtype) for dtype in narrow]
-        copies = [copy_variant(dtype, dtype) for dtype in (operands.dtype, operands.out_dtype)]
-        return list(dict.fromkeys(kernels + copies))
+        for route in routes(self):
+            listed = self._menu(target, config, route)
+            ranked = choice.rank(listed, shape, target)
+            if exact and route is not Route.PLANNED:
+                chosen = {choice.rank(listed, shape, card)[0] for card in every_card(target)}
+                ranked = [each for each in ranked if each in chosen]
+            kernels += ranked
+        variants = [hopper.variant(each) for each in kernels]
+        variants += [x for each in kernels for x in lowering.helpers(each, *self._dtypes)]
+        return list(dict.fromkeys(variants))
 
     def _call(
         self,
         q: Any,
         k: Any,
         v: Any,
+        offsets_q: Any = None,
+        offsets_kv: Any = None,
         *,
+        max_len_q: Any = None,
+        max_len_kv: Any = None,
         scale: Any = None,
         align: Any = None,
         window: Any = None,
@@ -188,22 +212,27 @@ class AttentionSpec(Spec):
         sinks: Any = None,
         mask: Any = None,
         inputs: Any = None,
+        page_table: Any = None,
         return_stats: Any = False,
         return_amax: Any = False,
         out: Any = None,
     ) -> Call:
         if isinstance(mask, str):
             raise SpecError("mask is an expression, but a plan has its spec's. Give it there.")
+        packing = Packing(offsets_q, offsets_kv, max_len_q, max_len_kv)
         return sort_arguments(
             *(q, k, v, scale, self.causal, align, window, seq_len_q, seq_len_kv, start_kv, bias),
-            *(softcap, alibi_slopes, sinks, None, mask, inputs),
+            *(softcap, alibi_slopes, sinks, None, mask, inputs, page_table),
             *(self.precision, return_stats, return_amax, out, None),
+            packing if self.packed or any(each is not None for each in packing) else None,
         )
 
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         problem = read_problem(tensors)
         for name in (*_EXTENTS, "head_dim", "head_dim_v"):
             require_within(getattr(self, name), getattr(problem, name), name)
+        for name in ("page_size", "packed"):
+            require_same(getattr(self, name), getattr(problem, name), name)
         require_same(self.dtype, problem.dtype.name, "dtype")
         require_same(self.dtype_kv or self.dtype, problem.dtype_kv.name, "dtype_kv")
         require_same(self.mx, read_scales(tensors, options.formats).mx, "mx")
@@ -219,17 +248,14 @@ class AttentionSpec(Spec):
         AttentionSpec(**vars(problem))  # for its refusals, which an open extent would let pass
         names_delta = any("delta" in each.text.uses() for each in self._formulas.given)
         uses_diagonal = self.causal or options.window or self.alibi_slopes or names_delta
-        if uses_diagonal and not options.align_is_given and problem.seq_q != problem.seq_kv:
-            raise SpecError(
-                f"There are {problem.seq_q} queries and {problem.seq_kv} keys, so the diagonal is "
-                'ambiguous. Set align="top_left" to pair the first query with the first key, as '
-                'PyTorch does, or align="bottom_right" to pair the last ones, as with a KV cache.'
-            )
-        rows = problem.score_shape[:3]
-        shape, order = (*rows, problem.head_dim_v), tensors["q"].meaningful_order
-        results = [Tensor.dense("out", parse_dtype(self.out_dtype), shape, order)]
+        if uses_diagonal and not options.align_is_given:
+            _require_square(problem)
+        q = tensors["q"]
+        shape = (*q.shape[:-1], problem.head_dim_v)
+        results = [Tensor.dense("out", parse_dtype(self.out_dtype), shape, q.meaningful_order)]
         if options.return_stats:
-            as_column = "stats" in tensors and tensors["stats"].rank == 4
+            rows = problem.score_shape[self.packed : 3]
+            as_column = "stats" in tensors and tensors["stats"].rank == 4 and not self.packed
             results.append(Tensor.dense("stats", FP32, (*rows, 1) if as_column else rows))
         if options.return_amax:
             given = tensors.get("amax")
@@ -247,18 +273,29 @@ class AttentionSpec(Spec):
 
     def _typical_call(self) -> tuple[Tensors, Options]:
         batch, heads, seq_q, seq_kv = self._typical_extents()
+        rows = (seq_q, heads) if self.packed else (batch, heads, seq_q)
+        keys = (seq_kv, heads) if self.packed else (batch, heads, seq_kv)
+        tensors: dict[str, Tensor] = {}
+        if self.packed:
+            tensors |= {
+                x: Tensor.dense(x, INT32, (batch + 1,))
+                for x in OFFSETS[: 1 if self.page_size else 2]
+            }
+        if self.page_size:
+            pages = ceil_div(seq_kv, self.page_size)
+            keys, seq_kv = (batch * pages, heads, self.page_size), pages * self.page_size
+            tensors["page_table"] = Tensor.dense("page_table", INT32, (batch, pages))
+            tensors["seq_len_kv"] = Tensor.dense("seq_len_kv", INT32, (batch,))
         layouts = {
-            "q": (self.dtype, seq_q, self.head_dim),
-            "k": (self.dtype_kv or self.dtype, seq_kv, self.head_dim),
-            "v": (self.dtype_kv or self.dtype, seq_kv, self.head_dim_v),
-            "out": (self.out_dtype, seq_q, self.head_dim_v),
-            "bias": (self.bias, seq_q, seq_kv),
+            "q": (self.dtype, (*rows, self.head_dim)),
+            "k": (self.dtype_kv or self.dtype, (*keys, self.head_dim)),
+            "v": (self.dtype_kv or self.dtype, (*keys, self.head_dim_v)),
+            "out": (self.out_dtype, (*rows, self.head_dim_v)),
+            "bias": (self.bias, (*rows, seq_kv)),
         }
-        tensors = {
-            name: Tensor.dense(name, parse_dtype(dtype), (batch, heads, rows, columns))
-            for name, (dtype, rows, columns) in layouts.items()
-            if dtype
-        }
+        for name, (dtype, shape) in layouts.items():
+            if dtype:
+                tensors[name] = Tensor.dense(name, parse_dtype(dtype), shape)
         for name, dtype in (("alibi_slopes", self.alibi_slopes), ("sinks", self.sinks)):
             if dtype:
                 tensors[name] = Tensor.dense(name, parse_dtype(dtype), (heads,))
@@ -274,11 +311,17 @@ class AttentionSpec(Spec):
         self, tensors: Tensors, options: Options, target: Target, config: AttentionConfig | None
     ) -> Program:
         problem = read_problem(tensors)
-        menu = self._menu(target, config, lowering.bias_can_be_staged(tensors, problem))
-        shape = choice.Shape(problem.batch * problem.heads, problem.seq_q, problem.seq_kv)
         scales = read_scales(tensors, options.formats)
-        kernel = choice.rank(menu, shape, target)[0]
-        return lowering.lower(tensors, problem, scales, self._formulas, kernel, target)
+        queries = problem.seq_q
+        if self.packed:  # as many tokens as sequences are taken to be one each
+            guess = 1 if queries <= problem.batch else queries
+            queries = min(queries, guess if options.longest_q is None else options.longest_q)
+        group = group_size(problem, scales) if problem.heads else 1
+        shape = choice.Shape(problem.batch * problem.heads, queries, problem.seq_kv, group)
+        route = route_of(self, shape, lowering.bias_can_be_staged(tensors, problem))
+        kernel = choice.rank(self._menu(target, config, route), shape, target)[0]
+        split_kv = config.split_kv if config else None
+        return lowering.lower(tensors, problem, scales, self._formulas, kernel, split_kv, target)
 
     def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
         return samples.attention_samples(self, rng, **options)
@@ -305,37 +348,43 @@ class AttentionSpec(Spec):
 
     def _typical_shape(self) -> choice.Shape:
         batch, heads, seq_q, seq_kv = self._typical_extents()
-        return choice.Shape(batch * heads, seq_q, seq_kv)
+        shared = [clamp(heads, getattr(self, name)) for name in ("heads_k", "heads_v")]
+        return choice.Shape(batch * heads, seq_q, seq_kv, heads // max(*shared, 1))
 
     def _menu(
-        self, target: Target, config: AttentionConfig | None, bias_is_staged: bool
+        self, target: Target, config: AttentionConfig | None, route: Route
     ) -> tuple[hopper.HopperAttention, ...]:
         require_hopper(target)
-        if self.bias and not bias_is_staged:
-            # A config is for the staged kernel. This one needs more registers, and picks its own.
-            self._menu(target, config, bias_is_staged=True)
-            config = None
-        return choice.menu(self._operands(bias_is_staged), config)
+        return menu(self, route, config)
 
-    def _operands(self, bias_is_staged: bool) -> hopper.Operands:
-        """FP8 reaches the kernel only if q is FP8 too, and none is MXFP8."""
-        (dtype, given_kv), out_dtype = self._dtypes, parse_dtype(self.out_dtype)
-        dtype = BF16 if self.mx else dtype
-        per_head = [name and parse_dtype(name) for name in (self.alibi_slopes, self.sinks)]
-        return hopper.Operands(
-            dtype,
-            given_kv if dtype in FP8 else dtype,
-            out_dtype,
-            depth_qk=round_up(self.head_dim, MMA_DEPTH_BYTES // dtype.size),
-            width_v=min(width for width in hopper.VALUE_WIDTHS if width >= self.head_dim_v),
-            causal=self.causal,
-            window=self.window,
-            bias=self.bias and parse_dtype(self.bias),
-            bias_is_staged=bias_is_staged,
-            modifiers=modifiers_of(self._formulas, self.softcap, per_head, self.mask_tensor),
-            has_scales=out_dtype in FP8 or (given_kv in FP8 and not self.mx),
-            promotes=dtype in FP8 and self.precision == "accurate",
+    def _runs(self, target: Target, kernel: hopper.HopperAttention, route: Route) -> bool:
+        """Whether its config is accepted, and leads back to it."""
+        with suppress(SpecError):
+            return self._menu(target, kernel.config, route) == (kernel,)
+        return False
+
+
+def _require_square(problem: Problem) -> None:
+    cause = f"There are {problem.seq_q} queries and {problem.seq_kv} keys"
+    if problem.packed or problem.page_size:
+        cause = "The keys are paged or packed"
+    elif problem.seq_q == problem.seq_kv:
+        return
+    raise SpecError(
+        f'{cause}, so the diagonal is ambiguous. Set align="top_left" to pair the first query with '
+        'the first key, as PyTorch does, or align="bottom_right" to pair the last ones, as with a '
+        "KV cache."
+    )
+
+
+def _parse_page_size(given: Any) -> int:
+    size = parse_count(given, "page_size")
+    if size > _LARGEST_PAGE or size.bit_count() > 1:
+        raise SpecError(
+            f"page_size is {size}. Use a power of two up to {_LARGEST_PAGE:,}, as the third axis "
+            "of k and v; a pool of (pages, page size, heads, head size) is given transposed."
         )
+    return size
 
 
 def _require_compatible(dtype: DType, dtype_kv: DType, mx: bool) -> None:

@@ -1,0 +1,140 @@
+// The three ways in which a tile of K or V reaches its slot.
+#pragma once
+
+#include "nk/hopper/tile.cuh"
+#include "nk/primitives/shared.cuh"
+
+namespace nk::attention {
+
+enum Side { kKeys, kValues };
+
+// Keys count from the start of the tensor, or of a sequence's pages.
+struct KeyPlace {
+  int first, end, head, b;
+};
+
+// Past the sequence's end the table is not followed, and the page is one outside the pool.
+template <class Params>
+NK_DEVICE int find_page(const Params& p, KeyPlace at, int key) {
+  if (key >= at.end) return -1;
+  return p.page_table[at.b * p.table_strides[0] + (key >> p.page_shift) * p.table_strides[1]];
+}
+
+// One thread loads the whole tile by TMA.
+template <class Traits>
+struct BoxedSource {
+  template <class Tile, Side Which, class Stages>
+  static NK_DEVICE void load(const typename Traits::Params& p, Stages& stages, KeyPlace at) {
+    const auto slot = stages.acquire(Tile::kBytes);
+    Tile::load(slot.data, p.kv[Which], Which == kKeys ? at.first : 0, Which == kKeys ? 0 : at.first,
+               at.head, at.b, slot.full);
+  }
+};
+
+// Each lane of a warp loads a run of keys within one page, by TMA. Outside the pool, it gives
+// zeros.
+template <class Traits>
+struct PagedSource {
+  template <class Tile, Side Which, class Stages>
+  static NK_DEVICE void load(const typename Traits::Params& p, Stages& stages, KeyPlace at) {
+    const int row = lane_index() * p.key_alignment, key = at.first + row;
+    const int page = row < Tile::kRows ? find_page(p, at, key) : -1;
+    const auto slot = stages.wait_until_free();
+    if (lane_index() == 0) slot.full.arrive_expecting(Tile::kBytes);
+    if (row < Tile::kRows) {
+      const int within = key & (1 << p.page_shift) - 1;
+      Tile::load(slot.data + row * kSlabRowBytes, p.kv[Which], Which == kKeys ? within : 0,
+                 Which == kKeys ? 0 : within, at.head, page, slot.full);
+    }
+    __syncwarp();
+  }
+};
+
+// A warp copies the tile in units of 16 bytes, which suits pages of any size. A unit of FP8 lands
+// where its first half belongs, and the lane that copied it then widens it in place.
+template <class Traits>
+class GatheredSource {
+  using Params = typename Traits::Params;
+  using Stored = typename Traits::Stored;
+  static constexpr int kWidening = sizeof(typename Traits::Element) / sizeof(Stored);
+  static constexpr int kUnitBytes = sizeof(uint4), kSlabBytes = kSlabRowBytes / kWidening;
+  static constexpr int kLanesPerRow = kSlabBytes / kUnitBytes,
+                       kRowsAtOnce = kWarpSize / kLanesPerRow;
+  static constexpr int64_t kAbsent = 1;  // in place of a row's offset, which is a multiple of 16
+
+ public:
+  template <class Tile, Side Which, class Stages>
+  static NK_DEVICE void load(const Params& p, Stages& stages, KeyPlace at) {
+    int64_t next = find_row<Which>(p, at, at.first + lane_index());
+    const auto slot = stages.wait_until_free();
+#pragma unroll 1
+    for (int first = 0; first < Tile::kRows; first += kWarpSize) {
+      const int64_t rows = next;
+      next = find_row<Which>(p, at, at.first + first + kWarpSize + lane_index());
+      copy_rows<Tile, Which>(p, slot.data, first, rows);
+    }
+    finish_copies();
+    if constexpr (kWidening > 1) widen_rows<Tile>(slot.data);
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() == 0) slot.full.arrive();
+  }
+
+ private:
+  template <Side Which>
+  static NK_DEVICE int64_t find_row(const Params& p, KeyPlace at, int key) {
+    const int64_t* const strides = p.kv_strides + 3 * Which;
+    if constexpr (Traits::kIsPaged) {
+      const uint32_t page = find_page(p, at, key), within = key & (1 << p.page_shift) - 1;
+      return page < p.pages ? page * strides[0] + at.head * strides[1] + within * strides[2]
+                            : kAbsent;
+    }
+    return key < at.end ? at.b * strides[0] + at.head * strides[1] + key * strides[2] : kAbsent;
+  }
+
+  // Each lane has brought the offset of one of these 32 rows.
+  template <class Tile, Side Which>
+  static NK_DEVICE void copy_rows(const Params& p, uint32_t tile, int first, int64_t rows) {
+    const int unit = lane_index() % kLanesPerRow;
+#pragma unroll 2
+    for (int down = 0; down < kWarpSize; down += kRowsAtOnce) {
+      if (Tile::kRows % kWarpSize && first + down >= Tile::kRows) break;
+      const int row = down + lane_index() / kLanesPerRow;
+      const int64_t offset = __shfl_sync(kAllLanes, rows, row);
+      const bool exists = !(offset & kAbsent);
+      const char* const from = p.kv[Which] + (offset & ~kAbsent) + unit * kUnitBytes;
+      const uint32_t to = tile + slab_offset(first + row, unit * kWidening);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        const int left = p.row_bytes[Which] - slab * kSlabBytes - unit * kUnitBytes;
+        copy_unit_async(to + slab * Tile::kSlabBytes, from + slab * kSlabBytes,
+                        exists ? max(0, min(left, kUnitBytes)) : 0);
+      }
+    }
+  }
+
+  template <class Tile>
+  static NK_DEVICE void widen_rows(uint32_t tile) {
+    constexpr int kBatch = 2;  // loads go out together, since a store might hide the next
+    uint32_t at = tile + slab_offset(lane_index() / kLanesPerRow, lane_index() % kLanesPerRow * 2);
+    constexpr int kApart = kRowsAtOnce * kSlabRowBytes;
+#pragma unroll 2
+    for (int done = 0; done < Tile::kBytes; done += kBatch * kApart, at += kBatch * kApart) {
+      uint4 units[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) units[i] = shared_at<uint4>(at + i * kApart);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        shared_at<uint4>(at + i * kApart) = widen_words(units[i].x, units[i].y);
+        shared_at<uint4>((at ^ kUnitBytes) + i * kApart) = widen_words(units[i].z, units[i].w);
+      }
+    }
+  }
+
+  static NK_DEVICE uint4 widen_words(uint32_t low, uint32_t high) {
+    const auto pair = widen_pair<typename Traits::Element, Stored>;
+    return {pair(low), pair(low >> 16), pair(high), pair(high >> 16)};
+  }
+};
+
+}  // namespace nk::attention

@@ -1,0 +1,155 @@
+// Before attention over lengths that only the device knows: lays out the batch's tiles, and
+// decides how finely to split their keys so that every SM has as much to do. One block runs this.
+#pragma once
+
+#include "nk/attention/lengths.cuh"
+#include "nk/attention/plan.cuh"
+#include "nk/primitives/grid.cuh"
+
+namespace nk::attention {
+
+template <class Params, int Threads>
+class Planner {
+  static constexpr int kWarps = Threads / kWarpSize;
+  // Each warp tries one limit on a part's steps, from an eighth of an SM's share upwards.
+  static constexpr float kLeastShare = 0.125f, kTrialsPerOctave = 4;
+  static constexpr uint32_t kNoLimit = 1u << 30;
+  // In steps.
+  static constexpr float kUnitCost = 1, kMergeCost = 2, kSlotRowCost = 1.0f / 64;
+
+ public:
+  static NK_DEVICE void run(const Params& p) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    read_sequences(p);
+    __syncthreads();
+    number_units(p, choose_limit(p));
+  }
+
+ private:
+  // A sequence ends at the largest offset so far, within the tokens, so bad offsets only make
+  // sequences empty. One more sequence holds the queries past the last offset.
+  static NK_DEVICE void read_sequences(const Params& p) {
+    const auto larger = [](uint32_t a, uint32_t b) { return max(a, b); };
+    uint32_t end_q = 0, end_kv = 0;
+    for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
+      const bool is_real = b < p.batch;
+      const auto offset = [&](int side, int most) -> uint32_t {
+        if (!p.offsets[side] || !is_real) return most;
+        return max(0, min(p.offsets[side][(b + 1) * p.offset_strides[side]], most));
+      };
+      const uint32_t last_q = offset(0, p.seq_q), last_kv = offset(1, p.seq_kv);
+      const uint32_t first_q = p.offsets[0] ? scan(last_q, end_q, larger) : 0;
+      const uint32_t first_kv = p.offsets[1] ? scan(last_kv, end_kv, larger) : 0;
+      if (b >= p.sequences) continue;
+
+      PlanEntry& entry = p.plan->entries[b];
+      const int queries = max(last_q, first_q) - first_q, keys = max(last_kv, first_kv) - first_kv;
+      const Sequence at = is_real ? read_sequence(p, b, 0, queries, keys) : Sequence{int(b)};
+      entry.sequence = at;
+      entry.tokens = {int(first_q), int(first_kv), queries};
+      entry.tiles = divide_up(queries, p.tile_queries);
+      entry.steps = count_steps(p, at);
+    }
+  }
+
+  static NK_DEVICE uint32_t count_steps(const Params& p, const Sequence& at) {
+    const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
+    const int end = min(at.len_kv, at.len_q + at.delta + p.right);
+    return at.len_q && first < end ? divide_up(end - first, p.tile_keys) : 0;
+  }
+
+  static NK_DEVICE uint32_t count_parts(const Params& p, uint32_t steps, uint32_t limit) {
+    return max(1u, min(divide_up(steps, limit), p.most_parts));
+  }
+
+  static NK_DEVICE uint32_t choose_limit(const Params& p) {
+    __shared__ float times[kWarps];
+    __shared__ uint32_t limits[kWarps];
+    float share = 0;
+    for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
+      share += float(p.plan->entries[b].tiles) * p.plan->entries[b].steps;
+    }
+#pragma unroll
+    for (int bit = 1; bit < kWarpSize; bit *= 2) share += __shfl_xor_sync(kAllLanes, share, bit);
+    share *= float(p.groups) / p.blocks;
+
+    const int warp = warp_index();
+    const float tried = ceilf(share * kLeastShare * exp2f(warp / kTrialsPerOctave));
+    const uint32_t limit = warp == kWarps - 1 ? kNoLimit : fminf(fmaxf(tried, 1), kNoLimit);
+    const float time = estimate(p, share, limit);
+    if (lane_index() == 0) {
+      times[warp] = time;
+      limits[warp] = limit;
+    }
+    __syncthreads();
+    int best = kWarps - 1;
+#pragma unroll
+    for (int trial = kWarps - 2; trial >= 0; --trial)
+      best = times[trial] < times[best] ? trial : best;
+    return limits[best];
+  }
+
+  // Blocks claim units in order, so the last one ends within either of two bounds.
+  static NK_DEVICE float estimate(const Params& p, float share, uint32_t limit) {
+    uint32_t units = 0, slots = 0, longest = 0;
+    for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
+      const PlanEntry& entry = p.plan->entries[b];
+      const uint32_t parts = count_parts(p, entry.steps, limit);
+      units += entry.tiles * p.groups * parts;
+      slots += parts > 1 ? entry.tiles * p.groups * parts : 0;
+      longest = max(longest, divide_up(entry.steps, parts));
+    }
+    units = __reduce_add_sync(kAllLanes, units);
+    slots = __reduce_add_sync(kAllLanes, slots);
+    longest = __reduce_max_sync(kAllLanes, longest);
+    if (slots > p.slots) return 1e38f;
+    const uint32_t waves = divide_up(units, p.blocks);
+    const float merging = slots ? kMergeCost + kSlotRowCost * p.slot_rows * slots / p.blocks : 0;
+    return fminf(float(waves) * longest, share + longest) + waves * kUnitCost + merging;
+  }
+
+  static NK_DEVICE void number_units(const Params& p, uint32_t limit) {
+    const auto add = [](uint32_t a, uint32_t b) { return a + b; };
+    PlanCounts total = {};
+    for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
+      PlanEntry& entry = p.plan->entries[min(b, p.sequences - 1)];
+      const uint32_t tiles = b < p.sequences ? entry.tiles : 0;
+      const uint32_t parts = count_parts(p, entry.steps, limit), units = tiles * p.groups * parts;
+      const PlanCounts first = {scan(units, total.units, add),
+                                scan(parts > 1 ? units : 0, total.slots, add),
+                                scan(tiles, total.tiles, add)};
+      if (b >= p.sequences) continue;
+      entry.first = first;
+      entry.parts = parts;
+    }
+    if (threadIdx.x == 0) {
+      p.plan->total = total;
+      p.plan->claimed = 0;
+    }
+  }
+
+  // Joins `total` with the values of the threads before this one. `total` then takes in them all.
+  template <class Join>
+  static NK_DEVICE uint32_t scan(uint32_t value, uint32_t& total, Join join) {
+    __shared__ uint32_t of_warps[kWarps];
+#pragma unroll
+    for (int reach = 1; reach < kWarpSize; reach *= 2) {
+      const uint32_t below = __shfl_up_sync(kAllLanes, value, reach);
+      if (lane_index() >= reach) value = join(value, below);
+    }
+    __syncthreads();
+    if (lane_index() == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    const uint32_t below = __shfl_up_sync(kAllLanes, value, 1);
+    uint32_t before = lane_index() ? below : 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      if (warp == threadIdx.x / kWarpSize) before = join(before, total);
+      total = join(total, of_warps[warp]);
+    }
+    return before;
+  }
+};
+
+}  // namespace nk::attention

@@ -1,0 +1,60 @@
+"""Where each sequence lies in host operands that may be paged or packed."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+class HostLayout:
+    def __init__(
+        self,
+        q: NDArray[Any],
+        k: NDArray[Any],
+        page_table: NDArray[Any] | None,
+        offsets_q: NDArray[Any] | None,
+        offsets_kv: NDArray[Any] | None,
+    ) -> None:
+        self._table, self._rows = page_table, q.shape[:-1]
+        self._starts_q = self._starts_kv = None
+        batch, seq_q, seq_kv = len(q), q.shape[2], k.shape[2]
+        if offsets_q is not None:
+            batch, seq_q = len(offsets_q) - 1, len(q)
+            self._starts_q = _starts(offsets_q, seq_q)
+        if page_table is not None:
+            seq_kv = page_table.shape[1] * k.shape[2] * (len(k) > 0)
+        elif offsets_q is not None:
+            seq_kv = len(k)
+            self._starts_kv = _starts(offsets_q if offsets_kv is None else offsets_kv, seq_kv)
+        self.score_shape = batch, q.shape[1], seq_q, seq_kv
+        self.room_q, self.room_kv = (
+            np.full(batch, whole) if starts is None else np.diff(starts)
+            for starts, whole in ((self._starts_q, seq_q), (self._starts_kv, seq_kv))
+        )
+
+    def locate(self, rows: Indices) -> tuple[Indices, Indices, Indices, Indices]:
+        """Each row's b, h and i, and its place in stats. Past the last offset, b is B."""
+        places = np.unravel_index(rows, np.maximum(self._rows, 1))
+        if self._starts_q is None:
+            return places[0], places[1], places[2], rows
+        token, h = places
+        b = np.searchsorted(self._starts_q, token, side="right") - 1
+        return b, h, token - self._starts_q[b], h * self._rows[0] + token
+
+    def keys(self, x: NDArray[Any], b: int, h: int) -> NDArray[np.float64]:
+        """All of k or v that query head h of entry b has room for."""
+        head = h // (self.score_shape[1] // x.shape[1])
+        if self._table is not None:
+            pages = self._table[b, : self.room_kv[b] // x.shape[2]]
+            exists = (pages >= 0) & (pages < len(x))
+            found = x[pages * exists, head].astype(np.float64)
+            return np.where(exists[:, None, None], found, 0).reshape(-1, x.shape[3])
+        if self._starts_kv is not None:
+            return x[self._starts_kv[b] : self._starts_kv[b + 1], head].astype(np.float64)
+        return np.array(x[b, head], np.float64)
+
+
+def _starts(offsets: NDArray[Any], tokens: int) -> Indices:
+    return np.maximum.accumulate([0, *offsets[1:].clip(0, tokens)], dtype=np.int64)

@@ -1,0 +1,1 @@
+"""Joins two results of attention over separate keys."""

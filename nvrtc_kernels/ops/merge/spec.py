@@ -1,0 +1,156 @@
+"""`merge_attention` and its spec."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from nvrtc_kernels.core.dtypes import BF16, FP16, FP32, parse_dtype
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.extents import Extent, bounds, clamp, parse_extent
+from nvrtc_kernels.core.fields import parse_supported_dtype, require_same, require_within, settle
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.sampling import sample_extents
+from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.copy.lowering import copy_variant
+from nvrtc_kernels.ops.hopper import require_hopper
+from nvrtc_kernels.ops.merge import lowering
+from nvrtc_kernels.ops.merge.reference import merge_reference
+from nvrtc_kernels.ops.quantize.spec import ConversionConfig
+from nvrtc_kernels.plans.dispatch import Dispatcher
+
+_REACH = {"rows": 2999, "head_dim": 299}
+_TYPICAL = {"rows": 65_536, "head_dim": 128}
+_EMPTY_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class MergeAttentionSpec(Spec):
+    """Joins two results of `dtype`, each with `rows` rows in all, of `head_dim` values."""
+
+    _: KW_ONLY
+    dtype: Any = "bf16"
+    rows: Extent = None
+    head_dim: Extent = None
+
+    _operator = "merge_attention"
+    _config_type = ConversionConfig
+    _extents = tuple(_REACH)
+    _in_place = frozenset({("o1", "out"), ("o2", "out"), ("stats1", "stats"), ("stats2", "stats")})
+
+    def __post_init__(self) -> None:
+        dtype = parse_supported_dtype(self.dtype, "dtype", (FP16, BF16, FP32))
+        settle(self, dtype=dtype.name, **{x: parse_extent(getattr(self, x), x) for x in _REACH})
+        if bounds(self.head_dim)[1] == 0:
+            raise SpecError("head_dim is 0. Give each row at least one value.")
+
+    def _candidates(self, target: Target) -> list[ConversionConfig]:
+        require_hopper(target)
+        return [ConversionConfig(family="hopper")]
+
+    def _variants(self, target: Target, config: Any) -> list[Variant]:
+        require_hopper(target)
+        dtype = parse_dtype(self.dtype)
+        return [lowering.merge_variant(dtype), copy_variant(dtype, dtype)]
+
+    def _call(self, o1: Any, stats1: Any, o2: Any, stats2: Any, *, out: Any = None) -> Call:
+        return Call(_arrays(o1, stats1, o2, stats2, out), {})
+
+    def _results(self, tensors: Tensors, options: None) -> list[Tensor]:
+        for name, value in _read_extents(tensors).items():
+            require_within(getattr(self, name), value, name)
+        o = tensors["o1"]
+        require_same(self.dtype, o.dtype.name, "dtype")
+        out = Tensor.dense("out", o.dtype, o.shape, o.meaningful_order)
+        return [out, Tensor.dense("stats", FP32, tensors["stats1"].shape)]
+
+    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+        return _read_extents(tensors)
+
+    def _typical_call(self) -> tuple[Tensors, None]:
+        shape = (1, 1, *(clamp(value, getattr(self, name)) for name, value in _TYPICAL.items()))
+        tensors = {x: Tensor.dense(x, parse_dtype(self.dtype), shape) for x in ("o1", "o2", "out")}
+        names = ("stats1", "stats2", "stats")
+        return tensors | {name: Tensor.dense(name, FP32, shape[:3]) for name in names}, None
+
+    def _lower(self, tensors: Tensors, options: None, target: Target, config: Any) -> Program:
+        require_hopper(target)
+        return lowering.lower(tensors)
+
+    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:  # type: ignore[override]
+        for extents in sample_extents({name: getattr(self, name) for name in _REACH}, _REACH, rng):
+            rows, size = extents["rows"], max(extents["head_dim"], 1)
+            heads = int(np.gcd(rows, 12))
+            stats = rng.normal(0, 3, (2, heads, rows // heads)).astype(np.float32)
+            stats[rng.random(stats.shape) < _EMPTY_SHARE] = -np.inf
+            o = rng.standard_normal((*stats.shape, size)).astype(parse_dtype(self.dtype).numpy)
+            o[stats == -np.inf] = np.nan
+            spec = self._with_extents({"rows": rows, "head_dim": size})
+            for label, *parts in (
+                ("dense", o[:, None], stats[:, None]),
+                ("packed", o.swapaxes(1, 2), stats),
+            ):
+                arguments = {
+                    f"{x}{i + 1}": y[i]
+                    for x, y in zip(("o", "stats"), parts, strict=True)
+                    for i in (0, 1)
+                }
+                yield Sample(f"{rows} {label} rows of {size}", spec, arguments)
+
+    def _reference(self, sample: Sample) -> dict[str, Reference]:
+        return merge_reference(**sample.arguments)
+
+
+def merge_attention(
+    o1: Any, stats1: Any, o2: Any, stats2: Any, *, out: Any = None, stream: Any = None
+) -> Any:
+    """Returns (o, stats) over the keys of both parts, which are results of attention.
+
+    Each part is weighted by exp(its stats - the merged stats). Two empty parts give 0 and -inf.
+    `out` is (o, stats), and may be one of the parts.
+    """
+    return _dispatcher.call(_arrays(o1, stats1, o2, stats2, out), {}, None, None, stream)
+
+
+def _arrays(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> dict[str, Any]:
+    arrays = {"o1": o1, "stats1": stats1, "o2": o2, "stats2": stats2}
+    if out is None:
+        return arrays
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        raise SpecError(
+            f"out is a {type(out).__name__}, and there are two results. Give (o, stats)."
+        )
+    return arrays | {x: y for x, y in zip(("out", "stats"), out, strict=True) if y is not None}
+
+
+def _read_extents(tensors: Tensors) -> dict[str, int]:
+    first, second = tensors["o1"], tensors["o2"]
+    if first.rank not in (3, 4) or (first.shape, first.dtype) != (second.shape, second.dtype):
+        raise SpecError(
+            f"o1 is {first.dtype} of shape {first.shape}, and o2 is {second.dtype} of shape "
+            f"{second.shape}. Make them alike: (B, H, S, D), or (tokens, H, D)."
+        )
+    rows = first.shape[:3] if first.rank == 4 else first.shape[1::-1]
+    shapes = [rows, (*rows, 1)] if first.rank == 4 else [rows]
+    for stats in (tensors["stats1"], tensors["stats2"]):
+        if stats.dtype is not FP32 or stats.shape not in shapes:
+            raise SpecError(
+                f"{stats.buffer} is {stats.dtype} of shape {stats.shape}. "
+                f"Give fp32 of shape {rows}."
+            )
+    return {"rows": prod(rows), "head_dim": first.shape[-1]}
+
+
+def _implied_specs(tensors: Tensors, options: None) -> Iterator[MergeAttentionSpec]:
+    extents = _read_extents(tensors)
+    yield MergeAttentionSpec(
+        dtype=tensors["o1"].dtype, rows=extents["rows"], head_dim=extents["head_dim"]
+    )
+
+
+_dispatcher = Dispatcher(_implied_specs)

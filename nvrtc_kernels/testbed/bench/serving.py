@@ -1,0 +1,97 @@
+"""Decoding against cuDNN, and packed or paged prefill against our own dense kernel."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from nvrtc_kernels.ops.attention.function import attention, attention_varlen
+from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
+from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.results import Row
+
+_HEADS, _HEADS_KV, _HEAD_DIM = 32, 8, 128
+
+
+def decode() -> Iterator[Row]:
+    for page_size in (None, 16):
+        yield race_decode(32, 8192, page_size)
+        yield race_decode(1, 65_536, page_size)
+
+
+def other_decoding() -> Iterator[Row]:
+    yield race_decode(32, 8192, 16, shortest=128)
+    yield race_decode(8, 2048, 16)
+    yield race_decode(8, 8192, 16, queries=16)
+    yield race_decode(32, 8192, 1)
+    yield race_decode(32, 8192, 16, dtype=torch.float8_e4m3fn)
+
+
+def packed() -> Iterator[Row]:
+    for page_size in (None, 16, 256):
+        yield race_packed(8, 4096, page_size)
+
+
+def race_decode(
+    batch: int,
+    keys: int,
+    page_size: int | None,
+    *,
+    queries: int = 1,
+    shortest: int | None = None,
+    dtype: Any = torch.bfloat16,
+) -> Row:
+    """The peer has the same values in bf16, without pages."""
+    lengths = np.random.default_rng(0).integers(shortest or keys, keys + 1, batch)
+
+    def make_entrants() -> Entrants:
+        q, out = normal(2, batch, _HEADS, queries, _HEAD_DIM)
+        k, v = normal(2, batch, _HEADS_KV, keys, _HEAD_DIM).to(dtype)
+        options = {"seq_len_kv": torch.tensor(lengths, dtype=torch.int32, device="cuda")}
+        padding = options | {"seq_len_q": torch.full_like(options["seq_len_kv"], queries)}
+        peer = cudnn_attention(q, k.to(q.dtype), v.to(q.dtype), **(padding if shortest else {}))
+        if page_size:
+            k, v, options["page_table"] = _paged(k, v, page_size)
+        return Entrants(lambda: attention(q, k, v, **options, out=out), peer, (k, v))
+
+    features = {
+        f"{queries} queries": queries > 1,
+        f"lengths from {shortest}": shortest,
+        f"pages of {page_size}": page_size,
+        "e4m3": dtype.itemsize == 1,
+    }
+    case = ", ".join([f"{batch} x {keys} keys", *filter(features.get, features)])
+    return race(case, 4 * _HEADS * _HEAD_DIM * queries * int(lengths.sum()), make_entrants)
+
+
+def race_packed(batch: int, length: int, page_size: int | None, dtype: Any = torch.bfloat16) -> Row:
+    def make_entrants() -> Entrants:
+        q, ours, theirs = normal(3, batch, length, _HEADS, _HEAD_DIM)
+        k, v = normal(2, batch, length, _HEADS_KV, _HEAD_DIM).to(dtype)
+        dense = [x.to(q.dtype).transpose(1, 2) for x in (q, k, v, theirs)]
+        offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * length
+        options = {"causal": True, "align": "bottom_right", "out": ours.flatten(0, 1)}
+        cache = [x.flatten(0, 1) for x in (k, v)]
+        if page_size:
+            *cache, table = _paged(k.transpose(1, 2), v.transpose(1, 2), page_size)
+            options |= {"page_table": table, "seq_len_kv": offsets.diff()}
+        return Entrants(
+            lambda: attention_varlen(q.flatten(0, 1), cache[0], cache[1], offsets, **options),
+            lambda: attention(*dense[:3], causal=True, out=dense[3]).transpose(1, 2).flatten(0, 1),
+            (q, k, v),
+        )
+
+    case = f"{batch} x {length}, " + (f"pages of {page_size}" if page_size else "packed")
+    return race(case, 2 * batch * _HEADS * _HEAD_DIM * length**2, make_entrants)
+
+
+def _paged(k: Any, v: Any, page_size: int) -> tuple[Any, Any, Any]:
+    """Pools that lie as (pages, page size, heads, head size), shuffled, and their table."""
+    order = torch.randperm(k.shape[0] * k.shape[2] // page_size, device="cuda")
+
+    def pool(x: Any) -> Any:
+        pages = x.view(torch.uint8).transpose(1, 2).reshape(len(order), page_size, _HEADS_KV, -1)
+        return pages[order].view(x.dtype).transpose(1, 2)
+
+    return pool(k), pool(v), order.argsort().int().view(len(k), -1)

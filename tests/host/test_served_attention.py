@@ -1,0 +1,149 @@
+"""Paged and packed attention, as far as the host can tell."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.core.program import KernelStep
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.ops.attention.reference import attention_reference
+from nvrtc_kernels.ops.quantize.reference import data_of
+from nvrtc_kernels.runtime.arrays import host
+from tests.host.test_gemm_lowering import cards
+from tests.support.attention_calls import attention_calls
+from tests.support.served_calls import SERVED_SPECS, dense_twin, serve
+
+OPTIONS = {
+    "`causal`, `window`, lengths": {"causal": True, "window": True},
+    "`softcap`, `alibi_slopes`, `sinks`": {
+        "softcap": True,
+        "alibi_slopes": "fp32",
+        "sinks": "fp32",
+    },
+    "`score`, `mask` as expressions": {"score": "s * 2", "mask": "j % 2"},
+    "`bias` as a tensor": {"bias": "bf16"},
+    "`mask` as a tensor": {"mask_tensor": True},
+    "FP8": {"dtype": "e4m3", "out_dtype": "e4m3"},
+    "MXFP8": {"dtype": "e4m3", "mx": True},
+}
+LAYOUTS = {
+    "dense": {},
+    "decoding": {"seq_q": 1},
+    "paged": {"page_size": 16},
+    "packed": {"packed": True},
+    "packed and paged": {"packed": True, "page_size": 16},
+}
+
+
+def steps_of(spec, card=HOPPER, config=None, **arguments):
+    arrays, _, options = spec._call(**arguments)
+    tensors = {name: host.describe(name, array) for name, array in arrays.items()}
+    tensors |= {result.buffer: result for result in spec._results(tensors, options)}
+    return [x for x in spec._lower(tensors, options, card, config).steps if type(x) is KernelStep]
+
+
+def test_the_manuals_support_table_is_true():
+    text = (Path(__file__).parents[2] / "docs/attention.md").read_text()
+    table = re.search(r"## What combines\n.*?\n(\|.*?\|)\n\n", text, re.DOTALL)[1]
+    heading, _, *rows = ([x.strip() for x in row.split("|")[1:-1]] for row in table.split("\n"))
+    assert [row[0] for row in rows] == list(OPTIONS)
+    assert heading[1:] == list(LAYOUTS)
+    for option, *cells in rows:
+        for layout, cell in zip(LAYOUTS.values(), cells, strict=True):
+            if cell == "yes":
+                nk.notes(nk.AttentionSpec(128, **OPTIONS[option], **layout), target="sm_90a")
+            else:
+                with pytest.raises(nk.UnsupportedError):
+                    nk.AttentionSpec(128, **OPTIONS[option], **layout)
+
+
+@settings(max_examples=60)
+@given(spec=st.sampled_from(SERVED_SPECS), card=cards, data=st.data())
+def test_any_call_lowers_to_the_specs_kernels_and_has_the_dense_calls_reference(spec, card, data):
+    call = data.draw(attention_calls(dense_twin(spec), longest=40))
+    arguments, unpack = serve(call, spec, np.random.default_rng(0))
+    causal = arguments.pop("causal")
+    steps = steps_of(spec, card, **arguments)
+    assert {step.variant for step in steps} <= set(spec._variants(HOPPER, None))
+
+    out = arguments.pop("out")[0]
+    arguments.pop("max_len_q", None)
+    extras = {"formulas": spec._formulas, "result_scale": getattr(out, "scale", None)}
+    o = data_of(out)
+    references = attention_reference(o.dtype, causal, **arguments, **extras)
+    stats = np.empty(o.shape[1::-1] if spec.packed else o.shape[:3])
+    stats.flat[references["stats"].rows] = references["stats"].values
+    unpack(references["out"].values.reshape(o.shape), stats, references["amax"].values[0])
+    call.assert_done()
+
+
+def test_decoding_shares_a_tile_among_heads_and_may_split_its_keys():
+    q, k = np.zeros((2, 32, 1, 128), "f2"), np.zeros((2, 8, 4096, 128), "f2")
+    spec, operands = nk.AttentionSpec(128, dtype="fp16"), {"q": q, "k": k, "v": k}
+    _, attend, merge = steps_of(spec, **operands)
+    assert (attend.arguments["group_heads"], attend.variant.traits.tile[0]) == (4, 64)
+    assert merge.variant.name == "nk_merge_parts_fp16"
+    assert len(steps_of(spec, config=nk.AttentionConfig(split_kv=1), **operands)) == 2
+
+
+def test_scratch_memory_does_not_grow_with_the_pool():
+    spec = nk.AttentionSpec(128, dtype_kv="e4m3", page_size=16, batch=256, seq_q=1, seq_kv=2**17)
+    assert nk.notes(spec, target="sm_90a").workspace_bytes < 2**20
+
+
+TOKENS, POOL = np.zeros((9, 2, 64), "f2"), np.zeros((5, 2, 16, 64), "f2")
+ENDS, TABLE = np.int32([0, 4, 9]), np.zeros((2, 3), "i4")
+PAGED = {"k": POOL, "v": POOL, "page_table": TABLE, "seq_len_kv": ENDS[1:]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"offsets_q": None}, "offsets_q is None"),
+        ({"offsets_q": ENDS.astype("i8")}, "Give int32"),
+        ({"offsets_kv": ENDS[1:]}, r"offsets_kv is int32 of shape \(2,\)"),
+        ({"k": TOKENS[1:], "v": TOKENS[1:]}, "Give offsets_kv"),
+        ({"q": TOKENS[None]}, "tokens, heads, head size"),
+        ({"causal": True}, "paged or packed, so the diagonal is ambiguous"),
+        ({"max_len_q": -1}, "max_len_q"),
+        (PAGED | {"offsets_kv": ENDS}, "both given"),
+        (PAGED | {"seq_len_kv": None}, "without seq_len_kv"),
+        (PAGED | {"page_table": TABLE[:1]}, r"Give int32 of shape \(2, "),
+        (PAGED | {"v": POOL[1:]}, "number of pages"),
+        (PAGED | {"k": POOL[:, :, :12], "v": POOL[:, :, :12]}, "power of two"),
+    ],
+)
+def test_refusals(changes, message):
+    arguments = {"q": TOKENS, "k": TOKENS, "v": TOKENS, "offsets_q": ENDS} | changes
+    with pytest.raises(nk.SpecError, match=message):
+        nk.attention_varlen(**arguments)
+
+
+def test_a_plan_refuses_another_layout():
+    spec = nk.AttentionSpec(64, dtype="fp16", packed=True)
+    with pytest.raises(nk.SpecError, match="page_size"):
+        nk.Plan(spec)(TOKENS, offsets_q=ENDS, **PAGED)
+    with pytest.raises(nk.SpecError, match="packed"):
+        nk.Plan(replace(spec, packed=False))(TOKENS, TOKENS, TOKENS, ENDS)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"o2": TOKENS[1:]}, "Make them alike"),
+        ({"stats2": np.zeros((9, 2), "f4")}, r"Give fp32 of shape \(2, 9\)"),
+        ({"out": TOKENS}, "two results"),
+    ],
+)
+def test_merge_refusals(changes, message):
+    stats = np.zeros((2, 9), "f4")
+    with pytest.raises(nk.SpecError, match=message):
+        nk.merge_attention(
+            **{"o1": TOKENS, "stats1": stats, "o2": TOKENS, "stats2": stats} | changes
+        )
