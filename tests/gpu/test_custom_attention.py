@@ -39,6 +39,32 @@ def test_more_tiles_of_keys_than_a_warp_has_lanes():
     assert_passes(spec)
 
 
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "abs(i - j) < 200 or j >= 900",
+        "max(i, j) <= min(i, j) + 130",
+        "~(i + 40 > j) | (i // 300 != j // 300)",
+        "(i + 2147483000) + j > 0",  # which wraps
+        "doc[j] == doc[i] and (doc[i] < j) | keep[j] | (j // 400 > i % 2)",
+        "i / 2 > j",
+    ],
+)
+def test_bounds_on_a_mask_never_misjudge_a_tile(mask):
+    rng = np.random.default_rng(0)
+    inputs = {"doc": np.arange(1100) // 290 << 33, "keep": rng.random(1100) < 0.5}
+    inputs["doc"] -= 2**34
+    inputs = inputs if "doc" in mask else {}
+    i, j = np.indices((1000, 1000), np.int32)
+    names = {"i": i, "j": j, "max": np.maximum, "min": np.minimum} | inputs
+    visible = eval("(" + mask.replace(" or ", ") | (").replace(" and ", ") & (") + ")", names)
+    operands = random_operands(1000, 1000)
+    _, found = nk.attention(*operands, mask=mask, inputs=inputs, return_stats=True)
+    scores = operands[0].astype("f8") @ operands[1].astype("f8").mT / 8
+    expected = np.logaddexp.reduce(np.where(visible, scores, -np.inf), axis=-1)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_a_long_mask_and_score():
     terms = [f"(i + j) % {n}" for n in (3, 5, 7, 11, 13, 17)]
     expressions = {"mask": " | ".join(terms), "score": f"s + ({' + '.join(terms)}) / 16"}

@@ -8,7 +8,7 @@ import pytest
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import E4M3, parse_dtype
 from nvrtc_kernels.ops.attention.reference import attention_reference
-from nvrtc_kernels.ops.attention.routes import Route
+from nvrtc_kernels.ops.attention.routes import Route, _operands
 from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.testbed.compare import compare
 

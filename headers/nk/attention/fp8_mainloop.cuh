@@ -61,13 +61,13 @@ class Fp8Mainloop {
     int place = keys.first;
 #pragma unroll 1
     do {
-      const KeyTile tile = find_keys<Traits>(work, unmasked, place);
-      if (tile.is_masked) scoring_.prepare_mask(work, tile.first);
       Scores scores = {};
       multiply_keys(scores, queries.data);
       if (place + kTileN >= keys.end) Memory::Queries::release(queries);
+      const KeyTile tile = find_keys<Traits>(work, unmasked, place);
+      const auto mask_terms = scoring_.read_mask_terms(work, tile);
       scoring_.apply_score(scores, work, tile.first);
-      if (tile.is_masked) scoring_.apply_mask(scores, work, tile.first);
+      if (tile.is_masked) scoring_.apply_mask(scores, work, tile.first, mask_terms);
 
       float shrink[2] = {1, 1};
       const bool shrinks = softmax.weigh(scores, shrink, turns_);

@@ -1,5 +1,5 @@
-// Persistent, warp-specialised attention. In warpgroup 0, one warp schedules and the rest may load;
-// the other warpgroups compute.
+// Persistent, warp-specialised attention. Of the producer warps, the last schedules and the rest
+// may load; the other warpgroups compute.
 #pragma once
 
 #include "nk/attention/hopper_loader.cuh"
@@ -13,11 +13,12 @@ template <class Traits, class Scheduler, class Source, class Mainloop>
 class HopperKernel {
   using Params = typename Traits::Params;
   using Memory = HopperMemory<Traits>;
-  static constexpr int kLoaderWarp = 0, kSchedulerWarp = 3;
-  static constexpr bool kMoveRegisters = Traits::kConsumers > 1;
+  static constexpr int kProducerWarps = Traits::kProducers * kWarpsPerGroup;
+  static constexpr int kLoaderWarp = 0, kSchedulerWarp = kProducerWarps - 1;
+  static constexpr bool kMoveRegisters = Traits::kProducers + Traits::kConsumers > 2;
 
  public:
-  static constexpr int kThreads = (1 + Traits::kConsumers) * kWarpgroupSize;
+  static constexpr int kThreads = (Traits::kProducers + Traits::kConsumers) * kWarpgroupSize;
   static constexpr int kSharedBytes = Memory::kBytes;
 
   static NK_DEVICE void run(const Params& p) {
@@ -34,7 +35,7 @@ class HopperKernel {
     }
     publish_barriers<1>();
 
-    if (warp < kWarpsPerGroup) {
+    if (warp < kProducerWarps) {
       if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();
       if (warp == kSchedulerWarp) {
         schedule(p);
@@ -43,7 +44,7 @@ class HopperKernel {
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
-      Mainloop(p, warp - kWarpsPerGroup).run();
+      Mainloop(p, warp - kProducerWarps).run();
     }
   }
 

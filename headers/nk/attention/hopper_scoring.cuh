@@ -13,7 +13,6 @@ class HopperScoring {
   using Params = typename Traits::Params;
   using Memory = HopperMemory<Traits>;
   using Scores = Accumulator<Traits::kTileN>;
-  static constexpr int kBatch = 16, kWords = (Scores::kSize + 31) / 32;
 
  public:
   // `first_row` is the warp's, within the tile.
@@ -56,41 +55,43 @@ class HopperScoring {
     }
   }
 
-  // A mask that reads a tensor for each key becomes bits, a few keys at a time, while the scores
-  // are on their way. All its loads at once would leave too few registers for a wide tile.
-  NK_DEVICE void prepare_mask(const Work& work, int key) {
-    if constexpr (Traits::kMaskReadsKeys) {
-      const Row rows[2] = {row_of(work, 0), row_of(work, 2)};
-      const Sequence at[2] = {Rows<Traits>::sequence(work, rows[0]),
-                              Rows<Traits>::sequence(work, rows[1])};
+  // Read while the scores are on their way. A lane has every 32nd key's, and its own two rows'.
+  struct MaskTerms {
+    typename Traits::QueryTerms queries[2];
+    typename Traits::KeyTerms keys[(Traits::kTileN + kWarpSize - 1) / kWarpSize];
+  };
+
+  NK_DEVICE MaskTerms read_mask_terms(const Work& work, KeyTile tile) const {
+    MaskTerms terms = {};
+    if (!tile.is_masked) return terms;
 #pragma unroll
-      for (uint32_t& word : visible_) word = 0;
-#pragma unroll 1
-      for (int first = (Scores::kSize - 1) / kBatch * kBatch; first >= 0; first -= kBatch) {
-#pragma unroll
-        for (int word = kWords - 1; word >= 0; --word) {
-          visible_[word] = __funnelshift_l(word ? visible_[word - 1] : 0, visible_[word], kBatch);
-        }
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int half = Scores::half(i), j = key + 2 * first + Scores::column(i);
-          if (Traits::mask(p_, at[half], rows[half].query, j)) visible_[0] |= 1u << i;
-        }
-      }
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(work, 2 * half);
+      terms.queries[half] = Traits::query_terms(p_, Rows<Traits>::sequence(work, row), row.query);
     }
+#pragma unroll
+    for (int key = 0; key < Traits::kTileN; key += kWarpSize) {
+      terms.keys[key / kWarpSize] =
+          Traits::key_terms(p_, work.sequence, tile.first + key + lane_index());
+    }
+    return terms;
   }
 
-  NK_DEVICE void apply_mask(Scores& scores, const Work& work, int key) const {
+  NK_DEVICE void apply_mask(Scores& scores, const Work& work, int key,
+                            const MaskTerms& terms) const {
     const Row rows[2] = {row_of(work, 0), row_of(work, 2)};
     const Sequence at[2] = {Rows<Traits>::sequence(work, rows[0]),
                             Rows<Traits>::sequence(work, rows[1])};
 #pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) {
-      const int half = Scores::half(i);
-      const bool visible = Traits::kMaskReadsKeys ? visible_[i / 32] >> i % 32 & 1
-                                                  : Traits::mask(p_, at[half], rows[half].query,
-                                                                 key + Scores::column(i));
-      scores[i] = visible ? scores[i] : -kInfinity;
+    for (int pair = 0; pair < Scores::kSize / 2; ++pair) {
+      const int upper = pair / 2 * 4 + pair % 2, column = Scores::column(upper);
+      const auto of_key = terms.keys[2 * upper / kWarpSize].of_lane(column % kWarpSize);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float& score = scores[upper + 2 * half];
+        const int i = rows[half].query, j = key + column;
+        score = Traits::mask(p_, at[half], i, j, terms.queries[half], of_key) ? score : -kInfinity;
+      }
     }
   }
 
@@ -105,7 +106,6 @@ class HopperScoring {
 
   const Params& p_;
   const int first_row_;
-  uint32_t visible_[kWords];
   typename Memory::Staging staging_ = Memory::staging();
 };
 

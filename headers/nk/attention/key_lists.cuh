@@ -1,9 +1,11 @@
 // Before attention under a mask of the user's: lists the tiles of keys that each tile of queries
-// sees. It evaluates the mask itself, so it is exact, whatever the mask reads.
+// sees. Where bounds do not settle a tile it evaluates the mask, so it is exact, whatever that
+// reads.
 #pragma once
 
 #include "nk/attention/lengths.cuh"
 #include "nk/attention/plan.cuh"
+#include "nk/attention/ranges.cuh"
 #include "nk/attention/rows.cuh"
 #include "nk/primitives/functions.cuh"
 #include "nk/primitives/grid.cuh"
@@ -15,7 +17,7 @@ template <class Traits>
 class KeyLister {
   using Params = typename Traits::Params;
   static constexpr int kTileN = Traits::kTileN, kHidden = -1;
-  static constexpr int kRowsBetweenVotes = 16;
+  static constexpr int kRowsBetweenVotes = 8;
 
  public:
   static NK_DEVICE void run(const Params& p) {
@@ -69,22 +71,30 @@ class KeyLister {
     bool any = false, all = true;
 #pragma unroll 1
     for (uint32_t head = 0; head < p.listed_heads; ++head, ++at.h) {
-      judge_head(p, at, first, end, key, any, all);
+      const Range range = Traits::mask_range(p, at, first, end, key, key + kTileN);
+      any |= range.low;
+      all &= range.high;
+      if (range.low < range.high) look_at_pairs(p, at, first, end, key, any, all);
     }
     return any ? KeyTile{key, !all}.as_entry() : kHidden;
   }
 
-  // A lane keeps its keys, so what the mask reads for a key is read once.
-  static NK_DEVICE void judge_head(const Params& p, const Sequence& at, int first, int end, int key,
-                                   bool& any, bool& all) {
+  static NK_DEVICE void look_at_pairs(const Params& p, const Sequence& at, int first, int end,
+                                      int key, bool& any, bool& all) {
+    constexpr int kOwnKeys = (kTileN + kWarpSize - 1) / kWarpSize;
+    const auto own_key = [&](int n) { return key + min(n * kWarpSize + lane_index(), kTileN - 1); };
+    typename Traits::KeyTerms of_keys[kOwnKeys];
+#pragma unroll
+    for (int n = 0; n < kOwnKeys; ++n) of_keys[n] = Traits::key_terms(p, at, own_key(n));
 #pragma unroll 1
     for (int rows = first; rows < end && (all || !any); rows += kRowsBetweenVotes) {
-#pragma unroll 8
-      for (int row = 0; row < kRowsBetweenVotes; ++row) {
 #pragma unroll
-        for (int column = 0; column < kTileN; column += kWarpSize) {
-          const int j = key + min(column + lane_index(), kTileN - 1);
-          const bool visible = Traits::mask(p, at, min(rows + row, end - 1), j);
+      for (int row = 0; row < kRowsBetweenVotes; ++row) {
+        const int i = min(rows + row, end - 1);
+        const auto of_query = Traits::query_terms(p, at, i);
+#pragma unroll
+        for (int n = 0; n < kOwnKeys; ++n) {
+          const bool visible = Traits::mask(p, at, i, own_key(n), of_query, of_keys[n]);
           any |= visible;
           all &= visible;
         }

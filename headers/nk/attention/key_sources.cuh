@@ -26,8 +26,9 @@ struct BoxedSource {
   template <class Tile, Side Which, class Stages>
   static NK_DEVICE void load(const typename Traits::Params& p, Stages& stages, KeyPlace at) {
     const auto slot = stages.acquire(Tile::kBytes);
-    Tile::load(slot.data, p.kv[Which], Which == kKeys ? at.first : 0, Which == kKeys ? 0 : at.first,
-               at.head, at.b, slot.full);
+    Tile::template load<Traits::kReadsKeysOnce>(
+        slot.data, p.kv[Which], Which == kKeys ? at.first : 0, Which == kKeys ? 0 : at.first,
+        at.head, at.b, slot.full);
   }
 };
 
@@ -43,8 +44,9 @@ struct PagedSource {
     if (lane_index() == 0) slot.full.arrive_expecting(Tile::kBytes);
     if (row < Tile::kRows) {
       const int within = key & (1 << p.page_shift) - 1;
-      Tile::load(slot.data + row * kSlabRowBytes, p.kv[Which], Which == kKeys ? within : 0,
-                 Which == kKeys ? 0 : within, at.head, page, slot.full);
+      Tile::template load<Traits::kReadsKeysOnce>(
+          slot.data + row * kSlabRowBytes, p.kv[Which], Which == kKeys ? within : 0,
+          Which == kKeys ? 0 : within, at.head, page, slot.full);
     }
     __syncwarp();
   }
@@ -115,7 +117,8 @@ class GatheredSource {
 
   template <class Tile>
   static NK_DEVICE void widen_rows(uint32_t tile) {
-    constexpr int kBatch = 2;  // loads go out together, since a store might hide the next
+    // Loads go out together, since the compiler will not move one past a store.
+    constexpr int kBatch = Traits::kProducers > 1 && Tile::kRows % 32 == 0 ? 4 : 2;
     uint32_t at = tile + slab_offset(lane_index() / kLanesPerRow, lane_index() % kLanesPerRow * 2);
     constexpr int kApart = kRowsAtOnce * kSlabRowBytes;
 #pragma unroll 2

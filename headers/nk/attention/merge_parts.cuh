@@ -17,13 +17,18 @@ class PartMerger {
     Element values[kRun];
   };
 
+  struct Total {
+    float top, weight;  // the parts' largest stats, and their weights beside that one's
+  };
+
  public:
   static NK_DEVICE void run(const Params& p) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const int warps = blockDim.x / kWarpSize;
-    for (uint32_t slot = blockIdx.x; slot < p.plan->total.slots; slot += gridDim.x) {
-      const PartPlace place = p.part_places[slot];
+    for (uint32_t slot = blockIdx.x; slot < p.slots; slot += gridDim.x) {
+      const PartPlace place = p.part_places[slot];  // on its way beside the count
+      if (slot >= p.plan->total.slots) return;
       const int rows = place.queries * p.group_heads;
       for (int row = place.part + warp_index() * place.parts; row < rows;
            row += warps * place.parts) {
@@ -35,16 +40,7 @@ class PartMerger {
  private:
   static NK_DEVICE void merge_row(const Params& p, const PartPlace& place, uint32_t first,
                                   int row) {
-    const float* const stats = p.part_stats + first;
-    float top = -kInfinity, total = 0;
-    for (int part = lane_index(); part < place.parts; part += kWarpSize) {
-      top = fmaxf(top, stats[part * p.slot_rows]);
-    }
-#pragma unroll
-    for (int bit = 1; bit < kWarpSize; bit *= 2)
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, bit));
-    if (top == -kInfinity) top = 0;
-
+    Total total = {};
     const int h = place.h + row % p.group_heads, token = place.first_token + row / p.group_heads;
     const auto offset = [&](const int64_t (&strides)[3]) {
       return place.b * strides[0] + h * strides[1] + token * strides[2];
@@ -52,41 +48,47 @@ class PartMerger {
     uint32_t amax = 0;  // as integers, magnitudes keep their order and NaN comes above them all
     for (int column = lane_index() * kRun; column < p.head_dim_v; column += kWarpSize * kRun) {
       Run<float> sums = {};
-      total = add_up(p, place.parts, stats, p.parts + first * p.head_dim_v + column, top, sums);
-      const float share = total == 0 ? 0 : 1 / total;
+      total = add_up(p, place.parts, first, column, sums);
+      const float share = total.weight == 0 ? 0 : 1 / total.weight;
       Run<Result> results;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         const float value = sums.values[i] * share;
         amax = max(amax, __float_as_uint(value) & 0x7fffffff);
-        results.values[i] = round_to<Result>(total == 0 ? 0 : value * place.result_scale);
+        results.values[i] = round_to<Result>(total.weight == 0 ? 0 : value * place.result_scale);
       }
       *reinterpret_cast<Run<Result>*>(p.o + offset(p.o_strides) + column) = results;
     }
     amax = __reduce_max_sync(kAllLanes, amax);
     if (lane_index() > 0) return;
-    if (p.stats) p.stats[offset(p.stats_strides)] = top + __logf(total);
+    if (p.stats) p.stats[offset(p.stats_strides)] = total.top + __logf(total.weight);
     if (p.amax) atomicMax(p.amax, amax);
   }
 
-  // Returns the sum of the weights.
-  static NK_DEVICE float add_up(const Params& p, int parts, const float* stats, const float* values,
-                                float top, Run<float>& sums) {
-    float total = 0;
+  static NK_DEVICE Total add_up(const Params& p, int parts, uint32_t first_row, int column,
+                                Run<float>& sums) {
+    Total total = {-kInfinity, 0};
 #pragma unroll 1
     for (int first = 0; first < parts; first += kBatch) {
-      float logs[kBatch];
+      float logs[kBatch], top = total.top;
       Run<float> runs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const uint32_t row = min(first + i, parts - 1) * p.slot_rows;
-        logs[i] = stats[row];
-        runs[i] = *reinterpret_cast<const Run<float>*>(values + row * p.head_dim_v);
+        const uint32_t row = first_row + min(first + i, parts - 1) * p.slot_rows;
+        logs[i] = p.part_stats[row];
+        runs[i] = *reinterpret_cast<const Run<float>*>(p.parts + row * p.head_dim_v + column);
       }
 #pragma unroll
+      for (const float log : logs) top = fmaxf(top, log);
+      const auto weigh = [&](float log) { return log == -kInfinity ? 0 : __expf(log - top); };
+      const float shrink = weigh(total.top);
+      total = {top, total.weight * shrink};
+#pragma unroll
+      for (float& sum : sums.values) sum *= shrink;
+#pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const float weight = first + i < parts ? __expf(logs[i] - top) : 0;
-        total += weight;
+        const float weight = first + i < parts ? weigh(logs[i]) : 0;
+        total.weight += weight;
 #pragma unroll
         for (int j = 0; j < kRun; ++j) sums.values[j] += weight * runs[i].values[j];
       }

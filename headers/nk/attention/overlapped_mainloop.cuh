@@ -93,7 +93,7 @@ class OverlappedMainloop {
     now_.keys = find_keys<Traits>(now_.work(), unmasked_, now_.place);
     float shares[2];
     if (kFollowsAStep && now_.opens_tile) close_rows(shares);
-    if (now_.keys.is_masked) scoring_.prepare_mask(now_.work(), now_.keys.first);
+    const auto mask_terms = scoring_.read_mask_terms(now_.work(), now_.keys);
     mma_wait<kFollowsAStep>();
     scores_.pin();
     Stages::release(keys);
@@ -101,7 +101,7 @@ class OverlappedMainloop {
       Memory::Queries::release(query_slot_);
     }
     scoring_.apply_score(scores_, now_.work(), now_.keys.first);
-    if (now_.keys.is_masked) scoring_.apply_mask(scores_, now_.work(), now_.keys.first);
+    if (now_.keys.is_masked) scoring_.apply_mask(scores_, now_.work(), now_.keys.first, mask_terms);
     if (!kFollowsAStep || (Traits::kHasScales && now_.opens_tile)) {
       softmax_.set_scale(scoring_.softmax_scale(now_.work()));
     }

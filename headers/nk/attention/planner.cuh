@@ -45,7 +45,9 @@ class Planner {
 
       PlanEntry& entry = p.plan->entries[b];
       const int queries = max(last_q, first_q) - first_q, keys = max(last_kv, first_kv) - first_kv;
-      const Sequence at = is_real ? read_sequence(p, b, 0, queries, keys) : Sequence{int(b)};
+      // Spelled out, since in a conditional NVRTC leaves omitted members unset.
+      const Sequence at =
+          is_real ? read_sequence(p, b, 0, queries, keys) : Sequence{int(b), 0, 0, 0, 0, 0};
       entry.sequence = at;
       entry.tokens = {int(first_q), int(first_kv), queries};
       entry.tiles = divide_up(queries, p.tile_queries);

@@ -36,6 +36,7 @@ struct OperandTile {
   static_assert(kColumns % kSlabColumns == 0 && kBoxRows % 8 == 0 && kBoxRows <= 256);
 
   // Loads this block's share of a part. `landed` receives the whole part, from all the sharers.
+  template <bool IsReadOnce = false>
   static NK_DEVICE void load(uint32_t tile, const TensorMap& map, int span_start, int depth_start,
                              int inner_batch, int outer_batch, Barrier landed, int sharer = 0,
                              uint16_t sharer_mask = 0, int part = 0) {
@@ -50,6 +51,8 @@ struct OperandTile {
                             outer_batch};
       if constexpr (Sharers > 1) {
         tma_multicast(to, map, at, landed, sharer_mask);
+      } else if constexpr (IsReadOnce) {
+        tma_load(to, map, at, landed, evict_first());
       } else {
         tma_load(to, map, at, landed);
       }

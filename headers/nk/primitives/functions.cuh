@@ -119,7 +119,10 @@ NK_DEVICE double gelu_tanh(double x) {
   return x * sigmoid(x * fma(x * x, kGeluCubic, kGeluLinear));
 }
 
-// An element of a strided tensor, or 0 for an index outside it.
+__device__ const uint64_t kZeroBytes = 0;
+
+// An element of a strided tensor, or 0 for an index outside it. The load is unconditional, so that
+// the compiler merges repeats of it.
 template <class Number, class Element, int Rank, class... Index>
 NK_DEVICE Number element(const Element* data, const int (&shape)[Rank],
                          const int64_t (&strides)[Rank], Index... index) {
@@ -132,8 +135,9 @@ NK_DEVICE Number element(const Element* data, const int (&shape)[Rank],
     data += i * strides[axis++];
   };
   (step(index), ...);
-  if constexpr (kSame<Element, e8m0>) return inside ? to_float(*data) : 0;  // it has no zero
-  return widen<Number>(inside ? *data : Element{});
+  const Number value =
+      widen<Number>(*(inside ? data : reinterpret_cast<const Element*>(&kZeroBytes)));
+  return kSame<Element, e8m0> && !inside ? 0 : value;  // that has no zero
 }
 
 // For a tensor with dense rows, at a kernel's own coordinates. Those lie outside it only where the

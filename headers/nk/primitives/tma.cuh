@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nk/primitives/barrier.cuh"
+#include "nk/primitives/global.cuh"
 
 namespace nk {
 
@@ -30,6 +31,16 @@ NK_DEVICE void tma_load(uint32_t to, const TensorMap& map, BoxOrigin at, Barrier
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch),
       "r"(landed.address)
+      : "memory");
+}
+
+NK_DEVICE void tma_load(uint32_t to, const TensorMap& map, BoxOrigin at, Barrier landed,
+                        uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.inner_batch), "r"(at.outer_batch),
+      "r"(landed.address), "l"(policy)
       : "memory");
 }
 

@@ -29,9 +29,13 @@ _FORMS = {"negate": "-{}", "~": "~{}", "where": "{} ? {} : {}"}
 _BOOL_FORMS = {"~": "!{}", "&": "bool({} & {})", "|": "bool({} | {})"}
 
 
+def cpp_type(node: Expression, real: DType = FP32) -> str:
+    return _WHOLE_TYPES.get(node.kind, real.cpp)
+
+
 def to_cpp(node: Expression, real: DType = FP32) -> str:
     """`real` is the type of every float."""
-    type_name = _WHOLE_TYPES.get(node.kind, real.cpp)
+    type_name = cpp_type(node, real)
     match node:
         case Variable():
             return node.cpp

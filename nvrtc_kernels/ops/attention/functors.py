@@ -1,9 +1,11 @@
 """Attention's masks and score changes, as expressions."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply, is_long
+from nvrtc_kernels.ops.attention import masks
 from nvrtc_kernels.ops.attention.modifiers import NAMES, SCORE, Modifiers
 
 _START_KV, _LEFT, _RIGHT = (Variable(x, Kind.INT) for x in ("at.start_kv", "p.left", "p.right"))
@@ -17,15 +19,28 @@ class Functors:
     mask: Expression
     scores: tuple[Expression, ...]  # each is the next one's s
 
+    @cached_property
+    def split_mask(self) -> masks.SplitMask:
+        return masks.split_mask(self.mask)
+
+    @property
+    def mask_range(self) -> str:
+        return masks.range_cpp(self.mask)
+
+    @cached_property
+    def reads_by_key(self) -> bool:
+        return any(map(masks.reads_by_key, (self.split_mask.rest, *self.scores)))
+
     @property
     def mask_is_long(self) -> bool:
-        return is_long(self.mask)
+        return is_long(self.split_mask.rest)
 
     @property
     def score_is_long(self) -> bool:
         return any(map(is_long, self.scores))
 
 
+@cache
 def functors(
     causal: bool, window: bool, bias: DType | None, bias_is_staged: bool, modifiers: Modifiers
 ) -> Functors:

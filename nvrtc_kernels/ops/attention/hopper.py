@@ -36,7 +36,8 @@ _MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
 _REGISTER_MARGIN = 16
 _STORING_MARGINS = {1: 32, 2: 16, 4: 24}  # by the size of a result's element
-_LEAN_PRODUCER, _GATHERING_PRODUCER = hopper.Registers(24, 240), hopper.Registers(56, 224)
+_LEAN_PRODUCER = hopper.Registers(24, 240)
+_GATHERING_REGISTERS = {1: hopper.Registers(128, 248), 2: hopper.Registers(56, 224)}
 _QUEUE_SLOTS, _WORK_BYTES = 4, 96
 _STAGING_SLOTS = 2
 _DENSE_PARAMS = {
@@ -109,7 +110,17 @@ class HopperAttention:
     @property
     def loaders(self) -> int:
         """Warps that take turns, where a tile is more than one thread can keep up with."""
-        return 1 if self.operands.source == "boxed" else 3
+        return 1 if self.operands.source == "boxed" else min(self.stages, 4 * self.producers - 1)
+
+    @property
+    def reads_keys_once(self) -> bool:
+        """As in decoding. Then they should not push anything else out of L2."""
+        return self.operands.is_planned and self.consumers == 1
+
+    @property
+    def producers(self) -> int:
+        """Warpgroups. Three warps could not gather as fast as a lone consumer drains."""
+        return 2 if self.operands.source == "gathered" and self.consumers == 1 else 1
 
     @property
     def mainloop(self) -> str:
@@ -161,7 +172,7 @@ class HopperAttention:
         room = self._most_registers.consumer
         needed = self._needed_registers + self.operands.depth_qk // 4
         operands = self.operands
-        reads = operands.modifiers.score_reads_keys or operands.modifiers.mask_reads_keys
+        reads = self.functors.reads_by_key or any(self.functors.split_mask.terms.values())
         crowded = operands.bias or operands.width_v == 256 or reads
         return not crowded and not operands.is_fp8 and needed + self._margin <= room
 
@@ -206,8 +217,7 @@ class HopperAttention:
     def _needed_registers(self) -> int:
         """For the scores, their rounded weights, the output's sums, and what is read directly."""
         scores = self.tile[1] // 2
-        reads = (self.operands.bias and not self.staged) or self.operands.modifiers.score_reads_keys
-        direct = scores if reads else 0
+        direct = scores if self.functors.reads_by_key else 0
         weights = 0 if self.operands.is_fp8 else scores // 2  # in FP8 they replace the scores
         return scores + weights + self.operands.width_v // 2 + direct + _WORKING_REGISTERS
 
@@ -220,8 +230,8 @@ class HopperAttention:
 
     @property
     def _usual_registers(self) -> hopper.Registers:
-        gathers = self.consumers == 2 and self.operands.source == "gathered"
-        return _GATHERING_PRODUCER if gathers else hopper.REGISTERS[self.consumers]
+        own = _GATHERING_REGISTERS if self.operands.source == "gathered" else {}
+        return (hopper.REGISTERS | own)[self.consumers]
 
     @property
     def _margin(self) -> int:
@@ -248,15 +258,13 @@ def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> 
         multiple = hopper.SLAB_ROW_BYTES // bare.staged.size
         raise SpecError(f"tile is {tile}. With this bias, use a multiple of {multiple} keys.")
     most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
-    if not bare.fits_registers or most < max(2, bare.loaders):
+    if not bare.fits_registers or most < 2:
         full = "shared memory" if bare.fits_registers else "registers"
         raise SpecError(f"tile is {tile}, too large for the {full} at this head size. Shrink it.")
     if stages and stages > most:
         raise SpecError(
             f"stages is {stages}, too many for shared memory with tile {tile}. Use at most {most}."
         )
-    if stages and stages < bare.loaders:
-        raise SpecError(f"stages is {stages}. With these keys, use at least {bare.loaders}.")
     enough = _MOST_DEFAULT_FP8_STAGES if operands.is_fp8 else _MOST_DEFAULT_STAGES
     return replace(bare, stages=stages or min(most, enough))
 
@@ -287,7 +295,7 @@ def variant(kernel: HopperAttention) -> Variant:
         template="attention_hopper.cu.jinja",
         traits=kernel,
         params=_params(operands),
-        threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
+        threads=(kernel.producers + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
         build_seconds=1 + (kernel.tile[1] + operands.width_v) / 512,
         sums="fast" if fast else "accurate",

@@ -46,7 +46,7 @@ def lister_variant(lister: Lister) -> Variant:
         **(PLAN_PARAMS if lister.is_planned else dict.fromkeys(("batch", "query_tiles"), UINT)),
     )
     name = "nk_list_keys_{}x{}".format(*lister.tile) + "_planned" * lister.is_planned
-    return Variant(name, "key_lists.cu.jinja", lister, params, _THREADS, blocks_per_sm=2)
+    return Variant(name, "key_lists.cu.jinja", lister, params, _THREADS)
 
 
 def add_key_lists(

@@ -1,7 +1,6 @@
 """What a caller adds to plain attention: a cap, slopes, sinks, and a score or mask of their own."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from nvrtc_kernels.core.dtypes import BOOL, FP32, DType
@@ -9,7 +8,7 @@ from nvrtc_kernels.core.expressions.binding import bind_input, declare_input, vi
 from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
 from nvrtc_kernels.core.expressions.parse import Formula, parse
 from nvrtc_kernels.core.expressions.text import read_text
-from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, convert, walk
+from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, convert
 from nvrtc_kernels.core.params import FLOAT, ParamType
 from nvrtc_kernels.core.program import Argument, Scalar
 from nvrtc_kernels.core.spec import Tensors
@@ -57,15 +56,6 @@ class Modifiers:
     def label(self) -> list[str]:
         names = ("softcap", "score", "slope", "sink", "mask")
         return [name for name in names if getattr(self, name)]
-
-    @cached_property
-    def score_reads_keys(self) -> bool:
-        """Then a thread reads a value for many of its scores, and loads them all at once."""
-        return _reads_keys(self.score)
-
-    @cached_property
-    def mask_reads_keys(self) -> bool:
-        return _reads_keys(self.mask)
 
     @property
     def only_mask(self) -> "Modifiers":
@@ -122,8 +112,3 @@ def modifier_arguments(
             assert view  # each coordinate is one axis
         arguments |= bind_input(param, view or Scalar(name))
     return arguments
-
-
-def _reads_keys(tree: Expression | None) -> bool:
-    nodes = walk(tree) if tree else ()
-    return any(isinstance(node, Element) and NAMES["j"] in walk(node) for node in nodes)

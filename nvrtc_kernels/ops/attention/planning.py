@@ -19,7 +19,7 @@ from nvrtc_kernels.ops.hopper import MMA_ROWS
 
 _PLAN_HEAD_BYTES, _ENTRY_BYTES, _PLACE_BYTES = 16, 64, 32
 _SLOTS_PER_SM, _MOST_SLOT_BYTES = 8, 32 * 2**20
-_MERGERS_PER_SM, _MERGER_THREADS = 4, 128
+_MERGERS_PER_SM, _MERGER_THREADS = 2, 128
 
 PLAN_PARAMS = {
     "plan": pointer_to("nk::attention::Plan"),
@@ -28,7 +28,7 @@ PLAN_PARAMS = {
 PART_PARAMS = {
     "part_places": pointer_to("nk::attention::PartPlace"),
     **dict.fromkeys(("parts", "part_stats"), pointer_to("float")),
-    **dict.fromkeys(("slot_rows", "group_heads"), UINT),
+    **dict.fromkeys(("slots", "slot_rows", "group_heads"), UINT),
 }
 ROW_PARAMS = dict.fromkeys(("strip_queries", "group_reciprocal", "query_box_rows"), INT)
 
@@ -138,6 +138,7 @@ def add_planner(
         "query_box_rows": tiling.box_queries * group,
         "group_heads": group,
         "group_reciprocal": ceil_div(2**16, group),
+        "slots": slots,
         "slot_rows": slot_rows,
     }
     packed_keys = problem.packed and not problem.page_size
@@ -150,7 +151,6 @@ def add_planner(
         "groups": groups,
         "tile_keys": tile_keys,
         "blocks": target.sm_count,
-        "slots": slots,
         "most_parts": most_parts,
     }
     program.steps.append(step_from(PLANNER_VARIANT, 1, arguments | added | own))

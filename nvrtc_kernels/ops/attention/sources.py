@@ -1,5 +1,6 @@
 """How Q, K and V reach a kernel: by TMA, by TMA a page at a time, or gathered row by row."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nvrtc_kernels.core.params import INT, LONG, TENSOR_MAP, UINT, ParamType, pointer_to
@@ -16,6 +17,7 @@ from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 if TYPE_CHECKING:
     from nvrtc_kernels.ops.attention.hopper import HopperAttention, Operands
 
+STREAM = [True]
 LEAST_BOXED_PAGE = 8  # the rows of one swizzle pattern
 _STAGED_KEYS = 16  # a staged tile's columns must start on 16 bytes
 
@@ -66,7 +68,10 @@ def source_arguments(
     if problem.page_size:  # a box lies within one page, and divides the tile
         keys = arguments["key_alignment"] = min(problem.page_size, keys & -keys)
     value_rows = operands.width_v if operands.is_fp8 else keys
-    return arguments | {"kv": [tensor_map(k, (keys,)), tensor_map(v, (value_rows,))]}
+    maps = tensor_map(k, (keys,)), tensor_map(v, (value_rows,))
+    return arguments | {
+        "kv": [replace(x, is_streamed=kernel.reads_keys_once and STREAM[0]) for x in maps]
+    }
 
 
 def tensor_map(tensor: Tensor, rows: Shape) -> TensorMap:

@@ -28,8 +28,6 @@ _USUAL: Entries = (
     (64, 128, _ALONE),
     (64, 64, _ALONE),
 )
-# A kernel that narrows leaves no need for 128x64, and small tiles then wait for L2.
-_NARROWING: Entries = [(64, 128, _DOWN) if each[:2] == (128, 64) else each for each in _USUAL]
 _PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
 _GROUPED: Entries = ((128, 256, _ACROSS), (128, 128, _ALONE), (64, 256, _ALONE), (64, 128, _ALONE))
 _FP64: Entries = (
@@ -137,6 +135,4 @@ def _entries(operands: Operands) -> Entries:
         return _FP64
     if operands.grouped:
         return _GROUPED
-    if operands.may_narrow:
-        return _NARROWING
     return _PAIRED_ROWS if operands.parts[0] > 1 else _USUAL

@@ -25,9 +25,10 @@ _FINISHED_SUMS = 1.5e4
 _DIRECT_STORES = 6.8e3
 
 # What the whole card moves in a microsecond.
-_L2_BYTES = 1.38e7
+_L2_BYTES = 1.38e7  # as the SMs see it: neighbours' requests for one line are merged
+_SPLIT_L2_SHARE = 0.73  # since fewer of them are
 _MEMORY_BYTES = 2.83e6
-_REDUCED_BYTES = 1.3e6
+_REDUCED_BYTES = 1.55e6
 
 _CROWDING = 0.35  # how much longer MMAs take when every SM runs them, since power lowers the clock
 _ROUND_TRIP = 1.07  # of a slot, from its release until it is full again
@@ -86,24 +87,22 @@ class Estimate:
     def microseconds(self, cut: Split, target: Target) -> float:
         clusters = self.kernel.resident_clusters(target)
         time = _SHARED_START if self.kernel.shares_its_sm else _START
-        time += self._waves(cut.whole_patches, self._steps, clusters)
+        time += self._waves(cut.whole_patches, self._steps, clusters, self._l2_step)
         if not cut.split_patches:
             return time
         parts = cut.split_patches * cut.parts
-        time += self._waves(parts, cut.part_steps, clusters) + _REDUCTION_START
+        time += self._waves(parts, cut.part_steps, clusters, self._l2_step / _SPLIT_L2_SHARE)
+        time += _REDUCTION_START
         return time + parts * prod(self.kernel.cluster) * self._part_bytes / _REDUCED_BYTES
 
-    def _waves(self, units: int, steps: int, clusters: int) -> float:
-        full, rest = divmod(units, clusters)
-        last = self._wave(rest, steps, clusters) if rest else 0
-        return full * self._wave(clusters, steps, clusters) + last
+    def _waves(self, units: int, steps: int, clusters: int, l2_step: float) -> float:
+        def wave(busy: int) -> float:
+            multiplying = self._mma_step * (1 + _CROWDING * busy / clusters)
+            moving = busy * l2_step, busy * self._memory_step
+            return steps * _slowest(multiplying, self._feeding_step, *moving) + self._finishing
 
-    def _wave(self, units: int, steps: int, clusters: int) -> float:
-        multiplying = self._mma_step * (1 + _CROWDING * units / clusters)
-        step = _slowest(
-            multiplying, self._feeding_step, units * self._l2_step, units * self._memory_step
-        )
-        return steps * step + self._finishing
+        full, rest = divmod(units, clusters)
+        return full * wave(clusters) + (wave(rest) if rest else 0)
 
 
 def _multiplying(kernel: Tiling) -> float:

@@ -1,0 +1,65 @@
+// Bounds on a mask's values over a whole tile, which settle most tiles without a look at each pair.
+#pragma once
+
+#include "nk/primitives/base.cuh"
+
+namespace nk::attention {
+
+// Holds every value that an integer or a bool takes, and maybe more.
+struct Range {
+  static constexpr int64_t kMost = 0x7fffffffffffffff, kMostInt = 0x7fffffff;
+  int64_t low, high;
+
+  static NK_DEVICE Range any_bool() { return {0, 1}; }
+  static NK_DEVICE Range any_int() { return {-kMostInt - 1, kMostInt}; }
+  static NK_DEVICE Range any_long() { return {-kMost - 1, kMost}; }
+  static NK_DEVICE Range only(int64_t value) { return {value, value}; }
+
+  // Exactly, by a whole warp.
+  template <class Term>
+  static NK_DEVICE Range over(int first, int end, Term term) {
+    using Value = decltype(+term(0));
+    Value low = term(min(first + lane_index(), end - 1)), high = low;
+#pragma unroll 3
+    for (int x = first + kWarpSize; x < end; x += kWarpSize) {
+      const Value value = term(min(x + lane_index(), end - 1));
+      low = ::min(low, value);
+      high = ::max(high, value);
+    }
+    if constexpr (sizeof(Value) == 4) {
+      return {__reduce_min_sync(kAllLanes, low), __reduce_max_sync(kAllLanes, high)};
+    }
+#pragma unroll
+    for (int bit = 1; bit < kWarpSize; bit *= 2) {
+      low = ::min(low, __shfl_xor_sync(kAllLanes, low, bit));
+      high = ::max(high, __shfl_xor_sync(kAllLanes, high, bit));
+    }
+    return {low, high};
+  }
+
+  // These three are for int32, which wraps.
+  static NK_DEVICE Range add(Range a, Range b) { return wrapped(a.low + b.low, a.high + b.high); }
+  static NK_DEVICE Range subtract(Range a, Range b) {
+    return wrapped(a.low - b.high, a.high - b.low);
+  }
+  static NK_DEVICE Range magnitude(Range a) {
+    return wrapped(::max(::max(a.low, -a.high), int64_t{0}), ::max(-a.low, a.high));
+  }
+
+  static NK_DEVICE Range least(Range a, Range b) {
+    return {::min(a.low, b.low), ::min(a.high, b.high)};
+  }
+  static NK_DEVICE Range most(Range a, Range b) {
+    return {::max(a.low, b.low), ::max(a.high, b.high)};
+  }
+  static NK_DEVICE Range opposite(Range a) { return {!a.high, !a.low}; }
+  static NK_DEVICE Range less(Range a, Range b) { return {a.high < b.low, a.low < b.high}; }
+  static NK_DEVICE Range equal(Range a, Range b) { return opposite(most(less(a, b), less(b, a))); }
+
+ private:
+  static NK_DEVICE Range wrapped(int64_t low, int64_t high) {
+    return low < any_int().low || high > any_int().high ? any_int() : Range{low, high};
+  }
+};
+
+}  // namespace nk::attention

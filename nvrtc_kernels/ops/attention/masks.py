@@ -1,0 +1,104 @@
+"""Takes a mask apart, so that what depends on only the query or only the key is computed once."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from nvrtc_kernels.core.expressions.cpp import to_cpp
+from nvrtc_kernels.core.expressions.tree import (
+    Applied,
+    Conversion,
+    Element,
+    Expression,
+    Kind,
+    Variable,
+    walk,
+)
+from nvrtc_kernels.ops.attention.modifiers import NAMES
+
+_MOST_TERMS = 2  # on each side, since they stay in registers
+_COSTLY = ("//", "%", "**")
+
+# How each operation's bounds follow from its operands'.
+_ANY_KIND = {
+    "min": "Range::least({0}, {1})",
+    "max": "Range::most({0}, {1})",
+    "<": "Range::less({0}, {1})",
+    ">": "Range::less({1}, {0})",
+    "<=": "Range::opposite(Range::less({1}, {0}))",
+    ">=": "Range::opposite(Range::less({0}, {1}))",
+    "==": "Range::equal({0}, {1})",
+    "!=": "Range::opposite(Range::equal({0}, {1}))",
+}
+_RANGES = {
+    Kind.BOOL: _ANY_KIND
+    | {"&": _ANY_KIND["min"], "|": _ANY_KIND["max"], "~": "Range::opposite({0})"},
+    Kind.INT: _ANY_KIND
+    | {
+        "+": "Range::add({0}, {1})",
+        "-": "Range::subtract({0}, {1})",
+        "abs": "Range::magnitude({0})",
+    },
+    Kind.LONG: _ANY_KIND,
+}
+
+
+class SplitMask(NamedTuple):
+    """`rest` names the terms as `query.term0`, `key.term0` and so on."""
+
+    rest: Expression
+    terms: dict[str, list[Expression]]
+
+
+def split_mask(mask: Expression) -> SplitMask:
+    terms: dict[str, list[Expression]] = {"query": [], "key": []}
+
+    def rest_of(node: Expression) -> Expression:
+        # The heads of a tile share its keys' terms.
+        side = {"i": "query", "hi": "query", "j": "key"}.get(_varies_with(node, "hij"))
+        if side and any(map(_is_costly, walk(node))):
+            if node not in terms[side] and len(terms[side]) < _MOST_TERMS:
+                terms[side].append(node)
+            if node in terms[side]:
+                return Variable(f"{side}.term{terms[side].index(node)}", node.kind)
+        match node:
+            case Applied():
+                return replace(node, operands=tuple(map(rest_of, node.operands)))
+            case Element():
+                return replace(node, indices=tuple(map(rest_of, node.indices)))
+            case Conversion():
+                return replace(node, operand=rest_of(node.operand))
+        return node
+
+    return SplitMask(rest_of(mask), terms)
+
+
+def reads_by_key(tree: Expression) -> bool:
+    """Then a thread reads a value for many of its scores, and loads them all at once."""
+    reads = (walk(node) for node in walk(tree) if isinstance(node, Element))
+    names = (node.cpp for nodes in reads for node in nodes if isinstance(node, Variable))
+    return any(name == "j" or name.startswith("key.") for name in names)
+
+
+def range_cpp(node: Expression) -> str:
+    """Bounds an integer or a bool over the queries `i0` to `i1` and the keys `j0` to `j1`."""
+    varies = _varies_with(node, "ij")
+    if not varies:
+        return f"Range::only({to_cpp(node)})"
+    if varies != "ij":
+        return f"Range::over({varies}0, {varies}1, [&](int {varies}) {{ return {to_cpp(node)}; }})"
+    match node:
+        case Conversion(operand=operand) if operand.kind < node.kind:
+            return range_cpp(operand)
+        case Applied(operands=operands) if node.operation in _RANGES[node.kind]:
+            if all(each.kind is not Kind.FLOAT for each in operands):
+                return _RANGES[node.kind][node.operation].format(*map(range_cpp, operands))
+    return f"Range::any_{node.kind.name.lower()}()"
+
+
+def _varies_with(node: Expression, names: str) -> str:
+    variables = {each for each in walk(node) if isinstance(each, Variable)}
+    return "".join(name for name in names if NAMES[name] in variables)
+
+
+def _is_costly(node: Expression) -> bool:
+    return isinstance(node, Element) or (isinstance(node, Applied) and node.operation in _COSTLY)
