@@ -30,6 +30,8 @@ from tests.support.attention_calls import DOCUMENTS
         nk.AttentionSpec(128, causal=True, alibi_slopes="fp32"),
         nk.AttentionSpec(128, mask="0 <= i - j <= width", inputs={"width": int}),
         nk.AttentionSpec(128, causal=True, **DOCUMENTS),
+        nk.AttentionSpec(128, causal=True, packed=True, page_size=16),
+        nk.AttentionSpec(128, causal=True, page_size=1, dtype_kv="e4m3"),
     ],
     ids=lambda spec: str(spec._table()),
 )

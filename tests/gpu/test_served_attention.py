@@ -126,6 +126,16 @@ def test_bad_offsets_only_make_sequences_empty(torch, cache):
     assert torch.equal(nk.attention_varlen(q, q, q, bad), nk.attention_varlen(q, q, q, clean))
 
 
+@pytest.mark.parametrize("offsets", [[0], [0, 0, 0]])
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_tokens_of_no_sequence_are_padded_rows(tokens, offsets):
+    x = np.full((tokens, 2, 64), np.nan, "f2")
+    o, stats = nk.attention_varlen(x, x, x, np.int32(offsets), return_stats=True)
+    assert (o.shape, stats.shape) == (x.shape, (2, tokens))
+    assert (o == 0).all()
+    assert (stats == -np.inf).all()
+
+
 def test_new_lengths_and_batches_compile_nothing(torch, cache):
     q, k, v, table = cache
     nk.build(nk.AttentionSpec(128, packed=True, page_size=16))

@@ -28,13 +28,14 @@ struct Range {
     }
     if constexpr (sizeof(Value) == 4) {
       return {__reduce_min_sync(kAllLanes, low), __reduce_max_sync(kAllLanes, high)};
-    }
+    } else {
 #pragma unroll
-    for (int bit = 1; bit < kWarpSize; bit *= 2) {
-      low = ::min(low, __shfl_xor_sync(kAllLanes, low, bit));
-      high = ::max(high, __shfl_xor_sync(kAllLanes, high, bit));
+      for (int bit = 1; bit < kWarpSize; bit *= 2) {
+        low = ::min(low, __shfl_xor_sync(kAllLanes, low, bit));
+        high = ::max(high, __shfl_xor_sync(kAllLanes, high, bit));
+      }
+      return {low, high};
     }
-    return {low, high};
   }
 
   // These three are for int32, which wraps.

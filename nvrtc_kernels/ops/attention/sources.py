@@ -17,7 +17,6 @@ from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 if TYPE_CHECKING:
     from nvrtc_kernels.ops.attention.hopper import HopperAttention, Operands
 
-STREAM = [True]
 LEAST_BOXED_PAGE = 8  # the rows of one swizzle pattern
 _STAGED_KEYS = 16  # a staged tile's columns must start on 16 bytes
 
@@ -69,9 +68,7 @@ def source_arguments(
         keys = arguments["key_alignment"] = min(problem.page_size, keys & -keys)
     value_rows = operands.width_v if operands.is_fp8 else keys
     maps = tensor_map(k, (keys,)), tensor_map(v, (value_rows,))
-    return arguments | {
-        "kv": [replace(x, is_streamed=kernel.reads_keys_once and STREAM[0]) for x in maps]
-    }
+    return arguments | {"kv": [replace(x, is_streamed=kernel.reads_keys_once) for x in maps]}
 
 
 def tensor_map(tensor: Tensor, rows: Shape) -> TensorMap:

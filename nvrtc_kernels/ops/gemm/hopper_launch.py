@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from nvrtc_kernels.ops.gemm.hopper import HopperGemm
 
 _BAND_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
+_NEIGHBOURS = 4
 _FEW_PATCHES = 4  # along a side of the result; then most loads come from memory, not L2
 _SCALE_LAYOUT = ParamType("nk::gemm::ScaleLayout", f"qqq{SCALE_AXIS.code}q", 8)
 
@@ -75,7 +76,7 @@ def add_steps(
         "columns": columns,
         "patch_rows": patch_rows,
         "patch_columns": patch_columns,
-        "band_rows": min(_BAND_HEIGHT // (kernel.tile[0] * kernel.cluster[0]), patch_rows),
+        "band_rows": _band_rows(kernel, patch_rows, patch_columns, target),
         "inner_batches": inner_batches,
         **views.inputs,
     }
@@ -104,6 +105,14 @@ def add_steps(
         arguments |= {"whole_patches": cut.whole_patches, "split_patches": cut.split_patches}
     blocks = min(units, clusters) * prod(kernel.cluster)
     program.steps += [KernelStep(kernel.variant, blocks, arguments), *later]
+
+
+def _band_rows(kernel: "HopperGemm", rows: int, columns: int, target: Target) -> int:
+    """Small tiles wait for L2, which merges neighbouring blocks' requests for one line."""
+    is_one_wave = rows * columns <= kernel.resident_clusters(target)
+    if kernel.has_short_steps and is_one_wave and rows > 2 * _NEIGHBOURS and rows % _NEIGHBOURS:
+        return _NEIGHBOURS
+    return min(_BAND_HEIGHT // (kernel.tile[0] * kernel.cluster[0]), rows)
 
 
 def _loading(kernel: "HopperGemm", views: Views, is_streamed: bool) -> dict[str, Argument]:
