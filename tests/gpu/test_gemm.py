@@ -41,10 +41,9 @@ def test_any_shapes_and_views(device, dtype, out_dtype, data):
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS, ids=str)
-@pytest.mark.parametrize(
-    "config", nk.candidates(nk.GemmSpec(), "sm_90a", family="hopper")[:8], ids=repr
-)
-def test_every_default_kernel_over_several_waves(config, layouts):
+@pytest.mark.parametrize("index", range(8))
+def test_every_default_kernel_over_several_waves(index, layouts):
+    config = nk.candidates(nk.GemmSpec(**layouts))[index]
     assert_passes(nk.GemmSpec(2200, 2312, 200, **layouts), config, alpha=0.5, beta=-2)
 
 

@@ -10,7 +10,7 @@ from nvrtc_kernels.plans.dispatch import forget_all_forms
 from tests.support.processes import run_command, run_script
 
 SPEC = nk.GemmSpec(1024, 1024, 1024, dtype="fp16")
-FAST = nk.GemmConfig(tile=(128, 64, 64), cluster=(1, 1), stages=7)
+FAST = nk.GemmConfig(tile=(128, 64, 64), cluster=(2, 1), stages=7)
 SLOW = nk.GemmConfig(tile=(256, 128, 64), cluster=(1, 1), stages=2)
 
 # Prints whether the result is right, and the GEMM kernels that were loaded.
@@ -36,7 +36,7 @@ def test_the_winner_serves_later_calls_here_and_in_other_processes(torch, empty_
     assert [trial.config for trial in tuning.trials] == [FAST, SLOW]
     assert tuning.config == FAST
     assert plan.bind(x, x.T)._executable.program.variants[0].traits.stages == 7
-    assert run_script(CALL) == "True nk_gemm_fp16_fp16_rc_128x64x64_1x1_s7"
+    assert run_script(CALL) == "True nk_gemm_fp16_fp16_rc_128x64x64_2x1_s7"
 
     # With compiling off, a winner that is not built gives way to a default that is.
     nk.build(SPEC, jobs=None)

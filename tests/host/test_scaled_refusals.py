@@ -95,7 +95,7 @@ MX_QK, MX_V = scaled(QKV, (2, 3, 200, 2), (1, 32)), scaled(QKV, (2, 3, 7, 64), (
         ({"k": MX_V}, "or per 1x32 block"),
         ({"v": QKV}, "q is MXFP8 and v is other FP8"),
         ({"v": scaled(QKV, (2, 3, 7, 64), (32, 1), "128x4")}, "give 6,144"),
-        ({"q": scaled(QKV, (200, 1))}, "per head in the shape (2, 3, 1, 1)"),
+        ({"q": scaled(QKV, (200, 1))}, "per head in the shape (3, 1, 1)"),
         ({"q": scaled(QKV, (3,))}, "does not broadcast"),
         ({"q": QKV.astype(np.float16)}, "Cast q to bf16"),
         ({"k": QKV.astype(BF16)}, "k is bf16 and v is e4m3"),

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from nvrtc_kernels.core.dtypes import BF16, BOOL, FP8, FP16, FP32, FP64, INT32, DType, parse_dtype
+from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.expressions.binding import require_declared, require_shapes
 from nvrtc_kernels.core.expressions.inputs import (
     InputType,
-    argument_name,
     parse_declarations,
     parse_type,
 )
-from nvrtc_kernels.core.extents import Extent, ceil_div, clamp, parse_extent
+from nvrtc_kernels.core.extents import Extent, parse_extent
 from nvrtc_kernels.core.fields import (
     PRECISIONS,
     parse_choice,
@@ -37,7 +36,6 @@ from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import choice, hopper, lowering, reference, samples
 from nvrtc_kernels.ops.attention.arguments import (
     LONGEST_SEQUENCE,
-    OFFSETS,
     Options,
     Packing,
     sort_arguments,
@@ -57,10 +55,10 @@ from nvrtc_kernels.ops.attention.operands import (
 )
 from nvrtc_kernels.ops.attention.planning import group_size
 from nvrtc_kernels.ops.attention.routes import Route, menu, route_of, routes
+from nvrtc_kernels.ops.attention.typical import typical_shape, typical_tensors
 from nvrtc_kernels.ops.hopper import require_hopper
 
 _EXTENTS = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
-_TYPICAL = {"batch": 4, "heads": 32, "seq_q": 4096, "seq_kv": 4096}  # where ranges are ranked
 _FLOATS = (FP16, BF16, FP32)
 _OPTIONAL_DTYPES = {"bias": _FLOATS, **dict.fromkeys(PER_HEAD, (*_FLOATS, FP64))}
 _OPERAND_DTYPES = (FP16, BF16, *FP8)
@@ -169,7 +167,7 @@ class AttentionSpec(Spec):
                 )
 
     def _candidates(self, target: Target) -> list[AttentionConfig]:
-        shape = self._typical_shape()
+        shape = typical_shape(self)
         route = route_of(self, shape, can_stage=True)
         kernels = self._menu(target, None, route)
         ranked = [*choice.rank(kernels, shape, target), *choice.long_shots(kernels)]
@@ -177,7 +175,7 @@ class AttentionSpec(Spec):
         return runnable or [AttentionConfig(family="hopper")]
 
     def _variants(self, target: Target, config: AttentionConfig | None) -> list[Variant]:
-        shape, kernels = self._typical_shape(), []
+        shape, kernels = typical_shape(self), []
         exact = all(isinstance(n, int) for n in (self.batch, self.heads, self.seq_q, self.seq_kv))
         for route in routes(self):
             listed = self._menu(target, config, route)
@@ -272,40 +270,7 @@ class AttentionSpec(Spec):
         return {name: getattr(problem, name) for name in _EXTENTS}
 
     def _typical_call(self) -> tuple[Tensors, Options]:
-        batch, heads, seq_q, seq_kv = self._typical_extents()
-        rows = (seq_q, heads) if self.packed else (batch, heads, seq_q)
-        keys = (seq_kv, heads) if self.packed else (batch, heads, seq_kv)
-        tensors: dict[str, Tensor] = {}
-        if self.packed:
-            tensors |= {
-                x: Tensor.dense(x, INT32, (batch + 1,))
-                for x in OFFSETS[: 1 if self.page_size else 2]
-            }
-        if self.page_size:
-            pages = ceil_div(seq_kv, self.page_size)
-            keys, seq_kv = (batch * pages, heads, self.page_size), pages * self.page_size
-            tensors["page_table"] = Tensor.dense("page_table", INT32, (batch, pages))
-            tensors["seq_len_kv"] = Tensor.dense("seq_len_kv", INT32, (batch,))
-        layouts = {
-            "q": (self.dtype, (*rows, self.head_dim)),
-            "k": (self.dtype_kv or self.dtype, (*keys, self.head_dim)),
-            "v": (self.dtype_kv or self.dtype, (*keys, self.head_dim_v)),
-            "out": (self.out_dtype, (*rows, self.head_dim_v)),
-            "bias": (self.bias, (*rows, seq_kv)),
-        }
-        for name, (dtype, shape) in layouts.items():
-            if dtype:
-                tensors[name] = Tensor.dense(name, parse_dtype(dtype), shape)
-        for name, dtype in (("alibi_slopes", self.alibi_slopes), ("sinks", self.sinks)):
-            if dtype:
-                tensors[name] = Tensor.dense(name, parse_dtype(dtype), (heads,))
-        if self.mask_tensor:
-            tensors["mask"] = Tensor.dense("mask", BOOL, (seq_q, seq_kv))
-        for name, (dtype, axes) in self._input_types.items():
-            if axes is not None:
-                argument = argument_name(name)
-                tensors[argument] = Tensor.dense(argument, dtype, (1,) * len(axes))
-        return tensors, Options()  # scales would change no step
+        return typical_tensors(self), Options()  # scales would change no step
 
     def _lower(
         self, tensors: Tensors, options: Options, target: Target, config: AttentionConfig | None
@@ -342,14 +307,6 @@ class AttentionSpec(Spec):
     @property
     def _dtypes(self) -> list[DType]:
         return [parse_dtype(name) for name in (self.dtype, self.dtype_kv or self.dtype)]
-
-    def _typical_extents(self) -> list[int]:
-        return [clamp(value, getattr(self, name)) for name, value in _TYPICAL.items()]
-
-    def _typical_shape(self) -> choice.Shape:
-        batch, heads, seq_q, seq_kv = self._typical_extents()
-        shared = [clamp(heads, getattr(self, name)) for name in ("heads_k", "heads_v")]
-        return choice.Shape(batch * heads, seq_q, seq_kv, heads // max(*shared, 1))
 
     def _menu(
         self, target: Target, config: AttentionConfig | None, route: Route
