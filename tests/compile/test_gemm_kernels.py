@@ -6,12 +6,12 @@ import nvrtc_kernels as nk
 from tests.support.processes import run_script
 
 
-def assert_fast_hopper_kernel(kernel):
+def assert_fast_hopper_kernel(kernel, most_spill_bytes=0):
     assert kernel.cubin.startswith(b"\x7fELF")
     assert "wgmma.mma_async" in kernel.ptx
     assert "cp.async.bulk.tensor.4d.shared::cluster.global" in kernel.ptx
     assert "bytes spill stores" in kernel.log
-    assert kernel.spill_bytes == 0
+    assert kernel.spill_bytes <= most_spill_bytes
     assert kernel.registers > 0
     assert "C75" not in kernel.log  # the notes that wgmma was serialised or setmaxnreg ignored
 
@@ -92,7 +92,7 @@ def test_a_config_reaches_the_kernel(tile, cluster, stages):
     assert_fast_hopper_kernel(kernel)
     assert f"m64n{tile[1]}k16" in kernel.ptx
     assert f".reqnctapercluster {cluster[0] * cluster[1]}, 1, 1" in kernel.ptx
-    assert f"kStages = {stages};" in kernel.source
+    assert f"kMostStages = {stages}," in kernel.source
 
 
 def test_building_takes_under_500_mb(empty_cache):

@@ -27,7 +27,6 @@ NK_DEVICE void find_work(const Params& p, Work& work, const Sequence& at, int fi
                          uint32_t tile, uint32_t group) {
   work.sequence = at;
   work.first_query = first_query;
-  if constexpr (Traits::kHasScales) work.scales = read_head_scales(p, at);
   if constexpr (Traits::kListsKeys) {
     const int64_t index = int64_t{tile} * p.listed_groups + (p.listed_groups > 1 ? group : 0);
     const int* const list = p.lists + index * p.list_stride;
@@ -40,6 +39,7 @@ NK_DEVICE void find_work(const Params& p, Work& work, const Sequence& at, int fi
     work.keys = {keys.first & -p.key_alignment, keys.end};
     work.unmasked = {Traits::first_key(p, at, last), Traits::end_key(p, at, first_query)};
   }
+  if constexpr (Traits::kHasScales) work.scales = read_head_scales(p, at);
 }
 
 }  // namespace nk::attention

@@ -79,6 +79,7 @@ class HopperScoring {
 
   NK_DEVICE void apply_mask(Scores& scores, const Work& work, int key,
                             const MaskTerms& terms) const {
+    if constexpr (!Traits::kListsKeys) return apply_bounds(scores, work, key);
     const Row rows[2] = {row_of(work, 0), row_of(work, 2)};
     const Sequence at[2] = {Rows<Traits>::sequence(work, rows[0]),
                             Rows<Traits>::sequence(work, rows[1])};
@@ -96,6 +97,23 @@ class HopperScoring {
   }
 
  private:
+  // Counted from the lane's first column, each key is a constant, and takes no register.
+  NK_DEVICE void apply_bounds(Scores& scores, const Work& work, int key) const {
+    const int own = key + Scores::column(0);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = row_of(work, 2 * half).query;
+      const int first = Traits::first_key(p_, work.sequence, query) - own;
+      const int end = Traits::end_key(p_, work.sequence, query) - own;
+#pragma unroll
+      for (int i = 0; i < Scores::kSize / 2; ++i) {
+        const int column = i / 2 * 8 + i % 2;
+        float& score = scores[i / 2 * 4 + 2 * half + i % 2];
+        score = first <= column && column < end ? score : -kInfinity;
+      }
+    }
+  }
+
   NK_DEVICE float scale(const Work& work) const {
     return Traits::kHasScales ? work.scales.of_scores : p_.scale;
   }

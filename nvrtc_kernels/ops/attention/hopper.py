@@ -37,7 +37,8 @@ _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' opera
 _REGISTER_MARGIN = 16
 _STORING_MARGINS = {1: 32, 2: 16, 4: 24}  # by the size of a result's element
 _LEAN_PRODUCER = hopper.Registers(24, 240)
-_GATHERING_REGISTERS = {1: hopper.Registers(128, 248), 2: hopper.Registers(56, 224)}
+_GATHERING_REGISTERS = {1: hopper.Registers(128, 248), 2: hopper.Registers(72, 216)}
+_LEAN_GATHERER = hopper.Registers(56, 224)  # beside two consumers of the widest values
 _QUEUE_SLOTS, _WORK_BYTES = 4, 96
 _STAGING_SLOTS = 2
 _DENSE_PARAMS = {
@@ -230,8 +231,11 @@ class HopperAttention:
 
     @property
     def _usual_registers(self) -> hopper.Registers:
-        own = _GATHERING_REGISTERS if self.operands.source == "gathered" else {}
-        return (hopper.REGISTERS | own)[self.consumers]
+        if self.operands.source != "gathered":
+            return hopper.REGISTERS[self.consumers]
+        if self.consumers == 2 and self.operands.width_v == 256:
+            return _LEAN_GATHERER
+        return (hopper.REGISTERS | _GATHERING_REGISTERS)[self.consumers]
 
     @property
     def _margin(self) -> int:
