@@ -301,7 +301,7 @@ def variant(kernel: HopperAttention) -> Variant:
         params=_params(operands),
         threads=(kernel.producers + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
-        build_seconds=0.9 + (kernel.tile[1] + operands.width_v) / 320,
+        build_seconds=0.1 + (kernel.tile[1] + operands.width_v) / 240,
         sums="fast" if fast else "accurate",
     )
 

@@ -297,7 +297,7 @@ def _variant(kernel: HopperGemm) -> Variant:
         threads=(1 + kernel.consumers) * hopper.WARPGROUP_THREADS,
         shared_bytes=kernel.shared_bytes,
         cluster=(prod(kernel.cluster), 1, 1),
-        build_seconds=0.4 + kernel.sums / 160 + 0.3 * kernel.narrows,
+        build_seconds=0.15 + kernel.sums / 155 + 0.15 * kernel.narrows,
         sums="fast" if kernel.operands.fast else "accurate",
         options=COMPILE_OPTIONS,
         blocks_per_sm=1 + kernel.shares_its_sm,
