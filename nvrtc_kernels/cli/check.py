@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nvrtc_kernels.cli.gpu import CompileOnly, TargetOption, require_gpu_to_check
+from nvrtc_kernels.cli.gpu import CompileOnly, TargetOption, require_gpu_to_check, target_or_default
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.cli.problems import add_operators
 from nvrtc_kernels.cli.thread_gemm import thread_gemm
@@ -32,13 +32,13 @@ def check_suite(
     context: typer.Context,
     seed: Seed = 0,
     compile_only: CompileOnly = False,
-    target: TargetOption = HOPPER.name,
+    target: TargetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare results with the host reference: for one problem, or else a built-in suite."""
     if context.invoked_subcommand is None:
         _check_all(built_in_suite(), seed, compile_only, target, as_json)
-    elif seed or compile_only or as_json or target != HOPPER.name:
+    elif seed or compile_only or as_json or target:
         raise SpecError(f"A flag stands before {context.invoked_subcommand!r}. Put it after.")
 
 
@@ -46,7 +46,7 @@ def check_one(
     problem: Problem,
     seed: Seed = 0,
     compile_only: CompileOnly = False,
-    target: TargetOption = HOPPER.name,
+    target: TargetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     _check_all(expand(problem), seed, compile_only, target, as_json)
@@ -57,16 +57,17 @@ app.command("thread-gemm")(thread_gemm)
 
 
 def _check_all(
-    problems: Sequence[Problem], seed: int, compile_only: bool, target: str, as_json: bool
+    problems: Sequence[Problem], seed: int, compile_only: bool, given: str | None, as_json: bool
 ) -> None:
+    target = target_or_default(given)
     for problem in problems:  # a config that does not fit is bad input, with a GPU or without
-        problem.spec._variants(parse_target(target), problem.config)
-    run: Callable[[Problem], Outcome] = partial(_compile, target=target)
+        problem.spec._variants(target, problem.config)
+    run: Callable[[Problem], Outcome] = partial(_compile, target=target.name)
     if not compile_only:
         run = partial(_run, seed=seed)
         require_gpu_to_check()
     if len(problems) > 1:
-        _build_together(problems, parse_target(target))
+        _build_together(problems, target)
     reports = []
     for problem in problems:
         passed, details, text = run(problem)
@@ -85,7 +86,7 @@ def _check_all(
 def _build_together(problems: Sequence[Problem], target: Target) -> None:
     """This only saves time. A fault shows again when its problem's turn comes."""
     mains = {problem.spec._variants(target, problem.config)[0] for problem in problems}
-    list(get_kernels([render(variant, target.name) for variant in mains]))
+    list(get_kernels([render(variant, target.architecture) for variant in mains]))
 
 
 def _run(problem: Problem, seed: int) -> Outcome:

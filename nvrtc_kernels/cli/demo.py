@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nvrtc_kernels.cli.gpu import usable_device
+from nvrtc_kernels.cli.gpu import target_or_default, usable_device
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.core.errors import NoDeviceError
 from nvrtc_kernels.core.spec import config_table
@@ -33,12 +33,13 @@ def demo(as_json: JsonFlag = False) -> None:
         if not as_json:
             say(text, label=label)
 
-    config: GemmConfig = candidates(_SPEC, HOPPER.name)[0]
+    target = target_or_default(None)
+    config: GemmConfig = candidates(_SPEC, target.name)[0]
     step("Spec", repr(_SPEC), spec=_SPEC._table())
     step("Config", repr(config), config=config_table(config))
 
     compiles, started = stats().compiles, time.perf_counter()
-    kernel = build_variant(_SPEC._variants(HOPPER, config)[0], _SPEC, HOPPER, config)
+    kernel = build_variant(_SPEC._variants(target, config)[0], _SPEC, target, config)
     seconds, cached = time.perf_counter() - started, stats().compiles == compiles
     source = "".join(f"\n    {line}".rstrip(" ") for line in kernel.source.splitlines())
     step("Source", f"{kernel.name}\n{source}\n", kernel=kernel.name)

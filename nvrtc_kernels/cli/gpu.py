@@ -6,26 +6,33 @@ from typing import Annotated
 import typer
 
 from nvrtc_kernels.core.errors import NoDeviceError
-from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.core.targets import HOPPER, Target, parse_target
 from nvrtc_kernels.jit.toolchain import nvrtc_version
 from nvrtc_kernels.runtime.device import Device, current_device
 from nvrtc_kernels.runtime.driver import bindings_version, require_driver_for
 
-TargetOption = Annotated[str, typer.Option(help="The architecture to build for.")]
+TargetOption = Annotated[
+    str | None, typer.Option(help="The architecture to build for: else the GPU's, or sm_90a.")
+]
 CompileOnly = Annotated[bool, typer.Option("--compile-only", help="Build, and run nothing.")]
 
 
 def usable_device() -> Device:
     """Raises NoDeviceError unless our kernels can run here."""
     device = current_device()
-    if device.target.name != HOPPER.name:
-        raise NoDeviceError(
-            f"The GPU is {device.name} ({device.target.name}), but the kernels need Hopper "
-            f"({HOPPER.name}). Use an H100 or H200."
-        )
+    device.require_ampere()
     require_driver_for("cuda-bindings", bindings_version())
     require_driver_for("NVRTC", nvrtc_version())
     return device
+
+
+def target_or_default(given: str | None) -> Target:
+    if given is not None:
+        return parse_target(given)
+    try:
+        return usable_device().target
+    except NoDeviceError:
+        return HOPPER
 
 
 def require_gpu_to_check(find: Callable[[], Device] = usable_device) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from nvrtc_kernels.cli.gpu import TargetOption
+from nvrtc_kernels.cli.gpu import TargetOption, target_or_default
 from nvrtc_kernels.cli.problems import add_operators
 from nvrtc_kernels.core.targets import HOPPER, parse_target
 from nvrtc_kernels.jit.render import render
@@ -21,14 +21,14 @@ app = typer.Typer(
 def render_one(
     problem: Problem,
     ptx: Annotated[bool, typer.Option("--ptx", help="Compile, and print the PTX.")] = False,
-    target: TargetOption = HOPPER.name,
+    target: TargetOption = None,
 ) -> None:
-    resolved = parse_target(target)
+    resolved = target_or_default(target)
     variant = problem.spec._variants(resolved, problem.config)[0]
     if ptx:
         print(build_variant(variant, problem.spec, resolved, problem.config).ptx)
     else:
-        print(render(variant, resolved.name).source, end="")
+        print(render(variant, resolved.architecture).source, end="")
 
 
 add_operators(app, render_one)

@@ -31,7 +31,7 @@ class Variant:
     cluster: Dim3 = (1, 1, 1)
     build_bytes: int = BUILD_BYTES
     build_seconds: float = 0.3  # roughly, so that the longest builds can start first
-    family: str = "hopper"
+    family: str = "portable"
     sums: str = "accurate"
     options: tuple[str, ...] = ()  # for NVRTC, beside the usual ones
     blocks_per_sm: int = 1  # that its registers must allow

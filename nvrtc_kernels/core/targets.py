@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass, replace
 
+from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import SpecError, suggest
+
+LEAST_CAPABILITY = 80
+TOO_OLD_REMEDY = "The kernels need Ampere (sm_80) or later, such as an A100 or an RTX 3090."
 
 
 @dataclass(frozen=True)
 class Target:
     """An architecture, and the size of one card that has it.
 
-    Only `name` reaches a kernel. `sm_count` guides the choice among a spec's kernels.
+    `sm_count` never reaches a kernel. It guides the choice among a spec's kernels.
     """
 
     name: str
@@ -17,14 +21,35 @@ class Target:
     sm_count: int
 
     @property
+    def capability(self) -> int:
+        return int(self.name.partition("_")[2].rstrip("a"))
+
+    @property
+    def architecture(self) -> str:
+        """As NVRTC is told it. A GPU that stands in for this one needs PTX."""
+        if self.name != settings.stand_in():
+            return self.name
+        return "compute_89" if self.has_fp8 else "compute_80"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.name == HOPPER.name
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def has_clusters(self) -> bool:
-        return int(self.name.removeprefix("sm_").rstrip("a")) >= 90
+        """And with them, launches that start early."""
+        return self.capability >= 90
 
 
 HOPPER = Target("sm_90a", shared_bytes=227 * 1024, sm_count=132)
-HOPPER_MOST_SMS = 144
+_ANY_GPU = Target("compute_80", shared_bytes=99 * 1024, sm_count=128)
+_HOPPER_MOST_SMS, _MOST_SMS = 144, 192
 
-_TARGETS = {
+TARGETS = {
     target.name: target
     for target in (
         Target("sm_80", shared_bytes=163 * 1024, sm_count=108),
@@ -33,24 +58,38 @@ _TARGETS = {
         HOPPER,
         Target("sm_100", shared_bytes=227 * 1024, sm_count=148),
         Target("sm_120", shared_bytes=99 * 1024, sm_count=170),
+        _ANY_GPU,
     )
 }
+
+# Compute capabilities that run a target's cubins. Any later one has the driver compile PTX.
+_BY_CAPABILITY = {x.capability: x for x in TARGETS.values() if x is not _ANY_GPU}
+_BY_CAPABILITY |= {103: TARGETS["sm_100"], 121: TARGETS["sm_120"]}
 
 
 def every_card(target: Target) -> list[Target]:
     """The architecture with each SM count that a card, or a partition of one, can have."""
-    return [replace(target, sm_count=count) for count in range(1, HOPPER_MOST_SMS + 1)]
+    most = _HOPPER_MOST_SMS if target.is_hopper else _MOST_SMS
+    return [replace(target, sm_count=count) for count in range(1, most + 1)]
 
 
-def target_name(major: int, minor: int) -> str:
-    """The target for a compute capability. Hopper's own instructions need the `a` suffix."""
-    return HOPPER.name if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+def target_of_gpu(capability: int, shared_bytes: int, sm_count: int) -> Target:
+    """One that is too old for our kernels can still run the user's."""
+    if capability < LEAST_CAPABILITY:
+        return Target(f"sm_{capability}", shared_bytes, sm_count)
+    stand_in = settings.stand_in()
+    known = parse_target(stand_in) if stand_in else _BY_CAPABILITY.get(capability, _ANY_GPU)
+    return replace(known, sm_count=sm_count)
 
 
 def parse_target(given: object) -> Target:
     """Reads a name such as "sm_90a"."""
     name = str(given).strip().lower()
-    target = HOPPER if name == "sm_90" else _TARGETS.get(name)
+    number = name.removeprefix("sm_")
+    capability = int(number) if number != name and number.isdecimal() and len(number) < 4 else None
+    if capability and capability < LEAST_CAPABILITY:
+        raise SpecError(f"target is {given!r}, which is too old. {TOO_OLD_REMEDY}")
+    target = TARGETS.get(name) or _BY_CAPABILITY.get(capability or 0)
     if target is None:
-        raise SpecError(f"target is {given!r}, which is not known. {suggest(name, _TARGETS)}")
+        raise SpecError(f"target is {given!r}, which is not known. {suggest(name, TARGETS)}")
     return target

@@ -62,7 +62,7 @@ class Warming:
         self._needed_by: dict[tuple[Variant, Target], str] = {}
         for target in self.targets:
             self._add_variants(target)
-        self.units = [render(variant, target.name) for variant, target in self._needed_by]
+        self.units = [render(variant, target.architecture) for variant, target in self._needed_by]
 
     def run(self, jobs: int | None, executor: Executor | None = None) -> Iterator[Kernel | None]:
         """Yields once for each unit, as it ends: None if it failed."""

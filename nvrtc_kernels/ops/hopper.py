@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 from nvrtc_kernels.core.dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, DType
-from nvrtc_kernels.core.errors import UnsupportedError
-from nvrtc_kernels.core.targets import HOPPER, Target
 
 WARPGROUP_THREADS = 128
 MMA_ROWS = 64
@@ -26,14 +24,6 @@ class Registers(NamedTuple):
 
 # By the number of consumer warpgroups: with the producer's, they share an SM's 65,536 registers.
 REGISTERS = {1: Registers(255, 255), 2: Registers(40, 232), 3: Registers(32, 160)}
-
-
-def require_hopper(target: Target) -> None:
-    if target.name != HOPPER.name:
-        raise UnsupportedError(
-            f"The target is {target.name}, but the kernels need Hopper ({HOPPER.name}). "
-            "Use an H100 or H200."
-        )
 
 
 class Atom(NamedTuple):

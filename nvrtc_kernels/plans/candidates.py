@@ -57,7 +57,11 @@ def notes(spec: Spec, config: Any = None, target: str | None = None) -> Notes:
 
 
 def resolve_target(target: str | None) -> Target:
-    return current_device().target if target is None else parse_target(target)
+    if target is not None:
+        return parse_target(target)
+    device = current_device()
+    device.require_ampere()
+    return device.target
 
 
 def _notes(spec: Spec, config: Any, target: Target) -> Notes:

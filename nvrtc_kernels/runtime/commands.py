@@ -42,7 +42,7 @@ class KernelCommand:
             for i, each in enumerate(argument if isinstance(argument, list) else [argument]):
                 self._place(each, kind, start + field.offset + i * kind.packer.size, inputs)
 
-        self.starts_early = step.variant.is_ours
+        self.starts_early = step.variant.is_ours and function.gpu_has_clusters
         self._config = function.launch_config(function.fit_grid(step.blocks))
         if self.starts_early or step.variant.cluster_size > 1:
             attribute = _early_start() if self.starts_early else _cluster(step.variant.cluster)

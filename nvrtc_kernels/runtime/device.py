@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from nvrtc_kernels.core.errors import NoDeviceError
 from nvrtc_kernels.core.kernel import Kernel, Variant
-from nvrtc_kernels.core.targets import Target, target_name
+from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, Target, target_of_gpu
 from nvrtc_kernels.runtime.driver import (
     check,
     cu,
@@ -29,11 +29,9 @@ class Device:
         self.ordinal = ordinal
         self.handle = check(cu.cuDeviceGet(ordinal))
         self.name: str = check(cu.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode()
-        self.target = Target(
-            target_name(
-                self._attribute("COMPUTE_CAPABILITY_MAJOR"),
-                self._attribute("COMPUTE_CAPABILITY_MINOR"),
-            ),
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        self.target = target_of_gpu(
+            10 * major + minor,
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             sm_count=self._attribute("MULTIPROCESSOR_COUNT"),
         )
@@ -47,6 +45,11 @@ class Device:
             if kernel.id not in self._loaded:
                 self._loaded[kernel.id] = LoadedKernel(kernel, self.target)
             self.functions[variant] = Function(self._loaded[kernel.id], variant)
+
+    def require_ampere(self) -> None:
+        """For our own kernels. The user's may run on an older GPU."""
+        if self.target.capability < LEAST_CAPABILITY:
+            raise NoDeviceError(f"The GPU is {self.name} ({self.target.name}). {TOO_OLD_REMEDY}")
 
     @cached_property
     def context(self) -> int:

@@ -1,24 +1,10 @@
 // The three ways in which a tile of K or V reaches its slot.
 #pragma once
 
+#include "nk/attention/key_rows.cuh"
 #include "nk/hopper/tile.cuh"
-#include "nk/primitives/shared.cuh"
 
 namespace nk::attention {
-
-enum Side { kKeys, kValues };
-
-// Keys count from the start of the tensor, or of a sequence's pages.
-struct KeyPlace {
-  int first, end, head, b;
-};
-
-// Past the sequence's end the table is not followed, and the page is one outside the pool.
-template <class Params>
-NK_DEVICE int find_page(const Params& p, KeyPlace at, int key) {
-  if (key >= at.end) return -1;
-  return p.page_table[at.b * p.table_strides[0] + (key >> p.page_shift) * p.table_strides[1]];
-}
 
 // One thread loads the whole tile by TMA.
 template <class Traits>
@@ -59,20 +45,19 @@ class GatheredSource {
   using Params = typename Traits::Params;
   using Stored = typename Traits::Stored;
   static constexpr int kWidening = sizeof(typename Traits::Element) / sizeof(Stored);
-  static constexpr int kUnitBytes = sizeof(uint4), kSlabBytes = kSlabRowBytes / kWidening;
+  static constexpr int kSlabBytes = kSlabRowBytes / kWidening;
   static constexpr int kLanesPerRow = kSlabBytes / kUnitBytes,
                        kRowsAtOnce = kWarpSize / kLanesPerRow;
-  static constexpr int64_t kAbsent = 1;  // in place of a row's offset, which is a multiple of 16
 
  public:
   template <class Tile, Side Which, class Stages>
   static NK_DEVICE void load(const Params& p, Stages& stages, KeyPlace at) {
-    int64_t next = find_row<Which>(p, at, at.first + lane_index());
+    int64_t next = find_row<Traits, Which>(p, at, at.first + lane_index());
     const auto slot = stages.wait_until_free();
 #pragma unroll 1
     for (int first = 0; first < Tile::kRows; first += kWarpSize) {
       const int64_t rows = next;
-      next = find_row<Which>(p, at, at.first + first + kWarpSize + lane_index());
+      next = find_row<Traits, Which>(p, at, at.first + first + kWarpSize + lane_index());
       copy_rows<Tile, Which>(p, slot.data, first, rows);
     }
     finish_copies();
@@ -83,17 +68,6 @@ class GatheredSource {
   }
 
  private:
-  template <Side Which>
-  static NK_DEVICE int64_t find_row(const Params& p, KeyPlace at, int key) {
-    const int64_t* const strides = p.kv_strides + 3 * Which;
-    if constexpr (Traits::kIsPaged) {
-      const uint32_t page = find_page(p, at, key), within = key & (1 << p.page_shift) - 1;
-      return page < p.pages ? page * strides[0] + at.head * strides[1] + within * strides[2]
-                            : kAbsent;
-    }
-    return key < at.end ? at.b * strides[0] + at.head * strides[1] + key * strides[2] : kAbsent;
-  }
-
   // Each lane has brought the offset of one of these 32 rows.
   template <class Tile, Side Which>
   static NK_DEVICE void copy_rows(const Params& p, uint32_t tile, int first, int64_t rows) {
@@ -120,6 +94,7 @@ class GatheredSource {
     // Loads go out together, since the compiler will not move one past a store.
     constexpr int kBatch = Traits::kProducers > 1 && Tile::kRows % 32 == 0 ? 4 : 2;
     uint32_t at = tile + slab_offset(lane_index() / kLanesPerRow, lane_index() % kLanesPerRow * 2);
+    const auto widen = widen_words<typename Traits::Element, Stored>;
     constexpr int kApart = kRowsAtOnce * kSlabRowBytes;
 #pragma unroll 2
     for (int done = 0; done < Tile::kBytes; done += kBatch * kApart, at += kBatch * kApart) {
@@ -128,15 +103,10 @@ class GatheredSource {
       for (int i = 0; i < kBatch; ++i) units[i] = shared_at<uint4>(at + i * kApart);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        shared_at<uint4>(at + i * kApart) = widen_words(units[i].x, units[i].y);
-        shared_at<uint4>((at ^ kUnitBytes) + i * kApart) = widen_words(units[i].z, units[i].w);
+        shared_at<uint4>(at + i * kApart) = widen(units[i].x, units[i].y);
+        shared_at<uint4>((at ^ kUnitBytes) + i * kApart) = widen(units[i].z, units[i].w);
       }
     }
-  }
-
-  static NK_DEVICE uint4 widen_words(uint32_t low, uint32_t high) {
-    const auto pair = widen_pair<typename Traits::Element, Stored>;
-    return {pair(low), pair(low >> 16), pair(high), pair(high >> 16)};
   }
 };
 

@@ -4,21 +4,13 @@
 
 #include "nk/gemm/hopper_sums.cuh"
 #include "nk/gemm/patches.cuh"
+#include "nk/gemm/scaling.cuh"
 #include "nk/hopper/ring.cuh"
 #include "nk/primitives/grid.cuh"
 #include "nk/primitives/shared.cuh"
 #include "nk/primitives/wgmma.cuh"
-#include "nk/quantize/scales.cuh"
 
 namespace nk::gemm {
-
-enum class Scaling { kNone, kEachTile, kEachStep };
-
-struct ScaleLayout {
-  int64_t outer_batch_stride, inner_batch_stride, step_stride;
-  ScaleAxis span;
-  int64_t scales_along_k;
-};
 
 // A slot has a word for each of the tile's rows, then one for each kColumnGroup of its columns.
 // A word is an fp32 scale, or a step's four e8m0 scales.

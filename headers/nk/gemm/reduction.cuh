@@ -1,7 +1,7 @@
 // The second kernel of a split-K GEMM: adds up each tile's parts in order, and finishes them.
 #pragma once
 
-#include "nk/gemm/outcome.cuh"
+#include "nk/gemm/runs.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::gemm {
@@ -11,17 +11,15 @@ namespace nk::gemm {
 template <class Functor, int Runs>
 class Reduction {
   using Params = typename Functor::Params;
-  using Out = Outcome<Functor>;
-  using Sum = typename Out::Sum;
-  using Result = typename Out::Result;
-  static constexpr int kWidth = 16 / sizeof(Sum), kProducts = Functor::kPaired ? 2 : 1;
+  using Sum = typename Functor::Sum;
+  using Result = typename Functor::Result;
+  using Finisher = RunFinisher<Functor>;
+  static constexpr int kWidth = Finisher::kWidth, kProducts = Finisher::kProducts;
   // Loads go out in batches, since each takes as long as a hundred additions.
   static constexpr int kLoads = Runs * kProducts, kBatch = 16 / kLoads;
 
   template <class Element>
-  struct alignas(kWidth * sizeof(Element)) Run {
-    Element values[kWidth];
-  };
+  using Run = typename Finisher::template Run<Element>;
 
   struct Place {
     int row, column, in_part;
@@ -51,11 +49,13 @@ class Reduction {
     Run<Result> results[Runs];
 #pragma unroll
     for (int i = 0; i < Runs; ++i) {
-      if (places[i].is_live) results[i] = finish(p, tile, places[i], totals + i * kProducts);
+      if (!places[i].is_live) continue;
+      results[i] = Finisher::finish(p, tile, places[i].row, places[i].column, p.is_transposed,
+                                    totals + i * kProducts);
     }
 #pragma unroll
     for (int i = 0; i < Runs; ++i) {
-      if (places[i].is_live) store(p, tile, places[i], results[i]);
+      if (places[i].is_live) Finisher::store(p, tile, places[i].row, places[i].column, results[i]);
     }
   }
 
@@ -82,38 +82,6 @@ class Reduction {
           totals[i / kWidth].values[i % kWidth] += runs[i / kWidth].values[i % kWidth];
         }
       }
-    }
-  }
-
-  static NK_DEVICE Run<Result> finish(const Params& p, const Tile& tile, Place place,
-                                      const Run<Sum>* totals) {
-    Run<Result> results;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const int row = place.row, column = place.column + i;
-      const auto acc = [&](Sum sum) {
-        return p.has_c && column < p.columns
-                   ? Out::scaled(p, sum, *Out::locate(p.c, p.c_strides, tile, row, column))
-                   : Out::scaled(p, sum);
-      };
-      results.values[i] = round_to<Result>(
-          Out::value(p, acc(totals[0].values[i]), acc(totals[kProducts - 1].values[i]), tile,
-                     p.is_transposed ? column : row, p.is_transposed ? row : column));
-    }
-    return results;
-  }
-
-  static NK_DEVICE void store(const Params& p, const Tile& tile, Place place, Run<Result> results) {
-    Result* const to = Out::locate(p.d, p.d_strides, tile, place.row, place.column);
-    const int left = p.columns - place.column;
-    if (left >= kWidth && p.d_strides[3] == 1 &&
-        reinterpret_cast<uint64_t>(to) % sizeof(results) == 0) {
-      *reinterpret_cast<Run<Result>*>(to) = results;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if (i < left) to[i * p.d_strides[3]] = results.values[i];
     }
   }
 };

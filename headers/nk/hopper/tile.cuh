@@ -1,18 +1,11 @@
 // A tile in shared memory, as TMA writes it and wgmma reads it.
 #pragma once
 
+#include "nk/primitives/shared.cuh"
 #include "nk/primitives/tma.cuh"
 #include "nk/primitives/wgmma.cuh"
 
 namespace nk {
-
-constexpr int kSlabRowBytes = 128;
-
-// Columns are the axis that is contiguous in global memory. They are cut into slabs 128 bytes
-// wide, which follow one another. Within a slab, row r's 16-byte unit u lies at unit u ^ (r % 8).
-NK_DEVICE uint32_t slab_offset(int row, int unit) {
-  return row * kSlabRowBytes + (unit ^ row % 8) * 16;
-}
 
 // An MMA operand of `Span` rows of A, or columns of B, by `Depth` along the summed axis.
 // Its span may be `Parts` equal runs, each from a tensor of its own. `Sharers` blocks of a cluster

@@ -12,6 +12,8 @@ using uint32_t = unsigned int;
 using int64_t = long long;
 using uint64_t = unsigned long long;
 
+constexpr int kArchitecture = __CUDA_ARCH__ / 10;  // as in sm_80
+
 constexpr int kWarpSize = 32;
 constexpr int kWarpsPerGroup = 4;
 constexpr int kWarpgroupSize = kWarpSize * kWarpsPerGroup;

@@ -5,12 +5,16 @@
 
 namespace nk {
 
-// A kernel may start while the one before it still runs, and must not touch global memory until
-// this returns.
-NK_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// From Hopper on, a kernel may start while the one before it still runs, and must not touch global
+// memory until this returns.
+NK_DEVICE void wait_for_previous_kernel() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Once every block has said this, the next kernel's blocks may take each SM that comes free.
-NK_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+NK_DEVICE void let_next_kernel_start() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // Every thread of the cluster meets here, and then sees the barriers that any of them set up.
 template <int ClusterSize>

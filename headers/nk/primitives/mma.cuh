@@ -1,11 +1,22 @@
-// Warp-level MMA. CUTLASS keeps these atoms in a header that is slower to parse than a GEMM is to
-// build.
+// Warp-level MMA.
 #pragma once
 
-#include "nk/primitives/base.cuh"
+#include "nk/primitives/accumulator.cuh"
 
 namespace nk {
 
+// sum += a @ b, for 16 x 16 sums, on one of CUTLASS's atoms for 16 x 8.
+template <class Atom, class Sum>
+NK_DEVICE void warp_mma(Sum* sum, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half, sum += 4) {
+    auto &s0 = as_operand(sum[0]), &s1 = as_operand(sum[1]);
+    auto &s2 = as_operand(sum[2]), &s3 = as_operand(sum[3]);
+    Atom::fma(s0, s1, s2, s3, a[0], a[1], a[2], a[3], b[2 * half], b[2 * half + 1], s0, s1, s2, s3);
+  }
+}
+
+// Hopper's, which CUTLASS keeps in a header that is slower to parse than a GEMM is to build.
 // sum += a @ b, for 16 x 8 by 8 x 8. With g = lane / 4, a lane has `a` in rows g and g + 8, `b` in
 // column g, each at two depths that depend on lane % 4, and `sum` as in an Accumulator.
 NK_DEVICE void mma_fp64(double* sum, const double* upper_a, const double* lower_a,

@@ -45,6 +45,36 @@ NK_DEVICE float to_float(e8m0 value) {
   return __uint_as_float(uint32_t{value.bits} << 23 | uint32_t{at_an_end} << 22);
 }
 
+constexpr bool kConvertsFp8 = kArchitecture >= 89;
+
+// For a GPU that does not. Adding a large enough power of two rounds off the bits that must go.
+template <class Narrow>
+NK_DEVICE uint32_t fp8_bits(float value) {
+  constexpr bool kIsE4m3 = kSame<Narrow, e4m3>;
+  constexpr uint32_t kDropped = kIsE4m3 ? 20 : 21, kBias = kIsE4m3 ? 7 : 15;
+  const float size = fminf(fabsf(value), kIsE4m3 ? 448 : 57344);
+  const uint32_t exponent = max(__float_as_uint(size) >> 23, 128 - kBias);
+  const float large = __uint_as_float(exponent + kDropped << 23);
+  const float rounded = __fsub_rn(__fadd_rn(size, large), large);
+  const uint32_t bits = __float_as_uint(rounded * __uint_as_float(kBias << 23)) >> kDropped;
+  return value != value ? 0x7f : bits | __float_as_uint(value) >> 31 << 7;
+}
+
+// The same, from FP8 to fp16. An e5m2 is the top half of an fp16.
+template <class Narrow>
+NK_DEVICE uint32_t fp16_bits(uint16_t bytes) {
+  uint32_t pair = __byte_perm(bytes, 0, 0x1404);
+  if constexpr (kSame<Narrow, e4m3>) {
+    constexpr uint32_t kSigns = 0x80008000, kTwice256 = 0x5c005c00;
+    const uint32_t sizes = (pair & ~kSigns) >> 1;
+    const uint32_t nans = sizes + 0x00800080 & 0x40004000;  // only all ones carry that far
+    asm("mul.rn.f16x2 %0, %1, %2;"
+        : "=r"(pair)
+        : "r"(pair & kSigns | sizes | nans), "r"(kTwice256));
+  }
+  return pair;
+}
+
 // Rounds two values to nearest even, with `low` in the lowest bits. FP8 saturates.
 template <class Narrow>
 NK_DEVICE uint32_t pack(float low, float high) {
@@ -54,6 +84,8 @@ NK_DEVICE uint32_t pack(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else if constexpr (kSame<Narrow, fp16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (!kConvertsFp8) {
+    bytes = fp8_bits<Narrow>(low) | fp8_bits<Narrow>(high) << 8;
   } else if constexpr (kSame<Narrow, e4m3>) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
   } else {
@@ -74,7 +106,9 @@ NK_DEVICE uint32_t join_pairs(uint16_t low, uint16_t high) {
 template <class Wide, class Narrow>
 NK_DEVICE uint32_t widen_pair(uint16_t bytes) {
   uint32_t pair;
-  if constexpr (kSame<Narrow, e4m3>) {
+  if constexpr (!kConvertsFp8) {
+    pair = fp16_bits<Narrow>(bytes);
+  } else if constexpr (kSame<Narrow, e4m3>) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
   } else {
     static_assert(kSame<Narrow, e5m2>);
@@ -83,6 +117,18 @@ NK_DEVICE uint32_t widen_pair(uint16_t bytes) {
   if constexpr (kSame<Wide, fp16>) return pair;
   const auto bits = [](uint16_t half) { return __float_as_uint(to_float(fp16{half})); };
   return __byte_perm(bits(pair), bits(pair >> 16), 0x7632);
+}
+
+template <class Wide, class Narrow>
+NK_DEVICE uint4 widen_words(uint32_t low, uint32_t high) {
+  const auto pair = widen_pair<Wide, Narrow>;
+  return {pair(low), pair(low >> 16), pair(high), pair(high >> 16)};
+}
+
+// The tensor cores alone would truncate.
+NK_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
 }
 
 template <class Narrow>

@@ -5,6 +5,15 @@
 
 namespace nk {
 
+constexpr int kSlabRowBytes = 128, kUnitBytes = 16;
+
+// A tile's columns are the axis that is contiguous in global memory. They are cut into slabs 128
+// bytes wide, which follow one another. Within a slab, row r's 16-byte unit u lies at unit u ^ (r %
+// 8).
+NK_DEVICE uint32_t slab_offset(int row, int unit) {
+  return row * kSlabRowBytes + (unit ^ row % 8) * kUnitBytes;
+}
+
 template <class Value>
 NK_DEVICE Value& shared_at(uint32_t address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
@@ -23,6 +32,15 @@ NK_DEVICE void copy_unit_async(uint32_t to, const void* from, int bytes) {
                : "memory");
 }
 
+// Makes a group of this thread's copies since the last one.
+NK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of its groups are still on their way.
+template <int Pending>
+NK_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 // A thread must outlive its copies.
 NK_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -36,6 +54,13 @@ NK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* words) {
 
 NK_DEVICE void load_matrices(uint32_t* words, uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+NK_DEVICE void load_transposed_matrices(uint32_t* words, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row_address)
                : "memory");

@@ -3,6 +3,7 @@
 
 #include <cute/arch/mma_sm90_gmma.hpp>
 
+#include "nk/primitives/accumulator.cuh"
 #include "nk/primitives/numeric.cuh"
 
 namespace nk {
@@ -13,34 +14,6 @@ using gmma::Major;
 constexpr int kMmaRows = 64;
 template <class Element>
 constexpr int kMmaDepth = 32 / sizeof(Element);
-constexpr int kWarpRows = kMmaRows / kWarpsPerGroup;
-
-// CUTLASS spells integer sums as unsigned.
-NK_DEVICE float& as_operand(float& sum) { return sum; }
-NK_DEVICE uint32_t& as_operand(int& sum) { return reinterpret_cast<uint32_t&>(sum); }
-
-// A thread's share of a 64 x Columns result. Each warp has 16 rows. In every block of 8 columns,
-// a lane has two neighbours in row lane / 4, then the same two in the row 8 below.
-template <int Columns, class Value = float>
-struct Accumulator {
-  static constexpr int kSize = Columns / 2;
-  Value values[kSize];
-
-  NK_DEVICE Value& operator[](int i) { return values[i]; }
-  NK_DEVICE Value operator[](int i) const { return values[i]; }
-
-  // Where value i lies within the warp's rows.
-  static NK_DEVICE int half(int i) { return i / 2 % 2; }
-  static NK_DEVICE int row(int i) { return lane_index() / 4 + half(i) * 8; }
-  static NK_DEVICE int column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
-
-  // The compiler cannot see that wgmma is asynchronous. This keeps it from moving ordinary uses of
-  // the values across a wait.
-  NK_DEVICE void pin() {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) cute::warpgroup_fence_operand(as_operand(values[i]));
-  }
-};
 
 // Describes an operand in shared memory with 128-byte swizzle, whose groups of 8 rows lie 1,024
 // bytes apart. It starts `offset` bytes into its tile. `SlabBytes` is the step to the next 64

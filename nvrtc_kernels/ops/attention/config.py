@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_counts, settle
 
-FAMILIES = ("hopper",)
+FAMILIES = ("hopper", "portable")
 MOST_PARTS = 256
 
 

@@ -1,36 +1,15 @@
-"""The `hopper` attention kernel: its geometry, its limits and its parameters."""
+"""The `hopper` attention kernel: its geometry and its limits."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 
-from nvrtc_kernels.core.dtypes import E4M3, DType
+from nvrtc_kernels.core.dtypes import E4M3
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.extents import round_up
-from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.params import (
-    FLOAT,
-    INT,
-    LONG,
-    TENSOR_MAP,
-    UINT,
-    Params,
-    declare_params,
-    pointer_to,
-)
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.ops import hopper
-from nvrtc_kernels.ops.attention.config import AttentionConfig
-from nvrtc_kernels.ops.attention.functors import Functors, functors
-from nvrtc_kernels.ops.attention.key_lists import LIST_PARAMS, Lister
-from nvrtc_kernels.ops.attention.lengths import SEQUENCE_PARAMS
-from nvrtc_kernels.ops.attention.modifiers import Modifiers
-from nvrtc_kernels.ops.attention.operands import SCALED
-from nvrtc_kernels.ops.attention.planning import PART_PARAMS, PLAN_PARAMS, ROW_PARAMS, result_params
-from nvrtc_kernels.ops.attention.sources import source_params
+from nvrtc_kernels.ops.attention.kernel import WORK_BYTES, AttentionKernel, Operands
 
 TILE_QUERIES = (64, 128, 192)
 TILE_KEYS = tuple(range(32, 257, 16))
-VALUE_WIDTHS = (32, 64, 96, 128, 192, 256)
 
 _MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
@@ -39,84 +18,22 @@ _STORING_MARGINS = {1: 32, 2: 16, 4: 24}  # by the size of a result's element
 _LEAN_PRODUCER = hopper.Registers(24, 240)
 _GATHERING_REGISTERS = {1: hopper.Registers(128, 248), 2: hopper.Registers(72, 216)}
 _LEAN_GATHERER = hopper.Registers(56, 224)  # beside two consumers of the widest values
-_QUEUE_SLOTS, _WORK_BYTES = 4, 96
+_QUEUE_SLOTS = 4
 _STAGING_SLOTS = 2
-_DENSE_PARAMS = {
-    **dict.fromkeys(("batch", "heads", "tiles", "query_tiles"), UINT),
-    **dict.fromkeys(("section_heads", "odd_heads", "batch_is_inner"), UINT),
-    "claimed": pointer_to("unsigned"),
-}
 
 
 @dataclass(frozen=True)
-class Operands:
-    """What a kernel needs to know of a problem."""
-
-    dtype: DType
-    stored: DType  # of K and V in global memory
-    out_dtype: DType
-    depth_qk: int  # the head sizes, rounded up to what an MMA takes
-    width_v: int
-    causal: bool
-    window: bool
-    bias: DType | None
-    bias_is_staged: bool  # by TMA; if not, each element is read where it lies
-    modifiers: Modifiers
-    has_scales: bool = False  # for each head
-    promotes: bool = False
-    is_planned: bool = False
-    is_paged: bool = False
-    source: str = "boxed"
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.dtype.size == 1
-
-    @property
-    def dtype_kv(self) -> DType:
-        """As the MMAs take them."""
-        return self.stored if self.is_fp8 else self.dtype
-
-
-@dataclass(frozen=True)
-class HopperAttention:
+class HopperAttention(AttentionKernel):
     """One kernel. The template reads these attributes."""
 
-    operands: Operands
-    tile: tuple[int, ...]
-    stages: int
-
     @property
-    def config(self) -> AttentionConfig:
-        return AttentionConfig(family="hopper", tile=self.tile, stages=self.stages)
-
-    @property
-    def functors(self) -> Functors:
-        problem = self.operands
-        bias = problem.bias, problem.bias_is_staged
-        return functors(problem.causal, problem.window, *bias, problem.modifiers)
-
-    @property
-    def lister(self) -> Lister | None:
-        """The kernel that must run first, under a mask of the user's."""
-        problem = self.operands
-        mask = problem.modifiers.only_mask
-        lister = Lister(self.tile, problem.causal, problem.window, mask, problem.is_planned)
-        return lister if mask.mask else None
-
-    @property
-    def scheduler(self) -> str:
-        return "planned" if self.operands.is_planned else "dense"
+    def threads(self) -> int:
+        return (self.producers + self.consumers) * hopper.WARPGROUP_THREADS
 
     @property
     def loaders(self) -> int:
         """Warps that take turns, where a tile is more than one thread can keep up with."""
         return 1 if self.operands.source == "boxed" else min(self.stages, 4 * self.producers - 1)
-
-    @property
-    def reads_keys_once(self) -> bool:
-        """As in decoding. Then they should not push anything else out of L2."""
-        return self.operands.is_planned and self.consumers == 1
 
     @property
     def producers(self) -> int:
@@ -140,7 +57,7 @@ class HopperAttention:
 
     @property
     def consumers(self) -> int:
-        return self.tile[0] // hopper.MMA_ROWS
+        return self.strips
 
     @property
     def registers(self) -> hopper.Registers:
@@ -154,7 +71,6 @@ class HopperAttention:
 
     @property
     def may_spill(self) -> bool:
-        """Found by compiling: such a kernel can be asked for, but is never a default."""
         operands, spare = self.operands, self.registers.consumer - self._needed_registers
         is_plain = operands.modifiers.label in ([], ["sink"]) and not operands.is_planned
         if self.consumers == 3 and not is_plain:
@@ -188,10 +104,6 @@ class HopperAttention:
         return hopper.Atom(self.part_width, weights, self.operands.dtype_kv, "R", ("K", "MN"))
 
     @property
-    def staged(self) -> DType | None:
-        return self.operands.bias if self.operands.bias_is_staged else None
-
-    @property
     def staged_bytes(self) -> int:
         return self.tile[0] * self.tile[1] * self.staged.size if self.staged else 0
 
@@ -210,7 +122,7 @@ class HopperAttention:
     @property
     def shared_bytes(self) -> int:
         queries = self.tile[0] * self._row_bytes(self.operands.depth_qk)
-        others = _STAGING_SLOTS * self.staged_bytes + _QUEUE_SLOTS * _WORK_BYTES
+        others = _STAGING_SLOTS * self.staged_bytes + _QUEUE_SLOTS * WORK_BYTES
         barriers = 2 * (self.consumers + _STAGING_SLOTS + _QUEUE_SLOTS) + 1
         return self.stages * self.stage_bytes + queries + others + barriers * hopper.BARRIER_BYTES
 
@@ -244,9 +156,6 @@ class HopperAttention:
             return _REGISTER_MARGIN
         return _STORING_MARGINS[self.operands.out_dtype.size]
 
-    def _row_bytes(self, columns: int) -> int:
-        return round_up(columns * self.operands.dtype.size, hopper.SLAB_ROW_BYTES)
-
 
 def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> HopperAttention:
     """Refuses what the kernel cannot do, and fills shared memory if `stages` is unset."""
@@ -262,73 +171,6 @@ def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> 
         multiple = hopper.SLAB_ROW_BYTES // bare.staged.size
         raise SpecError(f"tile is {tile}. With this bias, use a multiple of {multiple} keys.")
     most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
-    if not bare.fits_registers or most < 2:
-        full = "shared memory" if bare.fits_registers else "registers"
-        raise SpecError(f"tile is {tile}, too large for the {full} at this head size. Shrink it.")
-    if stages and stages > most:
-        raise SpecError(
-            f"stages is {stages}, too many for shared memory with tile {tile}. Use at most {most}."
-        )
+    bare.require_room(bare.fits_registers, stages, most)
     enough = _MOST_DEFAULT_FP8_STAGES if operands.is_fp8 else _MOST_DEFAULT_STAGES
     return replace(bare, stages=stages or min(most, enough))
-
-
-@cache
-def variant(kernel: HopperAttention) -> Variant:
-    operands = kernel.operands
-    features = {
-        "causal": operands.causal,
-        "window": operands.window,
-        f"bias_{operands.bias}": operands.bias,
-        "direct": operands.bias and not operands.bias_is_staged,
-        "planned": operands.is_planned,
-        "paged": operands.is_paged,
-        "gathered": operands.source == "gathered",
-        "scaled": operands.has_scales,
-        "fast": (fast := operands.is_fp8 and not operands.promotes),
-    }
-    dtypes = "_".join(dict.fromkeys((operands.dtype.name, operands.stored.name)))
-    words = [
-        f"nk_attention_{dtypes}_{operands.out_dtype}_d{operands.depth_qk}x{operands.width_v}",
-        *(name for name, present in features.items() if present),
-        *operands.modifiers.label,
-        "{}x{}_s{}".format(*kernel.tile, kernel.stages),
-    ]
-    return Variant(
-        name="_".join(words),
-        template="attention_hopper.cu.jinja",
-        traits=kernel,
-        params=_params(operands),
-        threads=(kernel.producers + kernel.consumers) * hopper.WARPGROUP_THREADS,
-        shared_bytes=kernel.shared_bytes,
-        build_seconds=0.1 + (kernel.tile[1] + operands.width_v) / 240,
-        sums="fast" if fast else "accurate",
-    )
-
-
-def _params(operands: Operands) -> Params:
-    bias = {}
-    if operands.bias_is_staged:
-        bias["staged"] = TENSOR_MAP
-    elif operands.bias:
-        bias["bias"] = pointer_to(f"const {operands.bias.cpp}")
-        bias |= {"bias_shape": INT.array(4), "bias_strides": LONG.array(4)}
-    scales = {}
-    if operands.has_scales:
-        scales = {f"{name}_scales": pointer_to("const char") for name in SCALED}
-        scales |= dict.fromkeys(("scale_batch_strides", "scale_head_strides"), LONG.array(4))
-        scales["scale_bytes"] = INT.array(4)
-    scheduling = PLAN_PARAMS | PART_PARAMS | ROW_PARAMS if operands.is_planned else _DENSE_PARAMS
-    return declare_params(
-        **source_params(operands),
-        **bias,
-        **scales,
-        **result_params(operands.out_dtype),
-        **SEQUENCE_PARAMS,
-        scale=FLOAT,
-        right=INT,
-        **dict.fromkeys(("heads_per_k", "heads_per_v"), UINT),
-        **scheduling,
-        **operands.modifiers.params,
-        **(LIST_PARAMS if operands.modifiers.mask else {}),
-    )

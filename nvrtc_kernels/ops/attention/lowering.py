@@ -15,8 +15,9 @@ from nvrtc_kernels.core.program import (
 )
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.ops.attention import hopper, planning
+from nvrtc_kernels.ops.attention import planning
 from nvrtc_kernels.ops.attention.arguments import LENGTHS
+from nvrtc_kernels.ops.attention.kernel import AttentionKernel, variant
 from nvrtc_kernels.ops.attention.key_lists import add_key_lists, lister_variant
 from nvrtc_kernels.ops.attention.lengths import sequence_arguments
 from nvrtc_kernels.ops.attention.modifiers import Formulas, modifier_arguments
@@ -35,7 +36,7 @@ def bias_can_be_staged(tensors: Tensors, problem: Problem) -> bool:
     return "bias" in tensors and tma_can_read(tensors["bias"].broadcast_to(problem.score_shape))
 
 
-def helpers(kernel: hopper.HopperAttention, dtype: DType, dtype_kv: DType) -> list[Variant]:
+def helpers(kernel: AttentionKernel, dtype: DType, dtype_kv: DType) -> list[Variant]:
     """The other kernels that a call may need, given the dtypes of its q and its k."""
     operands = kernel.operands
     variants = [lister_variant(kernel.lister)] if kernel.lister else []
@@ -55,7 +56,7 @@ def lower(
     problem: Problem,
     scales: Scales,
     formulas: Formulas,
-    kernel: hopper.HopperAttention,
+    kernel: AttentionKernel,
     split_kv: int | None,
     target: Target,
 ) -> Program:
@@ -84,18 +85,19 @@ def lower(
         **_bias(tensors, problem, kernel),
         **modifier_arguments(operands.modifiers, formulas, tensors, problem.score_shape),
     }
+    resident = target.sm_count * kernel.blocks_per_sm
     if operands.is_planned:
-        blocks = target.sm_count
+        blocks = resident
         arguments |= planning.add_planner(
-            program, tensors, tiling, kernel.tile[1], split_kv, operands.causal, target, arguments
+            program, tensors, tiling, kernel.tile[1], split_kv, operands.causal, blocks, arguments
         )
     else:
-        blocks = min(problem.heads * tiling.most_tiles, target.sm_count)
-        arguments |= _schedule(program, tensors, tiling, kernel, target)
+        blocks = min(problem.heads * tiling.most_tiles, resident)
+        arguments |= _schedule(program, tensors, tiling, kernel, resident)
     arguments |= source_arguments(program, tensors, scales, kernel, tiling)
     if kernel.lister:
         arguments |= add_key_lists(program, kernel.lister, tensors, tiling, arguments)
-    program.steps.append(step_from(hopper.variant(kernel), blocks, arguments))
+    program.steps.append(step_from(variant(kernel), blocks, arguments))
     if operands.is_planned:
         planning.add_merger(program, out.dtype, target, arguments)
     if o is not out:
@@ -103,9 +105,7 @@ def lower(
     return program
 
 
-def _bias(
-    tensors: Tensors, problem: Problem, kernel: hopper.HopperAttention
-) -> dict[str, Argument]:
+def _bias(tensors: Tensors, problem: Problem, kernel: AttentionKernel) -> dict[str, Argument]:
     if "bias" not in tensors:
         return {}
     bias = tensors["bias"].broadcast_to(problem.score_shape)
@@ -129,15 +129,15 @@ def _schedule(
     program: Program,
     tensors: Tensors,
     tiling: planning.Tiling,
-    kernel: hopper.HopperAttention,
-    target: Target,
+    kernel: AttentionKernel,
+    resident: int,
 ) -> dict[str, Argument]:
-    """For a dense kernel."""
+    """For a dense kernel, of which the GPU holds `resident` blocks."""
     problem, claimed = tiling.problem, None
     tiles = problem.heads * tiling.most_tiles
     uneven = kernel.operands.causal or kernel.operands.window or any(n in tensors for n in LENGTHS)
     uneven |= kernel.lister is not None
-    if uneven and tiles > target.sm_count:
+    if uneven and tiles > resident:
         claimed = program.add_scratch("claimed", INT32, (1,))
         program.steps.append(MemsetStep(claimed.buffer, INT32.size))
 
@@ -153,7 +153,7 @@ def _schedule(
     # If tiles are all alike, only a shared bias gains by taking several heads together.
     section = sharers * (_SECTION_BYTES // max(head_bytes, 1)) if uneven or bias else 1
     if uneven:
-        section = max(section, ceil_div(_LEAST_SECTION_WAVES * target.sm_count, query_tiles))
+        section = max(section, ceil_div(_LEAST_SECTION_WAVES * resident, query_tiles))
     section = min(round_up(max(section, 1), sharers), heads)
     return {
         "claimed": claimed,

@@ -18,7 +18,7 @@ from nvrtc_kernels.ops.attention.operands import Problem, Scales
 from nvrtc_kernels.ops.hopper import MMA_ROWS
 
 _PLAN_HEAD_BYTES, _ENTRY_BYTES, _PLACE_BYTES = 16, 64, 32
-_SLOTS_PER_SM, _MOST_SLOT_BYTES = 8, 32 * 2**20
+_SLOTS_PER_BLOCK, _MOST_SLOT_BYTES = 8, 32 * 2**20
 _MERGERS_PER_SM, _MERGER_THREADS = 2, 128
 
 PLAN_PARAMS = {
@@ -108,7 +108,7 @@ def add_planner(
     tile_keys: int,
     split_kv: int | None,
     causal: bool,
-    target: Target,
+    blocks: int,
     arguments: dict[str, Argument],
 ) -> dict[str, Argument]:
     """`arguments` are the attention kernel's so far, and this returns the rest."""
@@ -117,7 +117,7 @@ def add_planner(
     most_parts = min(split_kv or MOST_PARTS, ceil_div(problem.seq_kv, tile_keys))
     slot_rows = min(tiling.queries, problem.seq_q) * group
     slots = (most_parts > 1) * min(
-        _SLOTS_PER_SM * target.sm_count,
+        _SLOTS_PER_BLOCK * blocks,
         _MOST_SLOT_BYTES // (slot_rows * problem.head_dim_v * FP32.size),
         tiling.most_tiles * groups * most_parts,
     )
@@ -150,7 +150,7 @@ def add_planner(
         "right": 0 if causal else Scalar("right"),
         "groups": groups,
         "tile_keys": tile_keys,
-        "blocks": target.sm_count,
+        "blocks": blocks,
         "most_parts": most_parts,
     }
     program.steps.append(step_from(PLANNER_VARIANT, 1, arguments | added | own))

@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import bounds, ceil_div, round_up
-from nvrtc_kernels.ops.attention import choice, hopper
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.ops.attention import choice
 from nvrtc_kernels.ops.attention.arguments import MOST_DECODING_QUERIES
 from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.kernel import VALUE_WIDTHS, AttentionKernel, Operands
 from nvrtc_kernels.ops.attention.modifiers import modifiers_of
 from nvrtc_kernels.ops.attention.sources import LEAST_BOXED_PAGE
+from nvrtc_kernels.ops.families import family_for
 from nvrtc_kernels.ops.hopper import MMA_DEPTH_BYTES
 
 if TYPE_CHECKING:
@@ -44,38 +47,42 @@ def routes(spec: "AttentionSpec") -> list[Route]:
 
 
 def menu(
-    spec: "AttentionSpec", route: Route, config: AttentionConfig | None
-) -> tuple[hopper.HopperAttention, ...]:
+    spec: "AttentionSpec", route: Route, config: AttentionConfig | None, target: Target
+) -> tuple[AttentionKernel, ...]:
     """A config must suit the kernel of a long call. Any other that it does not suit ignores it."""
+    family = family_for(config.family if config else None, target)
     usual = route_of(spec, choice.Shape(1, MOST_DECODING_QUERIES + 1, 1), can_stage=True)
-    kernels = choice.menu(_operands(spec, usual), config)
-    if route is usual:
+    kernels = choice.menu(_operands(spec, usual, family), config, target)
+    if (operands := _operands(spec, route, family)) == kernels[0].operands:
         return kernels
     if route is Route.PLANNED and not spec.bias:  # reading a bias directly takes more registers
         with suppress(SpecError):
-            return choice.menu(_operands(spec, route), config)
-    return choice.menu(_operands(spec, route), None)
+            return choice.menu(operands, config, target)
+    return choice.menu(operands, None, target)
 
 
-def _operands(spec: "AttentionSpec", route: Route) -> hopper.Operands:
-    """Only a dense kernel multiplies in FP8: if q is FP8 too, and none is MXFP8."""
+def _operands(spec: "AttentionSpec", route: Route, family: str) -> Operands:
+    """Only a dense Hopper kernel multiplies in FP8: if q is FP8 too, and none is MXFP8."""
     (dtype, given_kv), out_dtype = spec._dtypes, parse_dtype(spec.out_dtype)
     is_planned, is_plain_fp8 = route is Route.PLANNED, given_kv in FP8 and not spec.mx
-    dtype = BF16 if spec.mx else FP16 if is_planned and dtype in FP8 else dtype
+    is_portable = family == "portable"
+    dtype = BF16 if spec.mx else FP16 if (is_planned or is_portable) and dtype in FP8 else dtype
     source = "paged" if spec.page_size else "boxed"
-    if is_planned and (is_plain_fp8 or 0 < (spec.page_size or 0) < LEAST_BOXED_PAGE):
+    has_small_pages = 0 < (spec.page_size or 0) < LEAST_BOXED_PAGE
+    if is_portable or (is_planned and (is_plain_fp8 or has_small_pages)):
         source = "gathered"
     per_head = [name and parse_dtype(name) for name in (spec.alibi_slopes, spec.sinks)]
-    return hopper.Operands(
+    return Operands(
+        family,
         dtype,
         given_kv if dtype in FP8 or (is_planned and is_plain_fp8) else dtype,
         out_dtype,
         depth_qk=round_up(spec.head_dim, MMA_DEPTH_BYTES // dtype.size),
-        width_v=min(width for width in hopper.VALUE_WIDTHS if width >= spec.head_dim_v),
+        width_v=min(width for width in VALUE_WIDTHS if width >= spec.head_dim_v),
         causal=spec.causal,
         window=spec.window,
         bias=spec.bias and parse_dtype(spec.bias),
-        bias_is_staged=route is Route.STAGED,
+        bias_is_staged=route is Route.STAGED and not is_portable,
         modifiers=modifiers_of(spec._formulas, spec.softcap, per_head, spec.mask_tensor),
         has_scales=out_dtype in FP8 or is_plain_fp8,
         promotes=dtype in FP8 and spec.precision == "accurate",

@@ -15,7 +15,7 @@ from nvrtc_kernels.ops.hopper import MMA_ROWS, SLAB_ROW_BYTES
 from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 
 if TYPE_CHECKING:
-    from nvrtc_kernels.ops.attention.hopper import HopperAttention, Operands
+    from nvrtc_kernels.ops.attention.kernel import AttentionKernel, Operands
 
 LEAST_BOXED_PAGE = 8  # the rows of one swizzle pattern
 _STAGED_KEYS = 16  # a staged tile's columns must start on 16 bytes
@@ -26,6 +26,8 @@ def source_params(operands: "Operands") -> dict[str, ParamType]:
     if operands.source == "gathered":
         fields["kv"] = pointer_to("const char").array(2)
         fields |= {"kv_strides": LONG.array(6), "row_bytes": INT.array(2)}
+    if operands.family == "portable":
+        fields |= {"q": pointer_to("const char"), "q_strides": LONG.array(3), "query_bytes": INT}
     if operands.is_paged:
         fields |= {"page_table": pointer_to("const int"), "table_strides": LONG.array(2)}
         fields |= {"page_shift": INT, "pages": UINT}
@@ -33,7 +35,7 @@ def source_params(operands: "Operands") -> dict[str, ParamType]:
 
 
 def source_arguments(
-    program: Program, tensors: Tensors, scales: Scales, kernel: "HopperAttention", tiling: Tiling
+    program: Program, tensors: Tensors, scales: Scales, kernel: "AttentionKernel", tiling: Tiling
 ) -> dict[str, Argument]:
     operands, problem, keys = kernel.operands, tiling.problem, kernel.tile[1]
     if not problem.seq_kv or not problem.batch:  # nothing is loaded
@@ -51,12 +53,14 @@ def source_arguments(
 
     q, k = readable("q"), readable("k")
     v = add_transposed_values(program, tensors, problem, keys) if operands.is_fp8 else readable("v")
-    arguments: dict[str, Argument] = {
-        "q": tensor_map(q, (MMA_ROWS,)),
-        "key_alignment": _STAGED_KEYS,
-    }
-    if operands.is_planned:
+    arguments: dict[str, Argument] = {"key_alignment": _STAGED_KEYS}
+    if operands.family == "portable":
+        arguments |= {"q": q, "q_strides": q.byte_strides[:3], "key_alignment": 1}
+        arguments["query_bytes"] = q.shape[3] * q.dtype.size
+    elif operands.is_planned:
         arguments["q"] = tensor_map(q.permuted((0, 2, 1, 3)), (tiling.box_queries, tiling.group))
+    else:
+        arguments["q"] = tensor_map(q, (MMA_ROWS,))
     if problem.page_size:
         table = tensors["page_table"]
         arguments |= {"page_table": table, "table_strides": table.strides, "pages": k.shape[0]}

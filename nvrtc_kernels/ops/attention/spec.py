@@ -33,7 +33,7 @@ from nvrtc_kernels.core.scaled import Format
 from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.ops.attention import choice, hopper, lowering, reference, samples
+from nvrtc_kernels.ops.attention import choice, lowering, reference, samples
 from nvrtc_kernels.ops.attention.arguments import (
     LONGEST_SEQUENCE,
     Options,
@@ -41,6 +41,7 @@ from nvrtc_kernels.ops.attention.arguments import (
     sort_arguments,
 )
 from nvrtc_kernels.ops.attention.config import AttentionConfig
+from nvrtc_kernels.ops.attention.kernel import AttentionKernel, variant
 from nvrtc_kernels.ops.attention.modifiers import (
     COORDINATES,
     PER_HEAD,
@@ -56,7 +57,7 @@ from nvrtc_kernels.ops.attention.operands import (
 from nvrtc_kernels.ops.attention.planning import group_size
 from nvrtc_kernels.ops.attention.routes import Route, menu, route_of, routes
 from nvrtc_kernels.ops.attention.typical import typical_shape, typical_tensors
-from nvrtc_kernels.ops.hopper import require_hopper
+from nvrtc_kernels.ops.families import family_for
 
 _EXTENTS = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
 _FLOATS = (FP16, BF16, FP32)
@@ -169,22 +170,22 @@ class AttentionSpec(Spec):
     def _candidates(self, target: Target) -> list[AttentionConfig]:
         shape = typical_shape(self)
         route = route_of(self, shape, can_stage=True)
-        kernels = self._menu(target, None, route)
-        ranked = [*choice.rank(kernels, shape, target), *choice.long_shots(kernels)]
+        kernels = menu(self, route, None, target)
+        ranked = [*choice.rank(kernels, shape, target), *choice.long_shots(kernels, target)]
         runnable = [each.config for each in ranked if self._runs(target, each, route)]
-        return runnable or [AttentionConfig(family="hopper")]
+        return runnable or [AttentionConfig(family=family_for(None, target))]
 
     def _variants(self, target: Target, config: AttentionConfig | None) -> list[Variant]:
         shape, kernels = typical_shape(self), []
         exact = all(isinstance(n, int) for n in (self.batch, self.heads, self.seq_q, self.seq_kv))
         for route in routes(self):
-            listed = self._menu(target, config, route)
+            listed = menu(self, route, config, target)
             ranked = choice.rank(listed, shape, target)
             if exact and route is not Route.PLANNED:
                 chosen = {choice.rank(listed, shape, card)[0] for card in every_card(target)}
                 ranked = [each for each in ranked if each in chosen]
             kernels += ranked
-        variants = [hopper.variant(each) for each in kernels]
+        variants = [variant(each) for each in kernels]
         variants += [x for each in kernels for x in lowering.helpers(each, *self._dtypes)]
         return list(dict.fromkeys(variants))
 
@@ -284,7 +285,7 @@ class AttentionSpec(Spec):
         group = group_size(problem, scales) if problem.heads else 1
         shape = choice.Shape(problem.batch * problem.heads, queries, problem.seq_kv, group)
         route = route_of(self, shape, lowering.bias_can_be_staged(tensors, problem))
-        kernel = choice.rank(self._menu(target, config, route), shape, target)[0]
+        kernel = choice.rank(menu(self, route, config, target), shape, target)[0]
         split_kv = config.split_kv if config else None
         return lowering.lower(tensors, problem, scales, self._formulas, kernel, split_kv, target)
 
@@ -308,16 +309,10 @@ class AttentionSpec(Spec):
     def _dtypes(self) -> list[DType]:
         return [parse_dtype(name) for name in (self.dtype, self.dtype_kv or self.dtype)]
 
-    def _menu(
-        self, target: Target, config: AttentionConfig | None, route: Route
-    ) -> tuple[hopper.HopperAttention, ...]:
-        require_hopper(target)
-        return menu(self, route, config)
-
-    def _runs(self, target: Target, kernel: hopper.HopperAttention, route: Route) -> bool:
+    def _runs(self, target: Target, kernel: AttentionKernel, route: Route) -> bool:
         """Whether its config is accepted, and leads back to it."""
         with suppress(SpecError):
-            return self._menu(target, kernel.config, route) == (kernel,)
+            return menu(self, route, kernel.config, target) == (kernel,)
         return False
 
 

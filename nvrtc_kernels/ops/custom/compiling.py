@@ -7,7 +7,7 @@ from typing import Any
 from nvrtc_kernels.core.kernel import Kernel
 from nvrtc_kernels.jit.cache import get_kernel
 from nvrtc_kernels.jit.user_source import user_unit
-from nvrtc_kernels.plans.candidates import resolve_target
+from nvrtc_kernels.runtime.device import current_device
 
 _NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
@@ -26,7 +26,7 @@ def compile(
     `name` is a kernel's name, or an expression such as "scale<float>". With `values`, the source is
     a Jinja template. `target` is sm_XX or compute_XX, and defaults to the current GPU.
     """
-    target = resolve_target(None).name if target is None else target
+    target = current_device().target.architecture if target is None else target
     return get_kernel(user_unit(source, name, target, options, headers, values))
 
 

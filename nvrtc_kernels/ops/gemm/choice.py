@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.ops.gemm import collective
+from nvrtc_kernels.ops.gemm import collective, portable
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.cost import Estimate, Shape
 from nvrtc_kernels.ops.gemm.hopper import configure, tile_shapes
@@ -57,10 +57,12 @@ class Choice(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def menu(operands: Operands, config: GemmConfig) -> tuple[Tiling, ...]:
+def menu(operands: Operands, config: GemmConfig, target: Target) -> tuple[Tiling, ...]:
     """The kernels that agree with the fields that `config` sets."""
     if config.family == "collective":
         return (collective.configure(operands, config),)
+    if config.family == "portable":
+        return tuple(portable.kernels(operands, config, target))
     shapes = tile_shapes(operands)
     entries = [
         ((m, n, operands.step_depth), cluster)
@@ -87,15 +89,16 @@ def menu(operands: Operands, config: GemmConfig) -> tuple[Tiling, ...]:
     return tuple(dict.fromkeys(kernels))
 
 
-def long_shots(operands: Operands, with_collective: bool) -> list[Tiling]:
-    if operands.narrow:
+def long_shots(operands: Operands, with_collective: bool, target: Target) -> list[Tiling]:
+    if operands.narrow or not target.is_hopper:
         return []
     shots: list[Tiling] = []
     for m, n, cluster in _LONG_SHOTS:
         with suppress(SpecError):
             shots.append(configure(operands, (m, n, operands.step_depth), cluster, None))
     if with_collective and collective.takes(operands):
-        shots += [menu(operands, GemmConfig(schedule=each))[0] for each in _LONG_SHOT_SCHEDULES]
+        configs = (GemmConfig(schedule=each) for each in _LONG_SHOT_SCHEDULES)
+        shots += [collective.configure(operands, each) for each in configs]
     return shots
 
 
@@ -103,7 +106,7 @@ def rank(
     kernels: Iterable[Tiling], shape: Shape, targets: Sequence[Target], splits: int | None
 ) -> list[list[Choice]]:
     """For each card, the kernels at their best, fastest first. `splits` is chosen if unset."""
-    estimates = [Estimate(kernel, shape) for kernel in kernels]
+    estimates = [Estimate(kernel, shape, targets[0].capability) for kernel in kernels]
     return [_fastest_first(_at_best(x, target, splits) for x in estimates) for target in targets]
 
 
@@ -131,7 +134,7 @@ def _entries(operands: Operands) -> Entries:
     if operands.narrow:
         shapes = _CONVERTING if operands.converts else _NARROW
         return [(m * operands.parts[0], n, _ALONE) for m, n in shapes]
-    if operands.multiplies_in_fp64:
+    if operands.is_full_precision:
         return _FP64
     if operands.grouped:
         return _GROUPED

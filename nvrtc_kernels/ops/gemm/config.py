@@ -6,7 +6,7 @@ from typing import Any
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_counts, settle
 
-FAMILIES = ("hopper", "collective")
+FAMILIES = ("hopper", "portable", "collective")
 
 # For each of the `collective` family's mainloop schedules, the epilogues that CUTLASS allows.
 SCHEDULES = {
@@ -25,8 +25,8 @@ class GemmConfig:
     """Fields that are left unset are chosen. For the sizes and counts, so is "auto".
 
     `tile` is one block's (M, N, K), and `cluster` counts blocks along (M, N). A column-major result
-    is computed as the transposed product, so there M and N change places. So they do for a tile
-    whose N is 16 or 32. `split_k` cuts the last wave's tiles into that many parts along K.
+    is computed as the transposed product, so there M and N change places. So they do for a Hopper
+    tile whose N is 16 or 32. `split_k` cuts the last wave's tiles into that many parts along K.
     The two schedules belong to the "collective" family, and imply it. `dequantize` says when MXFP8
     operands become bf16: "ahead", or "on_load", which also computes the transposed product.
     """

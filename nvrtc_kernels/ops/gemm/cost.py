@@ -1,7 +1,8 @@
 """A model of the machine, which says how long a GEMM kernel will take.
 
-A wave of tiles waits for the slowest of the SM, L2 and memory. The rates are fitted to timings of
-every kernel and split on random shapes, on an H100. Times are in microseconds.
+A wave of tiles waits for the slowest of the SM, L2 and memory. Hopper's rates are fitted to timings
+of every kernel and split on random shapes, on an H100. The portable family's are estimates from
+datasheets. Times are in microseconds.
 """
 
 from math import hypot, prod
@@ -10,9 +11,10 @@ from typing import NamedTuple
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import ALIGNMENT
+from nvrtc_kernels.ops.gemm.portable import PortableGemm
 from nvrtc_kernels.ops.gemm.reduction import Split, split
 from nvrtc_kernels.ops.gemm.tiling import Tiling
-from nvrtc_kernels.ops.hopper import MMA_ROWS
+from nvrtc_kernels.ops.hopper import MMA_ROWS, SLAB_ROW_BYTES
 
 # What one SM does in a microsecond.
 _MMA_BYTES = 9e6  # multiply-adds, times the size of an operand's element
@@ -38,6 +40,28 @@ _START, _SHARED_START = 2.0, 1.2  # the second, if it starts beside the kernel b
 _REDUCTION_START = 1.3
 
 
+class _Rates(NamedTuple):
+    """For portable kernels. The first four are one SM's."""
+
+    mma_bytes: float
+    fp32_multiply_adds: float
+    fp64_multiply_adds: float
+    shared_bytes: float
+    l2_bytes: float
+    memory_bytes: float
+
+
+# By compute capability: an A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090.
+_PORTABLE_RATES = {
+    80: _Rates(2.9e6, 9.0e4, 9.0e4, 1.8e5, 4.0e6, 1.5e6),
+    86: _Rates(8.7e5, 2.2e5, 3.4e3, 2.2e5, 2.3e6, 8.5e5),
+    89: _Rates(1.3e6, 3.2e5, 5.0e3, 3.2e5, 5.0e6, 9.0e5),
+    90: _Rates(4.6e6, 2.2e5, 1.1e5, 2.3e5, 5.5e6, _MEMORY_BYTES),
+    100: _Rates(4.6e6, 2.4e5, 1.2e5, 2.4e5, 1.0e7, 7.0e6),
+    120: _Rates(1.2e6, 3.1e5, 4.8e3, 3.1e5, 7.0e6, 1.6e6),
+}
+
+
 class Shape(NamedTuple):
     batch: int  # or the number of groups, which then share the rows
     m: int
@@ -46,7 +70,7 @@ class Shape(NamedTuple):
 
 
 class Estimate:
-    def __init__(self, kernel: Tiling, shape: Shape) -> None:
+    def __init__(self, kernel: Tiling, shape: Shape, capability: int) -> None:
         self.kernel, operands, (batch, m, n, k) = kernel, kernel.operands, shape
         (tile_m, tile_n, depth), (rows, columns) = kernel.tile, kernel.result_tile
         if operands.outcome.transposed:
@@ -65,17 +89,22 @@ class Estimate:
             )
         )
         a_bytes, b_bytes = min(rows, m) * depth * a_size, min(columns, n) * depth * b_size
-        self._mma_step = _multiplying(kernel)
+        if isinstance(kernel, PortableGemm):
+            rates = _PORTABLE_RATES[capability]
+            self._mma_step = _multiplying_in_warps(kernel, rates)
+            l2_bytes, memory_bytes = rates.l2_bytes, rates.memory_bytes
+        else:
+            self._mma_step, l2_bytes, memory_bytes = _multiplying(kernel), _L2_BYTES, _MEMORY_BYTES
         self._feeding_step = _slowest(
             (a_bytes + b_bytes) / _LOADED_BYTES,
             _ROUND_TRIP / (kernel.stages - 1) if kernel.stages else 0,
             _SHORT_STEP if kernel.has_short_steps else _SHORTEST_OTHER_STEP,
         )
-        self._l2_step = (a_bytes * kernel.cluster[0] + b_bytes * kernel.cluster[1]) / _L2_BYTES
+        self._l2_step = (a_bytes * kernel.cluster[0] + b_bytes * kernel.cluster[1]) / l2_bytes
         if k * operands.dtype_a.size % (2 * ALIGNMENT) == ALIGNMENT:  # rows straddle L2's sectors
             self._l2_step *= 2
         moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
-        self._memory_step = moved / _MEMORY_BYTES / max(self.patches * self._steps, 1)
+        self._memory_step = moved / memory_bytes / max(self.patches * self._steps, 1)
         results = min(rows, m) * min(columns, n)
         self._finishing = tile_m * tile_n / _FINISHED_SUMS
         self._finishing += kernel.stores_directly * results / _DIRECT_STORES
@@ -107,7 +136,7 @@ class Estimate:
 
 def _multiplying(kernel: Tiling) -> float:
     operands, (tile_m, tile_n, depth) = kernel.operands, kernel.tile
-    if operands.multiplies_in_fp64:
+    if operands.is_full_precision:
         rate = _FP64_MULTIPLY_ADDS if tile_m > MMA_ROWS else _LONE_FP64_MULTIPLY_ADDS
         return prod(kernel.tile) / rate
     rate = _PROMOTED_MMA_BYTES if operands.promotes else _MMA_BYTES
@@ -115,6 +144,18 @@ def _multiplying(kernel: Tiling) -> float:
     # Every strip of 64 rows reads all of B's tile.
     reading = tile_m // MMA_ROWS * (MMA_ROWS + tile_n) / _SHARED_BYTES
     return depth * operands.dtype_b.size * max(tile_m * tile_n / rate, reading) + converting
+
+
+def _multiplying_in_warps(kernel: PortableGemm, rates: _Rates) -> float:
+    (tile_m, tile_n, _), (down, across) = kernel.tile, kernel.warps
+    rate = {
+        "Tensor": rates.mma_bytes / kernel.operands.dtype_a.size / (1 + 3 * kernel.widens),
+        "Fp32": rates.fp32_multiply_adds,
+        "Fp64": rates.fp64_multiply_adds,
+    }[kernel.math]
+    # A row of a tile is written once, and read by each warp beside it.
+    rows = tile_m * (1 + across) + tile_n * (1 + down)
+    return hypot(prod(kernel.tile) / rate, rows * SLAB_ROW_BYTES / rates.shared_bytes)
 
 
 def _slowest(*times: float) -> float:

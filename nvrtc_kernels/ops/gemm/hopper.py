@@ -86,17 +86,13 @@ class HopperGemm(Tiling):
     @property
     def stores_directly(self) -> bool:
         operands = self.operands
-        return operands.narrow or operands.multiplies_in_fp64 or operands.out_dtype is FP64
-
-    @property
-    def scheduler(self) -> str:
-        return "group" if self.operands.grouped else "batch"
+        return operands.narrow or operands.is_full_precision or operands.out_dtype is FP64
 
     @property
     def mainloop(self) -> str:
         if self.operands.converts:
             return "converting"
-        if self.operands.multiplies_in_fp64:
+        if self.operands.is_full_precision:
             return "fp64"
         return "promoting" if self.operands.promotes else "chained"
 
@@ -114,7 +110,7 @@ class HopperGemm(Tiling):
     @property
     def atom(self) -> hopper.Atom | None:
         operands = self.operands
-        if operands.multiplies_in_fp64:
+        if operands.is_full_precision:
             return None
         major_a, major_b = (
             "K" if x else "MN" for x in (operands.a_is_k_major, operands.b_is_k_major)
@@ -247,7 +243,7 @@ def tile_shapes(operands: Operands) -> list[tuple[int, int]]:
         shapes = [(m, n) for m, n in shapes if m in (128, 256) and n <= 128]
     if operands.parts[1] > 1:
         shapes = [(m, n) for m, n in shapes if m < 256 and n in (128, 256)]
-    if operands.multiplies_in_fp64:
+    if operands.is_full_precision:
         kernels = (HopperGemm(operands, shape, (1, 1), 0) for shape in shapes)
         fit = (each for each in kernels if each.sums <= _MOST_FP64_SUMS and each.consumers < 3)
         shapes = [(each.tile[0], each.tile[1]) for each in fit]
@@ -298,6 +294,7 @@ def _variant(kernel: HopperGemm) -> Variant:
         shared_bytes=kernel.shared_bytes,
         cluster=(prod(kernel.cluster), 1, 1),
         build_seconds=0.15 + kernel.sums / 155 + 0.15 * kernel.narrows,
+        family="hopper",
         sums="fast" if kernel.operands.fast else "accurate",
         options=COMPILE_OPTIONS,
         blocks_per_sm=1 + kernel.shares_its_sm,

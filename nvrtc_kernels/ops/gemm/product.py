@@ -48,6 +48,7 @@ from nvrtc_kernels.core.spec import Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.copy.lowering import copy_variant
+from nvrtc_kernels.ops.families import family_for
 from nvrtc_kernels.ops.gemm import choice, cost, lowering, outcome, reference, samples, schemes
 from nvrtc_kernels.ops.gemm.arguments import Options
 from nvrtc_kernels.ops.gemm.config import GemmConfig
@@ -55,7 +56,6 @@ from nvrtc_kernels.ops.gemm.operands import LAYOUTS, WEIGHTS, require_layout
 from nvrtc_kernels.ops.gemm.reduction import reduction_variant
 from nvrtc_kernels.ops.gemm.routes import routes
 from nvrtc_kernels.ops.gemm.tiling import Operands
-from nvrtc_kernels.ops.hopper import require_hopper
 from nvrtc_kernels.ops.quantize.grid import Grids, read_grids
 from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 from nvrtc_kernels.ops.quantize.samples import typical_scale
@@ -145,7 +145,7 @@ class ProductSpec(Spec):
                 continue
             kernels = [each.kernel for each in ranked]
             for operands in dict.fromkeys(each.operands for each in kernels):
-                kernels += choice.long_shots(operands, one_scale_each and self._may_split)
+                kernels += choice.long_shots(operands, one_scale_each and self._may_split, target)
             whole = {each.kernel for each in ranked[:2] if each.splits > 1}
             for kernel in kernels:
                 when = "on_load" if kernel.operands.converts else "ahead"
@@ -265,13 +265,14 @@ class ProductSpec(Spec):
     def _ranked(
         self, config: GemmConfig, shape: cost.Shape, targets: list[Target]
     ) -> list[list[choice.Choice]]:
-        require_hopper(targets[0])
+        config = replace(config, family=family_for(config.family, targets[0]))
         if (config.split_k or 1) > 1 and (not self._may_split or config.family == "collective"):
             raise SpecError(
                 f"split_k is {config.split_k}. Leave it out: K is never split for groups, in the "
                 "collective family, or with batch_invariant."
             )
-        kernels = [x for each in routes(self, config, shape.m) for x in choice.menu(each, config)]
+        menus = (choice.menu(each, config, targets[0]) for each in routes(self, config, shape.m))
+        kernels = [kernel for menu in menus for kernel in menu]
         return choice.rank(kernels, shape, targets, config.split_k if self._may_split else 1)
 
     def _helpers(self, operands: Operands) -> list[Variant]:

@@ -18,15 +18,21 @@ _MOST_ROWS_ON_LOAD = 512
 
 
 def routes(spec: "ProductSpec", config: GemmConfig, rows: int) -> list[Operands]:
-    """Those that agree with `config`, and that suit this many rows."""
-    may_swap = not spec._is_grouped and config.family != "collective"
+    """Those that agree with `config`, whose family is set, and that suit this many rows."""
+    may_swap = not spec._is_grouped and config.family == "hopper"
     is_free = not config.tile and not config.cluster
     can_convert = may_swap and schemes.is_mx(spec.scale_b) and spec.layout_b == "col"
     if config.dequantize and not (can_convert if config.dequantize == "on_load" else spec._is_mx):
         raise SpecError(
             f"dequantize is {config.dequantize!r}. Leave it out: 'ahead' is for MXFP8 operands, "
-            "and 'on_load' for an MXFP8 b that is column-major, in the default family."
+            "and 'on_load' for an MXFP8 b that is column-major, in the hopper family."
         )
+    if config.family == "portable":
+        transposed = spec._result_is_column_major and not spec._outcome.paired
+        operands = _oriented(spec, transposed)
+        if operands.is_full_precision:  # only values of 16 bits can be transposed as they are read
+            operands = replace(operands, a_is_k_major=True, b_is_k_major=True)
+        return [operands]
     usual = "on_load" if can_convert and is_free and rows <= _MOST_ROWS_ON_LOAD else "ahead"
     if (config.dequantize or usual) == "on_load":
         outcome = replace(spec._outcome, transposed=True)
@@ -44,7 +50,7 @@ def _oriented(spec: "ProductSpec", transposed: bool) -> Operands:
     dtype_a, dtype_b = ([BF16, BF16] if spec._is_mx else spec._dtypes[:2])[::turn]
     majors = [spec.layout_a == "row", spec.layout_b == "col"][::turn]
     if dtype_a.size == 1 or spec.precision == "tf32":
-        majors = [True, True]  # their wgmma takes no other layout, so any other is copied
+        majors = [True, True]  # their MMA takes no other layout, so any other is copied
     majors[0] |= spec._is_grouped  # TMA could not start a column of a at any group's first row
     scales = [spec.scale_a, spec.scale_b][::turn] if dtype_a in FP8 else [None, None]
     scaling = Scaling.EACH_TILE if any(scales) else Scaling.NONE

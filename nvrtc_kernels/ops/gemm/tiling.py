@@ -67,8 +67,13 @@ class Operands:
         return self.is_fp8 and not self.fast
 
     @property
-    def multiplies_in_fp64(self) -> bool:
+    def is_full_precision(self) -> bool:
+        """fp64, or fp32 with all its bits."""
         return self.dtype_a.size >= 4 and self.precision != "tf32"
+
+    @property
+    def scheduler(self) -> str:
+        return "group" if self.grouped else "batch"
 
     @property
     def may_narrow(self) -> bool:
@@ -115,7 +120,7 @@ class Tiling(ABC):
     cluster: tuple[int, ...]
     stages: int | None  # unset only if CUTLASS chooses
 
-    batch_axes: ClassVar[int]  # that its tensor maps have
+    batch_axes: ClassVar[int]  # that it can address
     writes_any_view: ClassVar[bool]  # or else only those that TMA can
 
     @property
@@ -148,7 +153,7 @@ class Tiling(ABC):
 
     @property
     def stores_directly(self) -> bool:
-        """From registers. Then c is read that way too, with any strides."""
+        """Without TMA. Then c is read that way too, with any strides."""
         return False
 
     @property

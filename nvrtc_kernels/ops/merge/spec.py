@@ -18,7 +18,6 @@ from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.copy.lowering import copy_variant
-from nvrtc_kernels.ops.hopper import require_hopper
 from nvrtc_kernels.ops.merge import lowering
 from nvrtc_kernels.ops.merge.reference import merge_reference
 from nvrtc_kernels.ops.quantize.spec import ConversionConfig
@@ -50,11 +49,9 @@ class MergeAttentionSpec(Spec):
             raise SpecError("head_dim is 0. Give each row at least one value.")
 
     def _candidates(self, target: Target) -> list[ConversionConfig]:
-        require_hopper(target)
-        return [ConversionConfig(family="hopper")]
+        return [ConversionConfig(family="portable")]
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
-        require_hopper(target)
         dtype = parse_dtype(self.dtype)
         return [lowering.merge_variant(dtype), copy_variant(dtype, dtype)]
 
@@ -79,7 +76,6 @@ class MergeAttentionSpec(Spec):
         return tensors | {name: Tensor.dense(name, FP32, shape[:3]) for name in names}, None
 
     def _lower(self, tensors: Tensors, options: None, target: Target, config: Any) -> Program:
-        require_hopper(target)
         return lowering.lower(tensors)
 
     def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:  # type: ignore[override]

@@ -34,7 +34,6 @@ from nvrtc_kernels.core.scaled import (
 from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor
-from nvrtc_kernels.ops.hopper import require_hopper
 from nvrtc_kernels.ops.quantize import grid, lowering, reference, samples
 
 _WIDE = (FP16, BF16, FP32)
@@ -51,7 +50,7 @@ class ConversionConfig:
 
     def __post_init__(self) -> None:
         if self.family is not None:
-            settle(self, family=parse_choice(self.family, "family", ("hopper",)))
+            settle(self, family=parse_choice(self.family, "family", ("portable",)))
 
 
 @dataclass(frozen=True)
@@ -77,8 +76,7 @@ class _ConversionSpec(Spec):
         )
 
     def _candidates(self, target: Target) -> list[ConversionConfig]:
-        require_hopper(target)
-        return [ConversionConfig(family="hopper")]
+        return [ConversionConfig(family="portable")]
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
         return extents_of(tensors["x"])
@@ -131,7 +129,6 @@ class QuantizeSpec(_ConversionSpec):
         settle(self, block=block, per=per, scale_dtype=scale.name, layout=form.layout)
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
-        require_hopper(target)
         block = tuple(min(side, lowering.TILE_SIDE) for side in self._block)
         dtypes = [parse_dtype(name) for name in (self.dtype, self.out_dtype, self.scale_dtype)]
         blocks = (block, block[::-1])
@@ -171,7 +168,6 @@ class QuantizeSpec(_ConversionSpec):
         return tensors | {each.buffer: each for each in self._results(tensors, ((),))}, ((),)
 
     def _lower(self, tensors: Tensors, options: Any, target: Target, config: Any) -> Program:
-        require_hopper(target)
         program, data, scale = Program(), tensors["out"], tensors[_OUT_SCALE]
         if scale.size:
             # A scale for each of one row looks like one for the tensor, which is another kernel.
@@ -217,7 +213,6 @@ class DequantizeSpec(_ConversionSpec):
         self._settle(FP8, _WIDE)
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
-        require_hopper(target)
         return [lowering.dequantize_variant(parse_dtype(self.dtype), parse_dtype(self.out_dtype))]
 
     def _call(self, scaled: Any, *, out: Any = None) -> Call:
@@ -233,7 +228,6 @@ class DequantizeSpec(_ConversionSpec):
         return tensors | {"out": self._converted(tensors)}, ((),)
 
     def _lower(self, tensors: Tensors, options: Any, target: Target, config: Any) -> Program:
-        require_hopper(target)
         program, scales = Program(), grid.read_grids(tensors, options[-1], allowed=["x"])
         if tensors["x"].size:
             lowering.add_dequantize(program, tensors["x"], scales.get("x"), tensors["out"])

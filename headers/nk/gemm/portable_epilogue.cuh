@@ -1,0 +1,107 @@
+// Passes a warp's sums through shared memory, eight rows at a time, so that lanes hold whole runs
+// and the functor is compiled only a few times.
+#pragma once
+
+#include "nk/gemm/portable_sums.cuh"
+#include "nk/gemm/runs.cuh"
+#include "nk/primitives/shared.cuh"
+
+namespace nk::gemm {
+
+template <class Traits>
+class PortableEpilogue {
+  using Params = typename Traits::Params;
+  using Sums = WarpSums<Traits>;
+  using Sum = typename Traits::Functor::Sum;
+  using Finisher = RunFinisher<typename Traits::Functor>;
+  template <class Element>
+  using Run = typename Finisher::template Run<Element>;
+  static constexpr int kBandRows = 8, kProducts = Sums::kProducts;
+  static constexpr int kRowBytes = (Sums::kColumns + 8) * sizeof(Sum);  // so that banks do not meet
+  static constexpr int kLanesPerRow = Sums::kResultColumns / Finisher::kWidth;
+  static constexpr int kPassRows = kWarpSize / kLanesPerRow, kPasses = kBandRows / kPassRows;
+
+  struct alignas(2 * sizeof(Sum)) Pair {
+    Sum first, second;
+  };
+
+ public:
+  static constexpr int kWarpBytes = kBandRows * kRowBytes;
+
+  // `part` is null, or else the row-major matrix that takes the sums as they are.
+  static NK_DEVICE void store(const Params& p, const Sums& sums, const Tile& tile, Sum* part,
+                              uint32_t buffer, int warp) {
+    const int down = lane_index() / kLanesPerRow;
+    const int across = lane_index() % kLanesPerRow * Finisher::kWidth;
+    const int first_row = Sums::first_row(warp), column = Sums::first_column(warp) + across;
+    const int rows = min(Sums::kRows, tile.end_row - tile.row - first_row);
+#pragma unroll 1
+    for (int band = 0; band < rows; band += kBandRows) {
+      stage(sums, band, buffer);
+      Run<Sum> runs[kPasses][kProducts];
+#pragma unroll
+      for (int i = 0; i < kPasses * kProducts; ++i) {
+        const int staged_row = down + i / kProducts * kPassRows;
+        const int staged_column = across + i % kProducts * Sums::kResultColumns;
+        runs[i / kProducts][i % kProducts] =
+            shared_at<Run<Sum>>(buffer + staged_row * kRowBytes + staged_column * sizeof(Sum));
+      }
+      __syncwarp();
+      if (tile.column + column >= p.columns) continue;
+      if (part) {
+        store_part(runs, part + (first_row + band + down) * Traits::kTileN + column);
+      } else {
+        finish(p, runs, tile, tile.row + first_row + band + down, tile.column + column);
+      }
+    }
+  }
+
+ private:
+  // Registers cannot be indexed, so each band has stores of its own.
+  static NK_DEVICE void stage(const Sums& sums, int band, uint32_t buffer) {
+    const uint32_t own = buffer + lane_index() / 4 * kRowBytes + lane_index() % 4 * sizeof(Pair);
+#pragma unroll
+    for (int each = 0; each < Sums::kRows / kBandRows; ++each) {
+      if (each * kBandRows != band) continue;
+      const Sum* const values = sums.strips[each / 2].values + each % 2 * 2;
+#pragma unroll
+      for (int block = 0; block < Sums::kColumns / 8; ++block) {
+        store_pair(own + block * 8 * sizeof(Sum), values[4 * block], values[4 * block + 1]);
+      }
+    }
+    __syncwarp();
+  }
+
+  static NK_DEVICE void store_pair(uint32_t at, Sum first, Sum second) {
+    shared_at<Pair>(at) = {first, second};
+  }
+
+  static NK_DEVICE void store_part(const Run<Sum> (&runs)[kPasses][kProducts], Sum* first) {
+#pragma unroll
+    for (int i = 0; i < kPasses * kProducts; ++i) {
+      const int down = i / kProducts * kPassRows, across = i % kProducts * Traits::kTileN / 2;
+      *reinterpret_cast<Run<Sum>*>(first + down * Traits::kTileN + across) =
+          runs[i / kProducts][i % kProducts];
+    }
+  }
+
+  // All results are made first, since a load of c or of an input cannot pass a store.
+  static NK_DEVICE void finish(const Params& p, const Run<Sum> (&runs)[kPasses][kProducts],
+                               const Tile& tile, int first_row, int column) {
+    Run<typename Finisher::Result> results[kPasses] = {};
+    if (!tile.is_padding) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = min(first_row + pass * kPassRows, tile.end_row - 1);
+        results[pass] = Finisher::finish(p, tile, row, column, false, runs[pass]);
+      }
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = first_row + pass * kPassRows;
+      if (row < tile.end_row) Finisher::store(p, tile, row, column, results[pass]);
+    }
+  }
+};
+
+}  // namespace nk::gemm

@@ -1,0 +1,74 @@
+"""The `portable` attention kernel: its geometry and its limits."""
+
+from dataclasses import dataclass, replace
+
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.ops import portable
+from nvrtc_kernels.ops.attention.kernel import WORK_BYTES, AttentionKernel, Operands
+from nvrtc_kernels.ops.hopper import WARPGROUP_THREADS
+
+TILE_QUERIES = (64, 128)
+TILE_KEYS = (32, 64, 96, 128)
+
+_MOST_DEFAULT_STAGES = 4
+_RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
+_MOST_HELD = 192  # registers of scores and sums. The rest are for operands and addresses.
+
+
+@dataclass(frozen=True)
+class PortableAttention(AttentionKernel):
+    """One kernel. The template reads these attributes."""
+
+    block_bytes: int  # the most shared memory that the target lets a block have
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP_THREADS
+
+    @property
+    def atom(self) -> str:
+        return portable.atom(self.operands.dtype, self.operands.dtype)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile[1] * self._row_bytes(max(self.operands.depth_qk, self.operands.width_v))
+
+    @property
+    def shared_bytes(self) -> int:
+        queries = self.tile[0] * self._row_bytes(self.operands.depth_qk)
+        return self.stages * self.stage_bytes + queries + WORK_BYTES
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if self.stages <= self.most_stages(blocks=2) else 1
+
+    @property
+    def held_registers(self) -> int:
+        return self.strips * (self.tile[1] + self.operands.width_v) // 2
+
+    @property
+    def may_spill(self) -> bool:
+        operands = self.operands
+        is_plain = operands.modifiers.label in ([], ["sink"]) and not operands.bias
+        return self.held_registers > _MOST_HELD - (0 if is_plain else 32)
+
+    def most_stages(self, blocks: int) -> int:
+        room = (self.block_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
+        return (room - replace(self, stages=0).shared_bytes) // self.stage_bytes
+
+
+def configure(
+    operands: Operands, tile: tuple[int, ...], stages: int | None, target: Target
+) -> PortableAttention:
+    """Refuses what the kernel cannot do. Unset `stages` leave room for a second block."""
+    if tile[0] not in TILE_QUERIES or tile[1] not in TILE_KEYS:
+        raise SpecError(
+            f"tile is {tile}, which has no portable kernel. Use queries in {TILE_QUERIES}, and "
+            f"keys in {TILE_KEYS}."
+        )
+    bare = PortableAttention(operands, tile, 0, target.shared_bytes)
+    most, paired = bare.most_stages(blocks=1), bare.most_stages(blocks=2)
+    bare.require_room(bare.held_registers <= _MOST_HELD, stages, most)
+    usual = min(paired if paired >= 2 else most, _MOST_DEFAULT_STAGES)
+    return replace(bare, stages=stages or usual)
