@@ -12,7 +12,7 @@ from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.cli.problems import add_operators
 from nvrtc_kernels.cli.thread_gemm import thread_gemm
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.targets import HOPPER, Target, parse_target
+from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.jit.batch import get_kernels
 from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.plans.build import build

@@ -9,7 +9,6 @@ from nvrtc_kernels.cli.gpu import target_or_default, usable_device
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.core.errors import NoDeviceError
 from nvrtc_kernels.core.spec import config_table
-from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.jit.stats import stats
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec

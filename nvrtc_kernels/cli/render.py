@@ -6,7 +6,6 @@ import typer
 
 from nvrtc_kernels.cli.gpu import TargetOption, target_or_default
 from nvrtc_kernels.cli.problems import add_operators
-from nvrtc_kernels.core.targets import HOPPER, parse_target
 from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.plans.build import build_variant
 from nvrtc_kernels.testbed.suite import Problem

@@ -56,6 +56,7 @@ class Prepared:
 
 
 def _load_best(spec: Spec, config: Any, tensors: Tensors, options: Any, device: Device) -> Program:
+    device.require_ampere()
     if config is None and (tuned := tuning.look_up(spec, tensors, device.name)):
         # It gives way if it is not built and compiling is off, or cannot take these operands.
         with suppress(CacheMissError, SpecError, UnsupportedError):

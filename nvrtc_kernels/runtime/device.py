@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from nvrtc_kernels.core.errors import NoDeviceError
 from nvrtc_kernels.core.kernel import Kernel, Variant
-from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, Target, target_of_gpu
+from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, target_of_gpu
 from nvrtc_kernels.runtime.driver import (
     check,
     cu,

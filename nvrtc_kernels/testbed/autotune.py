@@ -64,6 +64,7 @@ def autotune(
     """
     require_spec(spec)
     device = current_device()
+    device.require_ampere()
     tried = spec._candidates(device.target) if configs is None else list(configs)
     for config in tried:
         spec._check_config(config)

@@ -37,7 +37,7 @@ class PortableKernel {
       Work work = {};
       tiles.find(work);
       if (!work.keys.empty()) {
-        if (lane_index() == 0) Loader::work() = work;
+        if (lane_index() == 0) Loader::assign(p, work);
         return;
       }
       Output<Traits>::store_empty(p, work);

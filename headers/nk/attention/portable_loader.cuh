@@ -9,7 +9,8 @@
 
 namespace nk::attention {
 
-// Keys and values share a ring, in the order K0, V0, K1, V1. The queries and the Work follow it.
+// Keys and values share a ring, in the order K0, V0, K1, V1. The queries follow it, then the Work
+// and its heads of K and V.
 template <class Traits>
 class PortableLoader {
   using Params = typename Traits::Params;
@@ -31,16 +32,20 @@ class PortableLoader {
                         Tile<(kRowBytes<kKeys> > kRowBytes<kValues>) ? kKeys : kValues>::kBytes>;
 
  public:
-  static constexpr int kSharedBytes = Ring::kBytes + TileQ::kBytes + sizeof(Work);
+  static constexpr int kSharedBytes = Ring::kBytes + TileQ::kBytes + sizeof(Work) + 2 * sizeof(int);
 
   static NK_DEVICE uint32_t queries() { return shared_memory() + Ring::kBytes; }
   static NK_DEVICE Work& work() { return shared_at<Work>(queries() + TileQ::kBytes); }
 
+  // By one thread, while no other uses the last.
+  static NK_DEVICE void assign(const Params& p, const Work& next) {
+    work() = next;
+    heads()[kKeys] = next.sequence.h / p.heads_per_k;
+    heads()[kValues] = next.sequence.h / p.heads_per_v;
+  }
+
   // Starts to copy the work's queries, and to fill all but one slot.
-  NK_DEVICE explicit PortableLoader(const Params& p)
-      : p_(p),
-        head_k_(work().sequence.h / p.heads_per_k),
-        head_v_(work().sequence.h / p.heads_per_v) {
+  NK_DEVICE explicit PortableLoader(const Params& p) : p_(p) {
     copy_queries();
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
@@ -60,6 +65,8 @@ class PortableLoader {
   }
 
  private:
+  static NK_DEVICE int* heads() { return reinterpret_cast<int*>(&work() + 1); }
+
   NK_DEVICE void copy_queries() const {
     const int before = Traits::kIsPlanned ? work().tokens.first_query : 0;
     const char* const own = p_.q + work().sequence.b * p_.q_strides[0] + TileQ::own_byte();
@@ -73,33 +80,59 @@ class PortableLoader {
     }
   }
 
-  // Rows that no query of the sequence sees may hold NaN, which a weight of 0 would not hide. They
-  // become zero.
   template <Side Which>
   NK_DEVICE void copy(uint32_t slot, int place) const {
-    using Slabs = Tile<Which>;
     const Work& work = this->work();
     if (place < work.keys.end) {
       const int first = Traits::kListsKeys ? work.listed_at(place, Traits::kTileN).first : place;
       const int before = Traits::kIsPlanned ? work.tokens.first_key : 0;
-      const KeyPlace at = {before + first, before + work.sequence.len_kv,
-                           Which == kKeys ? head_k_ : head_v_, work.sequence.b};
+      const KeyPlace at = {before + first, before + work.sequence.len_kv, heads()[Which],
+                           work.sequence.b};
       // Only a list's tiles start before the first key that their queries see.
       const int dead = Traits::kListsKeys ? Traits::first_key(p_, work.sequence, 0) - first : 0;
-      int64_t offsets[Slabs::kPasses];
-#pragma unroll
-      for (int pass = 0; pass < Slabs::kPasses; ++pass) {
-        const int row = pass * Slabs::kPassRows + Slabs::own_row();
-        offsets[pass] = row < dead ? kAbsent : find_row<Traits, Which>(p_, at, at.first + row);
-      }
-#pragma unroll
-      for (int pass = 0; pass < Slabs::kPasses; ++pass) {
-        const char* const from = p_.kv[Which] + (offsets[pass] & ~kAbsent) + Slabs::own_byte();
-        Slabs::copy(slot, pass, {from, p_.row_bytes[Which] - Slabs::own_byte()},
-                    !(offsets[pass] & kAbsent));
-      }
+      const bool is_whole = dead <= 0 && at.first + Traits::kTileN <= at.end &&
+                            p_.row_bytes[Which] == kRowBytes<Which> / kWidening;
+      !Traits::kIsPaged&& is_whole ? copy_whole<Which>(slot, at) : gather<Which>(slot, at, dead);
     }
     commit_copies();
+  }
+
+  // A quarter of the instructions of gathering.
+  template <Side Which>
+  NK_DEVICE void copy_whole(uint32_t slot, KeyPlace at) const {
+    using Slabs = Tile<Which>;
+    const int64_t* const strides = p_.kv_strides + 3 * Which;
+    const int byte = Slabs::own_byte();
+    const char* from = p_.kv[Which] + at.b * strides[0] + at.head * strides[1] +
+                       (at.first + Slabs::own_row()) * strides[2] + byte;
+#pragma unroll
+    for (int pass = 0; pass < Slabs::kPasses; ++pass, from += Slabs::kPassRows * strides[2]) {
+      Slabs::copy(slot, pass, {from, kRowBytes<Which> / kWidening - byte}, true);
+    }
+  }
+
+  // Rows that no query of the sequence sees may hold NaN, which a weight of 0 would not hide. They
+  // become zero.
+  template <Side Which>
+  NK_DEVICE void gather(uint32_t slot, KeyPlace at, int dead) const {
+    using Slabs = Tile<Which>;
+    constexpr int kBatch =
+        Traits::kIsPaged ? Slabs::kPasses : 1;  // so that pages are read together
+#pragma unroll 1
+    for (int first = 0; first < Slabs::kPasses; first += kBatch) {
+      int64_t offsets[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = (first + i) * Slabs::kPassRows + Slabs::own_row();
+        offsets[i] = row < dead ? kAbsent : find_row<Traits, Which>(p_, at, at.first + row);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const char* const from = p_.kv[Which] + (offsets[i] & ~kAbsent) + Slabs::own_byte();
+        Slabs::copy(slot, first + i, {from, p_.row_bytes[Which] - Slabs::own_byte()},
+                    !(offsets[i] & kAbsent));
+      }
+    }
   }
 
   // In place, each unit by the thread that copied it.
@@ -116,7 +149,6 @@ class PortableLoader {
   }
 
   const Params& p_;
-  const int head_k_, head_v_;
   Ring ring_;
 };
 

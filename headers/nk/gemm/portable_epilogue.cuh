@@ -66,14 +66,10 @@ class PortableEpilogue {
       const Sum* const values = sums.strips[each / 2].values + each % 2 * 2;
 #pragma unroll
       for (int block = 0; block < Sums::kColumns / 8; ++block) {
-        store_pair(own + block * 8 * sizeof(Sum), values[4 * block], values[4 * block + 1]);
+        shared_at<Pair>(own + block * 8 * sizeof(Sum)) = {values[4 * block], values[4 * block + 1]};
       }
     }
     __syncwarp();
-  }
-
-  static NK_DEVICE void store_pair(uint32_t at, Sum first, Sum second) {
-    shared_at<Pair>(at) = {first, second};
   }
 
   static NK_DEVICE void store_part(const Run<Sum> (&runs)[kPasses][kProducts], Sum* first) {
@@ -89,13 +85,15 @@ class PortableEpilogue {
   static NK_DEVICE void finish(const Params& p, const Run<Sum> (&runs)[kPasses][kProducts],
                                const Tile& tile, int first_row, int column) {
     Run<typename Finisher::Result> results[kPasses] = {};
-    if (!tile.is_padding) {
+    const auto make_results = [&](bool has_c) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = min(first_row + pass * kPassRows, tile.end_row - 1);
-        results[pass] = Finisher::finish(p, tile, row, column, false, runs[pass]);
+        results[pass] = Finisher::finish(p, tile, row, column, has_c, false, runs[pass]);
       }
-    }
+    };
+    // In one piece of code, c's addresses would be worked out even where there is none.
+    if (!tile.is_padding) p.has_c ? make_results(true) : make_results(false);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = first_row + pass * kPassRows;

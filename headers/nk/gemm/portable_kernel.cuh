@@ -29,7 +29,7 @@ class PortableKernel {
     operands.start(p, tile, work.steps());
     for (bool has_more = true; has_more;) {
       const auto sums = Mainloop::multiply(p, operands, tile, work.steps(), warp);
-      const Tile finished = tile;
+      const Tile finished = work.tile();
       auto* const part = find_part(p, work);
       finish_copies();
       __syncthreads();

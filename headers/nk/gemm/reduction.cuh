@@ -50,8 +50,8 @@ class Reduction {
 #pragma unroll
     for (int i = 0; i < Runs; ++i) {
       if (!places[i].is_live) continue;
-      results[i] = Finisher::finish(p, tile, places[i].row, places[i].column, p.is_transposed,
-                                    totals + i * kProducts);
+      results[i] = Finisher::finish(p, tile, places[i].row, places[i].column, p.has_c,
+                                    p.is_transposed, totals + i * kProducts);
     }
 #pragma unroll
     for (int i = 0; i < Runs; ++i) {

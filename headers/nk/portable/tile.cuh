@@ -23,11 +23,12 @@ struct SlabTile {
   static_assert(Rows % kPassRows == 0);
 
   // Of this thread's first copy.
-  static NK_DEVICE int own_row() { return threadIdx.x / kThreadsPerRow; }
-  static NK_DEVICE int own_byte() { return threadIdx.x % kThreadsPerRow * kUnitBytes; }
+  static NK_DEVICE int own_row() { return fresh_thread_index() / kThreadsPerRow; }
+  static NK_DEVICE int own_byte() { return fresh_thread_index() % kThreadsPerRow * kUnitBytes; }
 
   static NK_DEVICE uint32_t own_unit(uint32_t tile, int pass, int slab) {
-    return tile + slab_offset(own_row(), threadIdx.x % kThreadsPerRow * Widening) +
+    return tile +
+           slab_offset(threadIdx.x / kThreadsPerRow, threadIdx.x % kThreadsPerRow * Widening) +
            pass * kPassRows * kSlabRowBytes + slab * kSlabBytes;
   }
 

@@ -47,6 +47,13 @@ NK_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 // from it in uniform registers.
 NK_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// What is derived from this is worked out again at each use, and so holds no register between.
+NK_DEVICE uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 NK_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // The start of dynamic shared memory, as the 32-bit address that instructions take.

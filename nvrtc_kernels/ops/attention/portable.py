@@ -12,6 +12,7 @@ TILE_QUERIES = (64, 128)
 TILE_KEYS = (32, 64, 96, 128)
 
 _MOST_DEFAULT_STAGES = 4
+_HEADS_BYTES = 8
 _RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 _MOST_HELD = 192  # registers of scores and sums. The rest are for operands and addresses.
 
@@ -37,7 +38,7 @@ class PortableAttention(AttentionKernel):
     @property
     def shared_bytes(self) -> int:
         queries = self.tile[0] * self._row_bytes(self.operands.depth_qk)
-        return self.stages * self.stage_bytes + queries + WORK_BYTES
+        return self.stages * self.stage_bytes + queries + WORK_BYTES + _HEADS_BYTES
 
     @property
     def blocks_per_sm(self) -> int:

@@ -19,7 +19,6 @@ from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling, Tiling, Views
 # For each tile's M and N, the warps along those.
 WARPS = {
     (128, 256): (2, 4),
-    (256, 128): (4, 2),
     (128, 128): (2, 4),
     (128, 64): (4, 2),
     (64, 128): (2, 4),
@@ -27,7 +26,8 @@ WARPS = {
     (32, 128): (1, 4),
     (16, 128): (1, 4),
 }
-_MOST_CROWDED_SUMS = 64  # for each thread, where much else is in registers
+# For each thread, where much else is in registers, and where a step's scales are too.
+_MOST_CROWDED_SUMS, _MOST_RESCALED_SUMS = 64, 32
 _MOST_DEFAULT_STAGES = 6
 
 
@@ -100,7 +100,8 @@ class PortableGemm(Tiling):
         is_crowded = self.promotes or self.widens or operands.is_full_precision
         majors = (operands.a_is_k_major, operands.b_is_k_major)
         spans = (span for span, major in zip(self.result_tile, majors, strict=True) if not major)
-        fits = not is_crowded or self.sums <= _MOST_CROWDED_SUMS
+        most = _MOST_RESCALED_SUMS if operands.scaling is Scaling.EACH_STEP else _MOST_CROWDED_SUMS
+        fits = not is_crowded or self.sums <= most
         return fits and all(span >= operands.step_depth for span in spans)
 
 
