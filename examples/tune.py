@@ -3,7 +3,11 @@
 import nvrtc_kernels as nk
 
 spec = nk.GemmSpec(m=96, n=4096, k=1024, dtype="bf16")
-configs = nk.candidates(spec, family="hopper", max_workspace_bytes=0)
+configs = [
+    config
+    for config in nk.candidates(spec, max_workspace_bytes=0)
+    if config.family != "collective"  # those take half a minute each to build
+]
 for config in configs:
     print(config.tile, config.cluster, nk.notes(spec, config))
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from nvrtc_kernels.core.settings import STAND_IN
 from tests.support.processes import ROOT
 
 settings.register_profile(
@@ -20,6 +21,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--stand-in", metavar="TARGET", help="run tests/gpu as an older GPU would")
+
+
+def pytest_configure(config):
+    os.environ[STAND_IN] = config.getoption("--stand-in") or ""
 
 
 @pytest.fixture

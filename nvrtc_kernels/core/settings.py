@@ -8,7 +8,7 @@ from nvrtc_kernels.core.errors import SpecError
 CACHE = "NVRTC_KERNELS_CACHE"
 NO_COMPILE = "NVRTC_KERNELS_NO_COMPILE"
 RECORD = "NVRTC_KERNELS_RECORD"
-_STAND_IN = "_NVRTC_KERNELS_STAND_IN"
+STAND_IN = "_NVRTC_KERNELS_STAND_IN"
 
 _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -35,7 +35,7 @@ def compiling_is_off() -> bool:
 
 def stand_in() -> str | None:
     """For our own tests: an older target, whose kernels and limits the GPU is to use."""
-    return os.environ.get(_STAND_IN)
+    return os.environ.get(STAND_IN)
 
 
 def record_file() -> Path | None:

@@ -14,6 +14,12 @@ def device(pytestconfig):
         give_up(f"No usable GPU: {error}")
 
 
+@pytest.fixture(autouse=True)
+def hopper_if_marked(request, device):
+    if request.node.get_closest_marker("hopper") and not device.target.is_hopper:
+        pytest.skip(f"{device.target.name} is not Hopper")
+
+
 @pytest.fixture(scope="session")
 def torch(device):
     torch = pytest.importorskip("torch")

@@ -81,6 +81,7 @@ def test_many_tiles_of_a_single_step():
     assert_passes(nk.AttentionSpec(64, batch=70_000, heads=1, seq_q=2, seq_kv=3), padded=True)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("tile", "stages"),
     [((64, 32), 2), ((64, 192), 3), ((128, 176), None), ((128, 48), 7), ((192, 64), 2)],

@@ -5,7 +5,7 @@ from tests.gpu.test_gemm import assert_passes, exact_product
 from tests.support.collective import OTHERS, TOUR
 from tests.support.processes import run_command
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.hopper]
 
 
 def test_the_five_schedules():

@@ -41,8 +41,10 @@ def test_check_notices_a_kernel_that_never_ran(monkeypatch):
 
 def examples():
     for path in sorted(ROOT.glob("examples/*.py")):
-        slow = [pytest.mark.slow] * (path.stem in ("collective", "contraction"))
-        yield pytest.param(path, id=path.name, marks=slow)
+        marks = [pytest.mark.slow, pytest.mark.hopper] * (
+            path.stem in ("collective", "contraction")
+        )
+        yield pytest.param(path, id=path.name, marks=marks)
 
 
 @pytest.mark.parametrize("example", list(examples()))

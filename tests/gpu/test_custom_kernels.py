@@ -65,6 +65,7 @@ def test_a_kernel_with_no_arguments(capfd):
     assert capfd.readouterr().out == "from 2from 2"
 
 
+@pytest.mark.hopper
 def test_clusters_and_large_shared_memory(torch, make_graph):
     kernel, out = nk.compile(RANKS, "ranks"), torch.zeros(12, dtype=torch.int32, device="cuda")
 
@@ -85,6 +86,7 @@ def test_clusters_and_large_shared_memory(torch, make_graph):
         nk.bind(kernel, out, np.int32(0), grid=1, block=1, shared_bytes=300_000)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("swizzle", [0, 128])
 def test_tensor_maps(torch, swizzle):
     values = np.arange(20 * 128).reshape(20, 128).astype("float16")
@@ -100,7 +102,7 @@ def test_tensor_maps(torch, swizzle):
         assert out.ravel().tolist() == expected.ravel().tolist()
 
 
-def test_a_users_kernel_waits_for_ours_in_a_graph(torch, integers):
+def test_a_users_kernel_waits_for_ours_in_a_graph(torch, integers, device):
     a, b = integers(2, 2048, 2048)
     out = torch.zeros(2048, 2048, device="cuda")
     gemm = nk.Plan(nk.GemmSpec(dtype="fp16", out_dtype="fp32", layout_b="row")).bind(a, b, out=out)
@@ -108,13 +110,14 @@ def test_a_users_kernel_waits_for_ours_in_a_graph(torch, integers):
     scale = nk.bind(nk.compile(SCALE, "scale<float>"), *arguments, grid=1, block=1024)
     nk.Graph([gemm, scale]).launch()
     assert torch.equal(out[-1, -1024:], 3 * (a[-1].float() @ b[:, -1024:].float()))
-    with pytest.raises(nk.SpecError, match="early kernel"):
-        nk.Graph([gemm, gemm]).update([gemm, scale])
+    if device.target.has_clusters:
+        with pytest.raises(nk.SpecError, match="early kernel"):
+            nk.Graph([gemm, gemm]).update([gemm, scale])
 
 
 def test_a_cubin_for_another_gpu_is_named():
-    kernel = nk.compile(SCALE, "scale<float>", target="sm_80")
-    with pytest.raises(nk.DeviceError, match="built for sm_80"):
+    kernel = nk.compile(SCALE, "scale<float>", target="sm_75")
+    with pytest.raises(nk.DeviceError, match="built for sm_75"):
         nk.bind(kernel, None, np.float32(0), np.int32(0), grid=1, block=1)
 
 

@@ -15,6 +15,7 @@ from tests.gpu.test_quantize import few_examples
 from tests.support.fused_calls import KINDS, fused_calls, random_config
 from tests.support.processes import run_script
 
+NARROW_TILES = [pytest.param(tile, marks=pytest.mark.hopper) for tile in ((64, 16), (128, 32))]
 SPLIT = nk.GemmConfig(split_k=8)
 
 
@@ -24,7 +25,8 @@ SPLIT = nk.GemmConfig(split_k=8)
 def test_any_shapes_views_and_configs(device, kind, data):
     call, rng = data.draw(fused_calls(kind, largest=400))
     module = grouped if kind.spec._is_grouped else function
-    call.run(device, random_config(rng, next(module.implied_specs(call.tensors, call.options))))
+    spec = next(module.implied_specs(call.tensors, call.options))
+    call.run(device, random_config(rng, spec, device.target))
     call.assert_done()
 
 
@@ -37,7 +39,7 @@ def test_over_several_waves(kind, rows):
 
 
 @pytest.mark.parametrize("split_k", [2, 5, 40])
-@pytest.mark.parametrize("tile", [(64, 16), (128, 32), (64, 64), (128, 256)], ids=str)
+@pytest.mark.parametrize("tile", [*NARROW_TILES, (64, 64), (128, 256)], ids=str)
 def test_whole_waves_and_then_a_split_one(tile, split_k):
     spec = nk.GemmSpec(700, 7000, 2600, epilogue="gelu(acc + bias)", inputs={"bias": "bf16[n]"})
     assert_passes(spec, nk.GemmConfig(tile=(*tile, 64), split_k=split_k), alpha=1 / 16, beta=1)

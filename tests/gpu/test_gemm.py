@@ -19,6 +19,11 @@ def assert_passes(spec, config=None, **options):
     assert report, str(report)
 
 
+def candidate(spec, index):
+    configs = nk.candidates(spec)
+    return configs[index] if index < len(configs) else pytest.skip("this target has fewer kernels")
+
+
 def exact_product(a, b):
     return (a.double() @ b.double()).to(a.dtype)
 
@@ -43,10 +48,11 @@ def test_any_shapes_and_views(device, dtype, out_dtype, data):
 @pytest.mark.parametrize("layouts", LAYOUTS, ids=str)
 @pytest.mark.parametrize("index", range(8))
 def test_every_default_kernel_over_several_waves(index, layouts):
-    config = nk.candidates(nk.GemmSpec(**layouts))[index]
+    config = candidate(nk.GemmSpec(**layouts), index)
     assert_passes(nk.GemmSpec(2200, 2312, 200, **layouts), config, alpha=0.5, beta=-2)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("index", range(2 * len(TILES)))
 def test_every_tile_and_cluster(index):
     dtype, out_dtype = DTYPE_PAIRS[index // 2 % len(DTYPE_PAIRS)]
@@ -61,6 +67,7 @@ def test_every_tile_and_cluster(index):
     assert_passes(spec, config, beta=index % 3)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("width", range(48, 192, 16))
 def test_every_narrowed_width(width):
     dtype, out_dtype = DTYPE_PAIRS[width // 16 % len(DTYPE_PAIRS)]

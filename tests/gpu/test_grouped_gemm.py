@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nvrtc_kernels as nk
-from tests.gpu.test_gemm import assert_passes, exact_product
+from tests.gpu.test_gemm import assert_passes, candidate, exact_product
 
 MOST = 2**31 - 1
 
@@ -15,8 +15,9 @@ def by_groups(a, b, ends):
     return expected
 
 
-@pytest.mark.parametrize("config", nk.candidates(nk.GroupedGemmSpec(), "sm_90a"), ids=repr)
-def test_every_candidate(config):
+@pytest.mark.parametrize("index", range(len(nk.candidates(nk.GroupedGemmSpec(), "sm_90a"))))
+def test_every_candidate(index):
+    config = candidate(nk.GroupedGemmSpec(), index)
     assert_passes(nk.GroupedGemmSpec(3000, 1320, 264, groups=40), config)
 
 

@@ -57,11 +57,11 @@ def test_a_built_spec_runs_with_compiling_off(empty_cache):
     assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1") == "True"
 
 
-def test_a_child_forked_after_a_build_can_use_the_gpu(empty_cache):
-    script = """
+def test_a_child_forked_after_a_build_can_use_the_gpu(empty_cache, device):
+    script = f"""
         import os, nvrtc_kernels as nk
         spec, config = nk.GemmSpec(64, 64, 64), nk.GemmConfig(tile=(64, 64, 64))
-        nk.build(spec, "sm_90a", config)
+        nk.build(spec, "{device.target.name}", config)
         if os.fork() == 0:
             os._exit(0 if nk.check(spec, config) else 1)
         print(os.wait()[1])

@@ -50,6 +50,7 @@ def test_many_tiles_for_each_block(kind, causal):
         assert_passes(spec, config, padded=causal)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(("tile", "stages"), [((64, 32), 2), ((128, 256), None), ((192, 96), 3)])
 def test_other_tiles(tile, stages):
     spec = nk.AttentionSpec(128, dtype="e4m3", window=True, batch=3, heads=8, seq_q=900, seq_kv=777)

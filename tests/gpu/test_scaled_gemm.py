@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
-from tests.gpu.test_gemm import TILES, assert_passes
+from tests.gpu.test_gemm import TILES, assert_passes, candidate
 from tests.gpu.test_quantize import few_examples
 from tests.support.processes import run_script
 from tests.support.scaled_calls import GEMM_KINDS, scaled_gemm_calls
@@ -26,9 +26,10 @@ def test_any_shapes_and_views(device, kind, data):
 @pytest.mark.parametrize("kind", GEMM_KINDS[1:6], ids=str)
 def test_every_default_kernel_over_several_waves(kind, index):
     spec = nk.GemmSpec(2200, 2312, 656, **kind)
-    assert_passes(spec, nk.candidates(spec)[index], alpha=0.5, beta=index % 2)
+    assert_passes(spec, candidate(spec, index), alpha=0.5, beta=index % 2)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("index", range(len(TILES)))
 def test_every_tile(index):
     kind = GEMM_KINDS[2 + index % 3]
@@ -37,6 +38,7 @@ def test_every_tile(index):
     assert_passes(spec, nk.GemmConfig(tile=(*TILES[index], 128), cluster=cluster), beta=1)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("tile", [(64, 16), (128, 16), (64, 32), (128, 64), (128, 128)])
 def test_converting_on_load_over_several_waves(tile):
     config = nk.GemmConfig(tile=(*tile, 128), dequantize="on_load")
@@ -53,7 +55,7 @@ def test_a_sum_of_65536_ones_is_exact():
     assert (nk.gemm(ones, ones.T, out_dtype="fp32") == 65_536).all()
 
 
-@pytest.mark.parametrize("dequantize", ["ahead", "on_load"])
+@pytest.mark.parametrize("dequantize", ["ahead", pytest.param("on_load", marks=pytest.mark.hopper)])
 def test_a_nan_scale_shows_in_its_own_column_only(dequantize):
     x, w = np.ones((5, 70), ml_dtypes.bfloat16), np.ones((40, 70), E4M3)
     padded = np.full((40, 4), 0xFF, np.uint8)

@@ -10,8 +10,10 @@ from nvrtc_kernels.plans.dispatch import forget_all_forms
 from tests.support.processes import run_command, run_script
 
 SPEC = nk.GemmSpec(1024, 1024, 1024, dtype="fp16")
-FAST = nk.GemmConfig(tile=(128, 64, 64), cluster=(2, 1), stages=7)
-SLOW = nk.GemmConfig(tile=(256, 128, 64), cluster=(1, 1), stages=2)
+# Every GPU has these, and neither is a default.
+FAST = nk.GemmConfig(family="portable", tile=(64, 64, 64), stages=5)
+SLOW = nk.GemmConfig(family="portable", tile=(16, 128, 64), stages=2)
+FAST_NAME = "nk_gemm_portable_fp16_fp16_rc_64x64x64_1x1_s5"
 
 # Prints whether the result is right, and the GEMM kernels that were loaded.
 CALL = """
@@ -35,14 +37,14 @@ def test_the_winner_serves_later_calls_here_and_in_other_processes(torch, empty_
     tuning = nk.autotune(SPEC, [SLOW, FAST])
     assert [trial.config for trial in tuning.trials] == [FAST, SLOW]
     assert tuning.config == FAST
-    assert plan.bind(x, x.T)._executable.program.variants[0].traits.stages == 7
-    assert run_script(CALL) == "True nk_gemm_fp16_fp16_rc_128x64x64_2x1_s7"
+    assert plan.bind(x, x.T)._executable.program.variants[0].traits.config == FAST
+    assert run_script(CALL) == f"True {FAST_NAME}"
 
     # With compiling off, a winner that is not built gives way to a default that is.
     nk.build(SPEC, jobs=None)
-    shutil.rmtree(next(path for path in list_entries(empty_cache) if "_s7-" in path.name))
+    shutil.rmtree(next(path for path in list_entries(empty_cache) if FAST_NAME in path.name))
     right, name = run_script(CALL, NVRTC_KERNELS_NO_COMPILE="1").split()
-    assert (right, name.endswith("_s7")) == ("True", False)
+    assert (right, name == FAST_NAME) == ("True", False)
 
 
 def test_a_wrong_candidate_is_reported_and_never_chosen(monkeypatch):
@@ -55,7 +57,7 @@ def test_a_wrong_candidate_is_reported_and_never_chosen(monkeypatch):
     tuning = nk.autotune(SPEC, [FAST, SLOW, nk.GemmConfig(tile=(1, 2, 3))])
     assert tuning.config == SLOW
     assert "elements are wrong" in tuning.trials[1].fault
-    assert "has no kernel" in tuning.trials[2].fault
+    assert "tile is (1, 2, 3), which has no" in tuning.trials[2].fault
     with pytest.raises(nk.Error, match="No config passed"):
         nk.autotune(SPEC, [FAST])
 
@@ -69,7 +71,7 @@ def test_the_tune_command():
     flags = "--head-dim=64 --batch=2 --heads=8 --seq-q=512 --seq-kv=512 --causal --json"
     result = run_command("tune", "attention", *flags.split())
     times = [trial["seconds"] for trial in json.loads(result.stdout)["trials"]]
-    assert (result.returncode, len(times) > 2, times) == (0, True, sorted(times))
+    assert (result.returncode, len(times) > 1, times) == (0, True, sorted(times))
 
 
 def test_a_recorded_run_repeats_with_compiling_off(tmp_path):

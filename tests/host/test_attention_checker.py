@@ -28,7 +28,7 @@ def as_a_kernel_would(sample, diagonal=0, dropped=slice(0)):
     v[:, :, dropped] = 0
     scores = np.where(np.tri(1024, k=diagonal, dtype=bool), q @ k.mT / 8, -np.inf)
     weights = np.exp(scores)
-    operands = _operands(sample.spec, Route.DENSE)
+    operands = _operands(sample.spec, Route.DENSE, "hopper")
     dtype = E4M3 if operands.is_fp8 else operands.dtype
     # In FP8, against the largest weight so far, a tile at a time.
     tops = np.maximum.accumulate(weights.reshape(1024, -1, 128).max(-1), -1).repeat(128, -1)

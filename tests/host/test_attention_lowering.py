@@ -7,8 +7,8 @@ from nvrtc_kernels.core.program import KernelStep, TensorMap
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention.arguments import Options
-from tests.host.test_gemm_lowering import cards
 from tests.support.attention_calls import MODIFIED_SPECS, attention_calls
+from tests.support.cards import cards, usual_card
 from tests.support.interpreter import Interpreter
 
 head_sizes = st.integers(1, 32).map(lambda n: 8 * n)
@@ -37,7 +37,7 @@ def test_any_call_lowers_to_the_specs_own_kernels_on_views_that_tma_takes(spec, 
     tensors = {name: placed.tensor(name) for name, placed in parts.items()}
     spec._results(tensors, options)
     program = spec._lower(tensors, options, card, None)
-    assert set(program.variants) <= set(spec._variants(HOPPER, None))
+    assert set(program.variants) <= set(spec._variants(usual_card(card), None))
     interpreter = Interpreter(program, parts, {})
     for step in filter(lambda step: isinstance(step, KernelStep), program.steps):
         interpreter.check_launch(step)
@@ -46,12 +46,13 @@ def test_any_call_lowers_to_the_specs_own_kernels_on_views_that_tma_takes(spec, 
                 interpreter.resolve(argument)
 
 
-@given(specs)
-def test_every_spec_has_a_kernel_that_fits(spec):
-    kernel = spec._variants(HOPPER, None)[0]
-    assert kernel.shared_bytes <= HOPPER.shared_bytes
-    assert kernel.traits.stages >= 4
-    assert kernel.traits.config == nk.candidates(spec, "sm_90a")[0]
+@settings(max_examples=300)
+@given(specs | st.sampled_from(MODIFIED_SPECS), cards.map(usual_card))
+def test_every_spec_has_a_kernel_that_fits(spec, target):
+    kernel = spec._variants(target, None)[0]
+    assert kernel.shared_bytes * kernel.blocks_per_sm <= target.shared_bytes
+    assert kernel.traits.stages >= (4 if target.is_hopper else 2)
+    assert kernel.traits.config == nk.candidates(spec, target.name)[0]
 
 
 def test_no_bias_is_ever_copied():
@@ -87,7 +88,7 @@ def test_a_spec_of_exact_extents_lists_the_kernel_of_any_card(extents, causal, c
     lengths = {"q": seq_q, "k": seq_kv, "v": seq_kv, "out": seq_q}
     tensors = {name: Tensor.dense(name, BF16, (1, heads, n, 64)) for name, n in lengths.items()}
     assert set(spec._lower(tensors, Options(), card, None).variants) <= set(
-        spec._variants(HOPPER, None)
+        spec._variants(usual_card(card), None)
     )
 
 

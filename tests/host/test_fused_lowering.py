@@ -8,25 +8,26 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.ops.gemm import function, grouped
 from nvrtc_kernels.plans.validation import checked_results
-from tests.host.test_gemm_lowering import cards, linear_layer
+from tests.host.test_gemm_lowering import linear_layer
+from tests.support.cards import cards, usual_card
 from tests.support.fused_calls import KINDS, fused_calls, random_config
 from tests.support.interpreter import Interpreter
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(data=st.data(), card=cards)
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(kind, data, card):
     call, rng = data.draw(fused_calls(kind, largest=150))
     module = grouped if kind.spec._is_grouped else function
     spec = data.draw(st.sampled_from(list(module.implied_specs(call.tensors, call.options))))
     checked_results(spec, call.tensors, call.options)
-    config = random_config(rng, spec)
+    config = random_config(rng, spec, card)
     program = spec._lower(call.tensors, call.options, card, config)
     Interpreter(program, call.parts, call.scalars).run()
     call.assert_done()
-    assert set(program.variants) <= set(spec._variants(HOPPER, config))
-    assert set(program.variants) <= set(spec._widest()._variants(HOPPER, config))
+    assert set(program.variants) <= set(spec._variants(usual_card(card), config))
+    assert set(program.variants) <= set(spec._widest()._variants(usual_card(card), config))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

@@ -6,15 +6,14 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import BF16
-from nvrtc_kernels.core.targets import HOPPER, HOPPER_MOST_SMS
+from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.gemm.arguments import Options
 from nvrtc_kernels.ops.gemm.function import implied_specs
 from nvrtc_kernels.plans.validation import checked_results
+from tests.support.cards import cards, usual_card
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
 from tests.support.interpreter import Interpreter
-
-cards = st.integers(1, HOPPER_MOST_SMS).map(lambda sms: replace(HOPPER, sm_count=sms))
 
 
 def linear_layer(m, n, k, **changes):
@@ -37,18 +36,19 @@ def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out
     call = data.draw(gemm_calls(dtype, out_dtype, largest=72))
     spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, Options()))))
     checked_results(spec, call.tensors, Options())
-    config = data.draw(st.sampled_from([None, None, nk.GemmConfig(schedule="pingpong")]))
+    others = [nk.GemmConfig(schedule="pingpong"), nk.GemmConfig(family="portable")]
+    config = data.draw(st.sampled_from([None, None, *others * card.is_hopper]))
     program = spec._lower(call.tensors, Options(), card, config)
     Interpreter(program, call.operands, call.scalars).run()
     call.assert_done()
-    assert set(program.variants) <= set(spec._variants(HOPPER, config))
+    assert set(program.variants) <= set(spec._variants(usual_card(card), config))
 
 
 @given(
     extents=st.tuples(*[st.integers(1, 40_000)] * 3),
     loose=st.sets(st.sampled_from("mnk")),
     misaligned=st.sets(st.sampled_from(["a", "b", "out"])),
-    config=st.sampled_from([None, nk.GemmConfig(stages=3), nk.GemmConfig(tile=(256, 128, 64))]),
+    config=st.sampled_from([None, nk.GemmConfig(stages=3), nk.GemmConfig(tile=(128, 256, 64))]),
     card=cards,
 )
 def test_a_spec_lists_every_kernel_that_a_call_can_pick(extents, loose, misaligned, config, card):
@@ -56,7 +56,7 @@ def test_a_spec_lists_every_kernel_that_a_call_can_pick(extents, loose, misalign
     spec = nk.GemmSpec(**fields)
     tensors = linear_layer(*extents, **{name: {"aligned": False} for name in misaligned})
     assert set(spec._lower(tensors, Options(), card, config).variants) <= set(
-        spec._variants(HOPPER, config)
+        spec._variants(usual_card(card), config)
     )
 
 

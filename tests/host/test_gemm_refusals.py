@@ -81,8 +81,6 @@ def test_a_config_that_does_not_fit_is_refused_before_compiling(fields, words):
     assert nk.stats().compiles == compiles
 
 
-def test_other_targets_are_refused():
-    with pytest.raises(nk.UnsupportedError, match="sm_80"):
-        nk.build(nk.GemmSpec(), "sm_80")
+def test_an_unknown_target_is_refused():
     with pytest.raises(nk.SpecError, match="target is 'hopper'"):
         nk.build(nk.GemmSpec(), "hopper")

@@ -7,7 +7,7 @@ from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.ops.gemm.arguments import Options
 from nvrtc_kernels.ops.gemm.function import implied_specs
 from nvrtc_kernels.plans.validation import checked_results
-from tests.host.test_gemm_lowering import cards
+from tests.support.cards import cards, usual_card
 from tests.support.scaled_calls import (
     GEMM_KINDS,
     QUANTIZE_KINDS,
@@ -21,8 +21,8 @@ def assert_lowers(spec, call, options, card=HOPPER, config=None):
     checked_results(spec, call.tensors, options)
     program = spec._lower(call.tensors, options, card, config)
     call.interpret(program)
-    assert set(program.variants) <= set(spec._variants(HOPPER, config))
-    assert set(program.variants) <= set(spec._widest()._variants(HOPPER, config))
+    assert set(program.variants) <= set(spec._variants(usual_card(card), config))
+    assert set(program.variants) <= set(spec._widest()._variants(usual_card(card), config))
 
 
 @pytest.mark.parametrize("kind", GEMM_KINDS, ids=str)
@@ -34,7 +34,7 @@ def test_gemm_on_any_views(kind, data, card):
     spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, options))))
     configs = [None, nk.GemmConfig(dequantize="ahead")] if spec._is_mx else [None]
     one_scale_each = all(call.tensors[f"{name}.scale"].rank == 0 for name, _ in call.formats)
-    if one_scale_each and {spec.scale_a, spec.scale_b} <= {None, "tensor"}:
+    if card.is_hopper and one_scale_each and {spec.scale_a, spec.scale_b} <= {None, "tensor"}:
         configs.append(nk.GemmConfig(schedule="pingpong"))
     assert_lowers(spec, call, options, card, data.draw(st.sampled_from(configs)))
 

@@ -15,8 +15,8 @@ from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.ops.attention.reference import attention_reference
 from nvrtc_kernels.ops.quantize.reference import data_of
 from nvrtc_kernels.runtime.arrays import host
-from tests.host.test_gemm_lowering import cards
 from tests.support.attention_calls import attention_calls
+from tests.support.cards import cards, usual_card
 from tests.support.served_calls import SERVED_SPECS, dense_twin, serve
 
 OPTIONS = {
@@ -70,7 +70,7 @@ def test_any_call_lowers_to_the_specs_kernels_and_has_the_dense_calls_reference(
     arguments, unpack = serve(call, spec, np.random.default_rng(0))
     causal = arguments.pop("causal")
     steps = steps_of(spec, card, **arguments)
-    assert {step.variant for step in steps} <= set(spec._variants(HOPPER, None))
+    assert {step.variant for step in steps} <= set(spec._variants(usual_card(card), None))
 
     out = arguments.pop("out")[0]
     arguments.pop("max_len_q", None)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.ops.families import family_for
 from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.ops.quantize.samples import with_scales
 from tests.support.mirrors import Mirror
@@ -114,11 +115,12 @@ class FusedCall:
         assert out.untouched_outside_view()
 
 
-def random_config(rng, spec):
+def random_config(rng, spec, target):
     """Often none. Otherwise any tile that the spec might get, cut along K in any way."""
     if rng.random() < 0.4:
         return None
-    offered = nk.candidates(replace(spec, m=int(rng.choice([8, 4096]))), "sm_90a", family="hopper")
+    sized = replace(spec, m=int(rng.choice([8, 4096])))
+    offered = nk.candidates(sized, target.name, family=family_for(None, target))
     split_k = None if spec._is_grouped else int(rng.choice([1, 2, 3, 7]))
     chosen = rng.choice(offered)
     return nk.GemmConfig(tile=chosen.tile, dequantize=chosen.dequantize, split_k=split_k)

@@ -35,7 +35,8 @@ class Interpreter:
     def run(self):
         kernels = {
             "copy.cu.jinja": self.copy,
-            "gemm_hopper.cu.jinja": self.gemm,
+            "gemm_hopper.cu.jinja": self.hopper_gemm,
+            "gemm_portable.cu.jinja": self.portable_gemm,
             "gemm_reduction.cu.jinja": self.add_parts,
             "gemm_collective.cu.jinja": self.collective,
             "quantize.cu.jinja": self.quantize,
@@ -99,26 +100,42 @@ class Interpreter:
         values = self.view(source, shape, p["source_strides"])
         self.view(destination, shape, p["destination_strides"])[...] = values
 
-    def gemm(self, traits, **p):
-        operands, sums = traits.operands, []
-        p |= {name: [x for x in p[name] if x is not None] for name in "ab"}
-        p |= {name: p[name][:count] for name, count in zip("ab", operands.parts, strict=True)}
-        for i in range(max(operands.parts)):
-            a, b = (self.factor(traits, name, min(i, len(p[name]) - 1), p) for name in "ab")
-            sums.append(a @ b.mT)
-        assert sums[0].shape[2:] == (p["rows"], p["columns"])
+    def hopper_gemm(self, traits, **p):
+        for name, count in zip("ab", traits.operands.parts, strict=True):
+            p[name] = [x for x in p[name] if x is not None][:count]
         launched = traits
         if traits.narrows:
             assert p["tile_columns"] in (*traits.narrower_widths, traits.tile[1])
             launched = replace(traits, tile=(traits.tile[0], p["tile_columns"], traits.tile[2]))
             assert p["stages"] * launched.operand_tile_bytes <= traits.ring_bytes
         assert 2 <= p["stages"] <= traits.stages
-        assert (p["patch_rows"], p["patch_columns"]) == launched.patch_grid(*sums[0].shape[2:])
-        assert p["k_steps"] == -(-a.shape[3] // traits.tile[2])
-        assert p["inner_batches"] == a.shape[1]
         if not traits.stores_directly:
             assert (p["c_map"] is None) != p["has_c"]
             assert p["d_map"] is None or p["columns"] * p["d_map"].itemsize % 16 == 0
+        self.gemm(launched, p)
+
+    def portable_gemm(self, traits, **p):
+        for name, span in (("a", p["rows"]), ("b", p["columns"])):
+            is_k_major = getattr(traits.operands, f"{name}_is_k_major")
+            shape = (*p["d"].shape[:2], *(span, p["depth"])[:: 1 if is_k_major else -1])
+            strides = np.reshape(p[f"{name}_strides"], (-1, 3))
+            assert not (strides % 16).any()
+            assert all(self.buffers[x.buffer][1] % 16 == 0 for x in p[name])
+            pairs = zip(p[name], strides.tolist(), strict=True)
+            p[name] = [
+                self.view(x, shape, [*(n // x.dtype.size for n in own), 1]) for x, own in pairs
+            ]
+        self.gemm(traits, p)
+
+    def gemm(self, traits, p):
+        operands, sums = traits.operands, []
+        for i in range(max(operands.parts)):
+            a, b = (self.factor(traits, name, min(i, len(p[name]) - 1), p) for name in "ab")
+            sums.append(a @ b.mT)
+        assert sums[0].shape[2:] == (p["rows"], p["columns"])
+        assert (p["patch_rows"], p["patch_columns"]) == traits.patch_grid(*sums[0].shape[2:])
+        assert p["k_steps"] == -(-a.shape[3] // traits.tile[2])
+        assert p["inner_batches"] == a.shape[1]
         results = self.finish(operands.outcome, sums, p)
         d = self.view(p["d"], results.shape, p["d_strides"])
         if operands.grouped:

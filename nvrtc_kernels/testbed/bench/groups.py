@@ -45,6 +45,7 @@ GROUPS = {
     "attention-fp8": Group("cuDNN", "scaled_attention", "per_tensor", needs=_CUDNN),
     "attention-mxfp8": Group("cuDNN in bf16", "scaled_attention", "mx", needs=_CUDNN),
     "gemm-collective": Group("cuBLAS", "gemm", "collective"),
+    "portable": Group("cuBLAS or FlashAttention-2", "portable", "both"),
     "host": Group("torch.mm's host time", "host", "call"),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch"),
     "compile": Group("compiling cute/tensor.hpp", "building", "cold_and_cached", needs=()),
