@@ -29,15 +29,16 @@ class Target:
         """As NVRTC is told it. A GPU that stands in for this one needs PTX."""
         if self.name != settings.stand_in():
             return self.name
-        return "compute_89" if self.has_fp8 else "compute_80"
+        return "compute_89" if self.has_fp8_mma else "compute_80"
 
     @property
     def is_hopper(self) -> bool:
         return self.name == HOPPER.name
 
     @property
-    def has_fp8(self) -> bool:
-        return self.capability >= 89
+    def has_fp8_mma(self) -> bool:
+        """For a warp. On sm_90 and sm_100, ptxas builds that instruction from 16-bit ones."""
+        return self.capability in (89, 120)
 
     @property
     def has_clusters(self) -> bool:

@@ -6,6 +6,7 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.jit.entries import list_entries
+from tests.support.cards import PORTABLE_TARGETS
 from tests.support.processes import NO_GPU, ROOT, finish, run_command, start
 
 MANIFEST = """
@@ -36,7 +37,7 @@ def report(*arguments, status=0):
 
 def test_a_dry_run_builds_nothing_and_a_second_run_nothing_more(manifest, monkeypatch):
     counts = [report(manifest, *flags) for flags in (["--dry-run"], ["--jobs=2"], [])]
-    assert [(each["cached"], each["compiled"]) for each in counts] == [(0, 0), (0, 4), (4, 0)]
+    assert [(each["cached"], each["compiled"]) for each in counts] == [(0, 0), (0, 7), (7, 0)]
     assert counts[0]["specs"] == 3
     monkeypatch.setenv("NVRTC_KERNELS_NO_COMPILE", "1")
     assert {k.name for k in nk.precompile(manifest)} == {k["name"] for k in counts[0]["kernels"]}
@@ -46,14 +47,16 @@ def test_a_failing_spec_does_not_stop_the_rest(manifest):
     bad = "[[attention]]\nhead_dim = 512\n[[gemm]]\nm = 1\nconfig = { tile = [1, 2, 3] }\n"
     manifest.write_text(MANIFEST + bad)
     result = report(manifest, status=1)
-    assert result["compiled"] == 4
+    assert result["compiled"] == 7
     assert "head_dim is 512" in result["failures"][0]["error"]
     assert "[[gemm]] m = 1," in result["failures"][1]["spec"]
 
 
-def test_the_target_flag_takes_the_manifests_place(manifest):
-    result = report(manifest, "--target=sm_80", status=1)
-    assert (result["kernels"], len(result["failures"])) == ([], 3)
+@pytest.mark.parametrize("target", [target.name for target in PORTABLE_TARGETS])
+def test_the_target_flag_takes_the_manifests_place(manifest, target):
+    result = report(manifest, f"--target={target}")
+    assert {kernel["target"] for kernel in result["kernels"]} == {target}
+    assert result["compiled"] == len(result["kernels"]) > 0
 
 
 def test_a_cache_that_cannot_be_written_is_a_failure(manifest, empty_cache):

@@ -15,6 +15,7 @@ _MOST_DEFAULT_STAGES = 4
 _HEADS_BYTES = 8
 _RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 _MOST_HELD = 192  # registers of scores and sums. The rest are for operands and addresses.
+_REGISTER_MARGIN = 32
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class PortableAttention(AttentionKernel):
     """One kernel. The template reads these attributes."""
 
     block_bytes: int  # the most shared memory that the target lets a block have
+    is_blackwell: bool  # whose code takes more registers
 
     @property
     def threads(self) -> int:
@@ -50,9 +52,10 @@ class PortableAttention(AttentionKernel):
 
     @property
     def may_spill(self) -> bool:
-        operands = self.operands
-        is_plain = operands.modifiers.label in ([], ["sink"]) and not operands.bias
-        return self.held_registers > _MOST_HELD - (0 if is_plain else 32)
+        read = self.strips * self.tile[1] // 2 * self.functors.reads_by_key
+        is_plain = self.operands.modifiers.label in ([], ["sink"]) and not read
+        margin = 0 if is_plain and not self.is_blackwell else _REGISTER_MARGIN
+        return self.held_registers + read + margin > _MOST_HELD
 
     def most_stages(self, blocks: int) -> int:
         room = (self.block_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
@@ -68,7 +71,7 @@ def configure(
             f"tile is {tile}, which has no portable kernel. Use queries in {TILE_QUERIES}, and "
             f"keys in {TILE_KEYS}."
         )
-    bare = PortableAttention(operands, tile, 0, target.shared_bytes)
+    bare = PortableAttention(operands, tile, 0, target.shared_bytes, target.capability >= 100)
     most, paired = bare.most_stages(blocks=1), bare.most_stages(blocks=2)
     bare.require_room(bare.held_registers <= _MOST_HELD, stages, most)
     usual = min(paired if paired >= 2 else most, _MOST_DEFAULT_STAGES)

@@ -109,7 +109,7 @@ def kernels(operands: Operands, config: GemmConfig, target: Target) -> list[Port
     """Those that agree with `config`. They fill shared memory if its stages are unset."""
     if config.cluster not in (None, (1, 1)):
         raise SpecError(f"cluster is {config.cluster}, but portable kernels have none. Omit it.")
-    widens, depth = operands.is_fp8 and not target.has_fp8, operands.step_depth
+    widens, depth = operands.is_fp8 and not target.has_fp8_mma, operands.step_depth
     every = (PortableGemm(operands, (*shape, depth), (1, 1), 0, widens) for shape in WARPS)
     possible = [each for each in every if each.can_be_built]
     wanted = [each for each in possible if config.tile in (None, each.tile)]
