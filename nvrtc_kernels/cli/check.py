@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nvrtc_kernels.cli.gpu import CompileOnly, TargetOption, require_gpu_to_check, target_or_default
+from nvrtc_kernels.cli.gpu import CompileOnly, TargetOption, require_gpu_to_check
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.cli.problems import add_operators
 from nvrtc_kernels.cli.thread_gemm import thread_gemm
@@ -16,6 +16,7 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.jit.batch import get_kernels
 from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.plans.build import build
+from nvrtc_kernels.plans.candidates import target_or_default
 from nvrtc_kernels.testbed.check import check, check_command
 from nvrtc_kernels.testbed.suite import Problem, built_in_suite, expand
 

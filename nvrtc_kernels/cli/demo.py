@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nvrtc_kernels.cli.gpu import target_or_default, usable_device
+from nvrtc_kernels.cli.gpu import usable_device
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.core.errors import NoDeviceError
 from nvrtc_kernels.core.spec import config_table
@@ -13,7 +13,7 @@ from nvrtc_kernels.jit.stats import stats
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.plans.build import build_variant
-from nvrtc_kernels.plans.candidates import candidates
+from nvrtc_kernels.plans.candidates import candidates, target_or_default
 from nvrtc_kernels.plans.plan import Plan
 from nvrtc_kernels.testbed.check import check
 from nvrtc_kernels.testbed.staging import Staged

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from nvrtc_kernels.core.errors import NoDeviceError
-from nvrtc_kernels.core.targets import HOPPER, Target, parse_target
 from nvrtc_kernels.jit.toolchain import nvrtc_version
 from nvrtc_kernels.runtime.device import Device, current_device
 from nvrtc_kernels.runtime.driver import bindings_version, require_driver_for
@@ -24,15 +23,6 @@ def usable_device() -> Device:
     require_driver_for("cuda-bindings", bindings_version())
     require_driver_for("NVRTC", nvrtc_version())
     return device
-
-
-def target_or_default(given: str | None) -> Target:
-    if given is not None:
-        return parse_target(given)
-    try:
-        return usable_device().target
-    except NoDeviceError:
-        return HOPPER
 
 
 def require_gpu_to_check(find: Callable[[], Device] = usable_device) -> None:

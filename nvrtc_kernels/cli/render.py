@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
-from nvrtc_kernels.cli.gpu import TargetOption, target_or_default
+from nvrtc_kernels.cli.gpu import TargetOption
 from nvrtc_kernels.cli.problems import add_operators
 from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.plans.build import build_variant
+from nvrtc_kernels.plans.candidates import target_or_default
 from nvrtc_kernels.testbed.suite import Problem
 
 app = typer.Typer(

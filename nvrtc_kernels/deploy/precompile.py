@@ -14,10 +14,11 @@ from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import Error, SpecError
 from nvrtc_kernels.core.kernel import Kernel, Variant
 from nvrtc_kernels.core.spec import Spec, require_spec
-from nvrtc_kernels.core.targets import HOPPER, Target, parse_target
+from nvrtc_kernels.core.targets import Target, parse_target
 from nvrtc_kernels.deploy.manifest import MOST_SPECS, Manifest, read_manifest
 from nvrtc_kernels.jit.batch import get_kernels
 from nvrtc_kernels.jit.render import Unit, render
+from nvrtc_kernels.plans.candidates import target_or_default
 
 _FAILURES_SHOWN = 10
 
@@ -31,8 +32,9 @@ def precompile(
     """Warms the cache, with no GPU, so that no call within these specs compiles.
 
     `specs` is a manifest's path, a spec, or a list of specs and (spec, config) pairs. `target` is
-    one or a list; by default the manifest's, or else "sm_90a". Kernels are compiled in `jobs`
-    processes, or on `executor`. A spec that fails does not stop the rest: it raises at the end.
+    one or a list; by default the manifest's, or else the GPU's, or with none "sm_90a". Kernels are
+    compiled in `jobs` processes, or on `executor`. A spec that fails does not stop the rest: it
+    raises at the end.
     """
     warming = Warming(_as_manifest(specs), target)
     kernels = [kernel for kernel in warming.run(jobs, executor) if kernel]
@@ -55,7 +57,7 @@ class Warming:
     failures: list[tuple[str, Error]] = field(init=False)
 
     def __post_init__(self) -> None:
-        given = self.target or self.manifest.targets or HOPPER.name
+        given = self.target or self.manifest.targets or target_or_default(None).name
         names = given if isinstance(given, list | tuple) else [given]
         self.targets = list(dict.fromkeys(map(parse_target, names)))
         self.failures = list(self.manifest.unsupported)

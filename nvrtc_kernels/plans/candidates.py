@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from nvrtc_kernels.core.errors import NoDeviceError
 from nvrtc_kernels.core.fields import PRECISIONS, parse_choice, parse_count
 from nvrtc_kernels.core.spec import Spec, require_spec
-from nvrtc_kernels.core.targets import Target, parse_target
+from nvrtc_kernels.core.targets import HOPPER, Target, parse_target
 from nvrtc_kernels.runtime.device import current_device
 
 
@@ -62,6 +63,14 @@ def resolve_target(target: str | None) -> Target:
     device = current_device()
     device.require_ampere()
     return device.target
+
+
+def target_or_default(given: str | None) -> Target:
+    """For what also works with no GPU, and then builds for Hopper."""
+    try:
+        return resolve_target(given)
+    except NoDeviceError:
+        return HOPPER
 
 
 def _notes(spec: Spec, config: Any, target: Target) -> Notes:

@@ -71,7 +71,7 @@ def test_the_tune_command():
     flags = "--head-dim=64 --batch=2 --heads=8 --seq-q=512 --seq-kv=512 --causal --json"
     result = run_command("tune", "attention", *flags.split())
     times = [trial["seconds"] for trial in json.loads(result.stdout)["trials"]]
-    assert (result.returncode, len(times) > 1, times) == (0, True, sorted(times))
+    assert (result.returncode, len(times) > 2, times) == (0, True, sorted(times))
 
 
 def test_a_recorded_run_repeats_with_compiling_off(tmp_path):
