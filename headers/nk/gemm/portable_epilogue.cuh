@@ -13,6 +13,7 @@ class PortableEpilogue {
   using Params = typename Traits::Params;
   using Sums = WarpSums<Traits>;
   using Sum = typename Traits::Functor::Sum;
+  using Result = typename Traits::Functor::Result;
   using Finisher = RunFinisher<typename Traits::Functor>;
   template <class Element>
   using Run = typename Finisher::template Run<Element>;
@@ -35,6 +36,8 @@ class PortableEpilogue {
     const int across = lane_index() % kLanesPerRow * Finisher::kWidth;
     const int first_row = Sums::first_row(warp), column = Sums::first_column(warp) + across;
     const int rows = min(Sums::kRows, tile.end_row - tile.row - first_row);
+    Result* const aligned =
+        find_aligned(p, tile, tile.row + first_row + down, tile.column + column);
 #pragma unroll 1
     for (int band = 0; band < rows; band += kBandRows) {
       stage(sums, band, buffer);
@@ -51,12 +54,21 @@ class PortableEpilogue {
       if (part) {
         store_part(runs, part + (first_row + band + down) * Traits::kTileN + column);
       } else {
-        finish(p, runs, tile, tile.row + first_row + band + down, tile.column + column);
+        finish(p, runs, tile, tile.row + first_row + band + down, tile.column + column,
+               aligned ? aligned + band * p.d_strides[2] : nullptr);
       }
     }
   }
 
  private:
+  // The place of a lane's first run, if that and those below it can each be stored at once.
+  static NK_DEVICE Result* find_aligned(const Params& p, const Tile& tile, int row, int column) {
+    Result* const first = Finisher::Out::locate(p.d, p.d_strides, tile, row, column);
+    const uint64_t steps = reinterpret_cast<uint64_t>(first) | p.d_strides[2] * sizeof(Result);
+    const bool is_whole = column + Finisher::kWidth <= p.columns && p.d_strides[3] == 1;
+    return is_whole && steps % sizeof(Run<Result>) == 0 ? first : nullptr;
+  }
+
   // Registers cannot be indexed, so each band has stores of its own.
   static NK_DEVICE void stage(const Sums& sums, int band, uint32_t buffer) {
     const uint32_t own = buffer + lane_index() / 4 * kRowBytes + lane_index() % 4 * sizeof(Pair);
@@ -83,8 +95,8 @@ class PortableEpilogue {
 
   // All results are made first, since a load of c or of an input cannot pass a store.
   static NK_DEVICE void finish(const Params& p, const Run<Sum> (&runs)[kPasses][kProducts],
-                               const Tile& tile, int first_row, int column) {
-    Run<typename Finisher::Result> results[kPasses] = {};
+                               const Tile& tile, int first_row, int column, Result* aligned) {
+    Run<Result> results[kPasses] = {};
     const auto make_results = [&](bool has_c) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -94,10 +106,20 @@ class PortableEpilogue {
     };
     // In one piece of code, c's addresses would be worked out even where there is none.
     if (!tile.is_padding) p.has_c ? make_results(true) : make_results(false);
+    const auto store_each = [&](auto store) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = first_row + pass * kPassRows;
-      if (row < tile.end_row) Finisher::store(p, tile, row, column, results[pass]);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (first_row + pass * kPassRows < tile.end_row) store(pass * kPassRows, results[pass]);
+      }
+    };
+    if (aligned) {
+      store_each([&](int down, Run<Result> run) {
+        *reinterpret_cast<Run<Result>*>(aligned + down * p.d_strides[2]) = run;
+      });
+    } else {
+      store_each([&](int down, Run<Result> run) {
+        Finisher::store(p, tile, first_row + down, column, run);
+      });
     }
   }
 };

@@ -18,6 +18,7 @@ from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling, Tiling, Views
 
 # For each tile's M and N, the warps along those.
 WARPS = {
+    (256, 128): (4, 2),
     (128, 256): (2, 4),
     (128, 128): (2, 4),
     (128, 64): (4, 2),
@@ -29,6 +30,7 @@ WARPS = {
 # For each thread, where much else is in registers, and where a step's scales are too.
 _MOST_CROWDED_SUMS, _MOST_RESCALED_SUMS = 64, 32
 _MOST_DEFAULT_STAGES = 6
+_MOST_DEFAULT_BYTES = 160 * 1024  # a longer ring only takes from L1, and longer to start
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ class PortableGemm(Tiling):
         return self.tile[0] * self.tile[1] // self.threads
 
     @property
+    def enough_stages(self) -> int:
+        return min(_MOST_DEFAULT_STAGES, _MOST_DEFAULT_BYTES // self.operand_tile_bytes)
+
+    @property
     def can_be_built(self) -> bool:
         """Its sums fit in registers, and a tile whose rows run along K is a whole slab wide."""
         operands = self.operands
@@ -126,7 +132,7 @@ def kernels(operands: Operands, config: GemmConfig, target: Target) -> list[Port
             f"Use at most {most}."
         )
     return [
-        replace(each, stages=config.stages or min(room, _MOST_DEFAULT_STAGES))
+        replace(each, stages=config.stages or min(room, each.enough_stages))
         for each, room in rooms.items()
         if room >= (config.stages or 2)
     ]
