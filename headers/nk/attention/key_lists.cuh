@@ -1,6 +1,5 @@
 // Before attention under a mask of the user's: lists the tiles of keys that each tile of queries
-// sees. Where bounds do not settle a tile it evaluates the mask, so it is exact, whatever that
-// reads.
+// sees. Where bounds do not settle a tile it evaluates the mask, so it is always exact.
 #pragma once
 
 #include "nk/attention/lengths.cuh"

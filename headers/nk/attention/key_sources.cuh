@@ -18,8 +18,7 @@ struct BoxedSource {
   }
 };
 
-// Each lane of a warp loads a run of keys within one page, by TMA. Outside the pool, it gives
-// zeros.
+// Each lane of a warp loads a run of keys within one page, by TMA. Outside the pool, they are zero.
 template <class Traits>
 struct PagedSource {
   template <class Tile, Side Which, class Stages>

@@ -92,7 +92,7 @@ class PortableLoader {
       const int dead = Traits::kListsKeys ? Traits::first_key(p_, work.sequence, 0) - first : 0;
       const bool is_whole = dead <= 0 && at.first + Traits::kTileN <= at.end &&
                             p_.row_bytes[Which] == kRowBytes<Which> / kWidening;
-      !Traits::kIsPaged&& is_whole ? copy_whole<Which>(slot, at) : gather<Which>(slot, at, dead);
+      is_whole && !Traits::kIsPaged ? copy_whole<Which>(slot, at) : gather<Which>(slot, at, dead);
     }
     commit_copies();
   }
@@ -116,8 +116,8 @@ class PortableLoader {
   template <Side Which>
   NK_DEVICE void gather(uint32_t slot, KeyPlace at, int dead) const {
     using Slabs = Tile<Which>;
-    constexpr int kBatch =
-        Traits::kIsPaged ? Slabs::kPasses : 1;  // so that pages are read together
+    // A batch's pages are looked up together.
+    constexpr int kBatch = Traits::kIsPaged ? Slabs::kPasses : 1;
 #pragma unroll 1
     for (int first = 0; first < Slabs::kPasses; first += kBatch) {
       int64_t offsets[kBatch];

@@ -1,5 +1,4 @@
-// Supplies what CUTLASS's kernel layer takes from a host compiler. It comes before CUTLASS's
-// headers.
+// Supplies what CUTLASS's kernel layer takes from a host compiler. Include it before CUTLASS.
 #pragma once
 
 #include <cuda/std/cstdint>

@@ -64,8 +64,9 @@ struct Fp64Math {
       const int lane = lane_index();
       const uint32_t at = tile + slab_offset(lane / 4, slice + (lane & 2) * 2) + lane % 2 * 8;
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
+      for (int i = 0; i < 2; ++i) {
         halves[i] = shared_at<double>(at + (span + 8 * i) * kSlabRowBytes);
+      }
     }
   };
 

@@ -8,8 +8,7 @@
 namespace nk::gemm {
 
 // A consumer multiplies one part of its sums at a time, so that the two sets fit in registers.
-// While it adds a part, another consumer has the tensor cores. Blockwise scales come free with the
-// adding.
+// While it adds a part, another consumer has the tensor cores. Blockwise scales then come free.
 template <class Traits>
 class PromotingMainloop {
   using Operands = HopperOperands<Traits>;

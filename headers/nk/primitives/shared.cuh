@@ -8,8 +8,7 @@ namespace nk {
 constexpr int kSlabRowBytes = 128, kUnitBytes = 16;
 
 // A tile's columns are the axis that is contiguous in global memory. They are cut into slabs 128
-// bytes wide, which follow one another. Within a slab, row r's 16-byte unit u lies at unit u ^ (r %
-// 8).
+// bytes wide, which follow one another. In a slab, row r's 16-byte unit u lies at u ^ (r % 8).
 NK_DEVICE uint32_t slab_offset(int row, int unit) {
   return row * kSlabRowBytes + (unit ^ row % 8) * kUnitBytes;
 }
