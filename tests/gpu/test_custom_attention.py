@@ -117,7 +117,7 @@ def test_emptied_tiles_are_never_read(torch, qkv):
 def test_fp8_reads_no_stale_scratch_before_the_first_key(torch, qkv):
     plan = nk.Plan(nk.AttentionSpec(64, dtype="e4m3", mask="j % 3"))
     operands, start = qkv.to(torch.float8_e4m3fn), torch.tensor([100, 300], device="cuda")
-    stale = torch.full((2**20,), 0xFF, dtype=torch.uint8, device="cuda")
+    stale = torch.full((2**22,), 0xFF, dtype=torch.uint8, device="cuda")
     o = plan.bind(*operands, start_kv=start, workspace=stale)()
     assert torch.equal(o, plan.bind(*operands, start_kv=start, workspace=stale * 0)())
 
