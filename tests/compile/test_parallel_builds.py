@@ -11,7 +11,7 @@ from tests.support.processes import finish, start
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 SPEC = nk.GemmSpec(32, 64, 128, batch=16)
-SMALL = [nk.GemmConfig(tile=(64, 64, 64), stages=stages, split_k=1) for stages in (2, 3, 4)]
+SMALL = [nk.GemmConfig(tile=(*tile, 64), split_k=1) for tile in ((64, 64), (64, 128), (128, 64))]
 
 
 def test_processes_build_what_one_would(tmp_path, monkeypatch):
@@ -23,14 +23,12 @@ def test_processes_build_what_one_would(tmp_path, monkeypatch):
 
 
 def test_one_by_index_or_all(monkeypatch):
-    spec = nk.AttentionSpec(32, seq_q=64, seq_kv=64)
-    configs = nk.candidates(spec, "sm_90a")
-    monkeypatch.setattr(nk.AttentionSpec, "_candidates", lambda *_: configs[:2])
-    first, copy, second = nk.build(spec, "sm_90a", "all", jobs=None)
-    assert nk.build(spec, "sm_90a", 1) == [second, copy]
-    assert nk.build(spec, "sm_90a", configs[0]) == [first, copy]
+    monkeypatch.setattr(nk.GemmSpec, "_candidates", lambda *_: SMALL[:2])
+    first, copy, second = nk.build(SPEC, "sm_90a", "all", jobs=None)
+    assert nk.build(SPEC, "sm_90a", 1) == [second, copy]
+    assert nk.build(SPEC, "sm_90a", SMALL[0]) == [first, copy]
     with pytest.raises(nk.SpecError, match="index from 0 to 1"):
-        nk.build(spec, "sm_90a", 2)
+        nk.build(SPEC, "sm_90a", 2)
 
 
 def test_many_threads_compile_each_kernel_once():
