@@ -1,9 +1,11 @@
 """GPU kernels generated from a problem spec in about a second, with no CUDA toolkit.
 
-The names here are the public interface. Every submodule is private.
+The names here are the public interface. Every submodule is private, except for `interop.torch` and
+`interop.transformers`.
 """
 
 from nvrtc_kernels.core.errors import (
+    BundleError,
     CacheMissError,
     CompileError,
     DeviceError,
@@ -39,6 +41,7 @@ from nvrtc_kernels.testbed.check import check
 __all__ = [
     "AttentionConfig",
     "AttentionSpec",
+    "BundleError",
     "CacheMissError",
     "CompileError",
     "DequantizeSpec",

@@ -4,9 +4,9 @@ import sys
 
 import typer
 
-from nvrtc_kernels.cli import bench, check, demo, doctor, precompile, render, tune
+from nvrtc_kernels.cli import bench, cache, check, demo, doctor, precompile, render, tune
 from nvrtc_kernels.cli.output import Exit, complain
-from nvrtc_kernels.core.errors import Error, NoDeviceError, SpecError, UnsupportedError
+from nvrtc_kernels.core.errors import BundleError, Error, NoDeviceError, SpecError, UnsupportedError
 
 app = typer.Typer(
     help="GPU kernels generated from a problem spec. "
@@ -22,6 +22,7 @@ app.add_typer(render.app, name="render")
 app.command()(precompile.precompile)
 app.add_typer(tune.app, name="tune")
 app.command()(bench.bench)
+app.add_typer(cache.app, name="cache")
 app.command()(doctor.doctor)
 
 
@@ -32,7 +33,8 @@ def main() -> None:
         complain(str(error))
         if isinstance(error, NoDeviceError):
             sys.exit(Exit.NO_GPU)
-        sys.exit(Exit.BAD_INPUT if isinstance(error, SpecError | UnsupportedError) else Exit.FAILED)
+        is_bad_input = isinstance(error, SpecError | UnsupportedError | BundleError)
+        sys.exit(Exit.BAD_INPUT if is_bad_input else Exit.FAILED)
     except MemoryError:
         complain("The host has too little memory for this problem. Use a smaller one.")
         sys.exit(Exit.BAD_INPUT)

@@ -10,7 +10,8 @@ from nvrtc_kernels.cli.output import Exit, JsonFlag, print_json, say
 from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import Error, NoDeviceError
 from nvrtc_kernels.jit import toolchain
-from nvrtc_kernels.jit.entries import list_entries
+from nvrtc_kernels.jit.bundle import given_bundle
+from nvrtc_kernels.jit.upkeep import list_entries
 from nvrtc_kernels.runtime.driver import bindings_version, driver_version
 
 
@@ -23,6 +24,8 @@ def doctor(as_json: JsonFlag = False) -> None:
         "Headers": _headers,
         "Cache": _cache,
     }
+    if settings.bundle_file():
+        probes["Bundle"] = _bundle
     findings, faults = {}, set()
     for name, probe in probes.items():
         try:
@@ -52,11 +55,24 @@ def _headers() -> str:
     return ", ".join(f"{name} {package.version}" for name, package in packages)
 
 
+def _bundle() -> str:
+    bundle = given_bundle()
+    assert bundle
+    targets = ", ".join(sorted({target for _, target, _ in bundle.labels.values()}))
+    return (
+        f"{bundle.path}, from release {bundle.release}: {len(bundle.labels)} kernels for {targets}"
+    )
+
+
 def _cache() -> str:
     folder, remedy = settings.cache_folder(), f"Set {settings.CACHE} to a writable folder."
     if folder is None:
         raise Error(f"There is no home folder to keep kernels in. {remedy}")
-    summary = f"{folder}, with {len(list_entries(folder))} kernels"
+    settings.cache_limit()  # for its refusal
+    try:
+        summary = f"{folder}, with {len(list_entries(folder))} kernels"
+    except OSError as error:
+        raise Error(f"{folder} cannot be read: {error.strerror}. {remedy}") from None
     if settings.compiling_is_off():
         return f"{summary}; compiling is off"
     nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))

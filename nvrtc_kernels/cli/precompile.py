@@ -1,17 +1,21 @@
-"""`precompile`: warms the cache from a manifest."""
+"""`precompile`: warms the cache from a manifest, and can write a bundle."""
 
 import time
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress
 
 from nvrtc_kernels.cli.output import Exit, JobsOption, JsonFlag, complain, finish, print_json, say
 from nvrtc_kernels.core import settings
+from nvrtc_kernels.deploy.cluster import dask_executor
 from nvrtc_kernels.deploy.manifest import read_manifest
 from nvrtc_kernels.deploy.precompile import Warming
+from nvrtc_kernels.jit.batch import EXECUTOR_REQUESTS
 from nvrtc_kernels.jit.cache import is_cached
 from nvrtc_kernels.jit.stats import stats
 
@@ -19,28 +23,40 @@ _FAILURES_SHOWN = 20
 
 
 def precompile(
-    file: Annotated[Path, typer.Argument(help="A manifest, in TOML.")],
+    file: Annotated[Path, typer.Argument(help="A manifest in TOML, or a bundle to rebuild.")],
     jobs: JobsOption = None,
     target: Annotated[
         list[str] | None, typer.Option(help="In place of the manifest's. May be repeated.")
+    ] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(help="Also write the kernels and their tuning to this file.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(help="The address of a Dask cluster to compile on.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List, and build nothing.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Build every kernel that the manifest's specs can need. This needs no GPU."""
     started, manifest = time.perf_counter(), read_manifest(file)
-    warming = Warming(manifest, target)
+    warming = Warming(manifest, target, bundle)
     kernels = [{"name": u.name, "target": u.target, "cached": is_cached(u)} for u in warming.units]
-    if not dry_run:
+    if scheduler is not None and not dry_run:
+        with dask_executor(scheduler) as (executor, slots):
+            _build(warming, jobs or max(2 * slots, EXECUTOR_REQUESTS), executor)
+    elif not dry_run:
         _build(warming, jobs)
+    written = None if dry_run or warming.failures else warming.bundle
     report = {
         "specs": len(set(manifest.entries)) + len(manifest.unsupported),
         "kernels": kernels,
         "cached": sum(bool(kernel["cached"]) for kernel in kernels),
         "compiled": stats().compiles,
+        "fetched": stats().shared_hits,
         "failures": [{"spec": what, "error": str(why)} for what, why in warming.failures],
         "seconds": time.perf_counter() - started,
         "cache": settings.cache_folder(),
+        "bundle": written,
     }
     if as_json:
         print_json(report)
@@ -53,17 +69,23 @@ def precompile(
         for what, why in warming.failures[:_FAILURES_SHOWN]:
             say(f"Failed  {what}\n    {why}")
         summary = "{specs} specs need {0} kernels: {cached} were cached, {compiled} compiled"
+        summary += ", {fetched} fetched" * bool(settings.shared_cache_url())
         say(summary.format(len(kernels), **report) + f", {len(warming.failures)} failures.")
+        if written:
+            size, records = decimal(written.stat().st_size), len(warming.records)
+            say(f"Wrote {written}: {size}, with {records} tuning records.")
+        elif bundle and not dry_run:
+            say("No bundle was written.")
     finish(not warming.failures)
 
 
-def _build(warming: Warming, jobs: int | None) -> None:
+def _build(warming: Warming, jobs: int | None, executor: Executor | None = None) -> None:
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     try:
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
             task = progress.add_task("Building", total=len(warming.units))
-            for _ in warming.run(jobs):
+            for _ in warming.run(jobs, executor):
                 progress.advance(task)
     except KeyboardInterrupt:
         complain(f"Interrupted. The {stats().compiles} kernels that were finished are kept.")

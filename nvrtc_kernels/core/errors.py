@@ -29,6 +29,10 @@ class CacheMissError(Error):
     """A kernel is not in the cache, and compiling is switched off."""
 
 
+class BundleError(Error):
+    """A bundle is missing or damaged, or is no bundle."""
+
+
 class DeviceError(Error):
     """There is no usable GPU, or the driver reported a failure."""
 

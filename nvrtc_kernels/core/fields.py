@@ -1,6 +1,7 @@
 """Validates the fields of specs and configs, and the scalars of calls."""
 
 import operator
+import re
 from collections.abc import Sequence
 from math import isinf
 from typing import Any
@@ -13,6 +14,7 @@ from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 
 PRECISIONS = ("accurate", "fast")
 
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?")
 _FP32_MAX = float.fromhex("0x1.fffffep127")
 
 
@@ -41,6 +43,17 @@ def parse_supported_dtype(given: object, field: str, supported: Sequence[DType])
         names = " or ".join(each.name for each in supported)
         raise UnsupportedError(f"{field} is {dtype}, which has no kernel. Use {names}.")
     return dtype
+
+
+def parse_size(given: str, field: str) -> int | None:
+    """Bytes, from text such as "500MB" or "2 GiB". None stands for no limit."""
+    text = given.strip().lower()
+    if text == "none":
+        return None
+    if not (match := _SIZE.fullmatch(text)):
+        raise SpecError(f"{field} is {given!r}. Give a size, such as 500MB or 1.5GiB, or none.")
+    unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * unit)
 
 
 def parse_count(given: Any, field: str, least: int = 1) -> int:

@@ -49,7 +49,7 @@ class Kernel:
     """A compiled kernel.
 
     `id` hashes the source, our headers, the options and the target, but not the compiler.
-    `path` is its folder in the cache, or None if the cache could not be written.
+    `path` is its folder in the cache, or its bundle, or None if the cache could not be written.
     """
 
     name: str

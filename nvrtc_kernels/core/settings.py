@@ -4,10 +4,14 @@ import os
 from pathlib import Path
 
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.fields import parse_size
 
+BUNDLE = "NVRTC_KERNELS_BUNDLE"
 CACHE = "NVRTC_KERNELS_CACHE"
+CACHE_LIMIT = "NVRTC_KERNELS_CACHE_LIMIT"
 NO_COMPILE = "NVRTC_KERNELS_NO_COMPILE"
 RECORD = "NVRTC_KERNELS_RECORD"
+SHARED_CACHE = "NVRTC_KERNELS_SHARED_CACHE"
 STAND_IN = "_NVRTC_KERNELS_STAND_IN"
 
 _SWITCH_VALUES = {
@@ -25,6 +29,22 @@ def cache_folder() -> Path | None:
         return None
 
 
+def cache_limit() -> int | None:
+    """In bytes, or None for no limit."""
+    given = os.environ.get(CACHE_LIMIT) or "5GB"
+    if (limit := parse_size(given, CACHE_LIMIT)) == 0:
+        raise SpecError(f"{CACHE_LIMIT} is {given!r}. Give a size, or none for no limit.")
+    return limit
+
+
+def bundle_file() -> Path | None:
+    return _file(BUNDLE)
+
+
+def shared_cache_url() -> str | None:
+    return os.environ.get(SHARED_CACHE, "").strip() or None
+
+
 def compiling_is_off() -> bool:
     given = os.environ.get(NO_COMPILE, "")
     switch = _SWITCH_VALUES.get(given.strip().lower())
@@ -40,5 +60,9 @@ def stand_in() -> str | None:
 
 def record_file() -> Path | None:
     """The manifest to which a run adds the specs that it uses."""
-    given = os.environ.get(RECORD)
+    return _file(RECORD)
+
+
+def _file(variable: str) -> Path | None:
+    given = os.environ.get(variable)
     return Path(os.path.expanduser(given)) if given else None  # noqa: PTH111 (this never raises)

@@ -142,6 +142,11 @@ class Spec(ABC):
         table = self._table() | ({} if config is None else {"config": config_table(config)})
         return "\n".join((f"[[{self._operator}]]", *_toml_pairs(table)))
 
+    def _summary(self, config: Any = None) -> str:
+        """The manifest's entry, on one line."""
+        heading, *lines = self._manifest_entry(config).split("\n")
+        return f"{heading} {', '.join(lines)}".rstrip()
+
     @classmethod
     def _config_from_table(cls, table: object) -> Any:
         if not isinstance(table, Mapping):
@@ -163,6 +168,10 @@ def _toml_pairs(table: Mapping[str, Any]) -> Iterator[str]:
     for key, value in table.items():
         text = f"{{ {', '.join(_toml_pairs(value))} }}" if type(value) is dict else quoted(value)
         yield f"{key if key.isascii() else quoted(key)} = {text}"
+
+
+def manifest_heading(targets: list[str]) -> str:
+    return f"format = {MANIFEST_FORMAT}\ntarget = {json.dumps(targets)}\n"
 
 
 def require_spec(spec: object) -> None:

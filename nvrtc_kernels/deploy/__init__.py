@@ -1,1 +1,1 @@
-"""Warms a cache before a program is deployed."""
+"""Builds a program's kernels before it is deployed."""

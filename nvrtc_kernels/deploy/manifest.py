@@ -1,15 +1,16 @@
-"""Reads a manifest: a TOML file of the specs that a program uses."""
+"""Reads and writes a manifest: a TOML file of the specs that a program uses."""
 
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from nvrtc_kernels.core.errors import Error, SpecError, UnsupportedError
-from nvrtc_kernels.core.spec import MANIFEST_FORMAT, Spec, require_known_keys
+from nvrtc_kernels.core.spec import MANIFEST_FORMAT, Spec, manifest_heading, require_known_keys
+from nvrtc_kernels.jit.bundle import open_bundle
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
@@ -18,7 +19,8 @@ from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 
 MOST_SPECS = 100_000
 _MOST_BYTES = 32 * 2**20
-_SPEC_TYPES: dict[str, type[Spec]] = {
+_ZIP_MARK = b"PK\3\4"
+SPEC_TYPES: dict[str, type[Spec]] = {
     each._operator: each
     for each in (
         GemmSpec,
@@ -38,28 +40,36 @@ class Manifest:
     targets: list[Any] = field(default_factory=list)
     entries: list[tuple[Spec, Any]] = field(default_factory=list)  # each with its config
     unsupported: list[tuple[str, Error]] = field(default_factory=list)  # valid, but with no kernel
+    tuning: dict[str, bytes] = field(default_factory=dict)  # if it came from a bundle
 
 
 def read_manifest(path: Path) -> Manifest:
+    """From a file of its own, or from a bundle."""
     try:
-        return _interpret(_parse(path))
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if not content.startswith(_ZIP_MARK):
+            return _interpret(_parse(content))
+        bundle = open_bundle(path)
+        return replace(_interpret(_parse(bundle.manifest())), tuning=bundle.tuning)
+    except OSError as error:
+        raise SpecError(f"{path}: {error.strerror}. Give the path of a manifest.") from None
     except SpecError as error:
         raise SpecError(f"{path}: {error}") from None
 
 
-def _parse(path: Path) -> Table:
+def manifest_text(entries: list[tuple[Spec, Any]], targets: list[str]) -> str:
+    tables = (f"\n{spec._manifest_entry(config)}\n" for spec, config in dict.fromkeys(entries))
+    return manifest_heading(targets) + "".join(tables)
+
+
+def _parse(content: bytes) -> Table:
+    if len(content) > _MOST_BYTES:
+        raise SpecError(f"It is over {_MOST_BYTES >> 20} MiB. Use ranges, or split it.")
     try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise SpecError(f"It is over {_MOST_BYTES >> 20} MiB. Use ranges, or split it.")
         return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise SpecError(f"{error.strerror}. Give the path of a manifest.") from None
     except UnicodeDecodeError:
         raise SpecError("It is not UTF-8 text. Save it as UTF-8.") from None
-    except SpecError:
-        raise
     except (ValueError, RecursionError) as error:
         raise SpecError(
             f'It is not valid TOML: {error}. Words and ranges take quotes, as in m = "1..4096".'
@@ -71,15 +81,15 @@ def _interpret(document: Table) -> Manifest:
         raise SpecError(
             f"format is {version!r}, and this release reads {MANIFEST_FORMAT}. Upgrade."
         )
-    require_known_keys(document, ["format", "target", *_SPEC_TYPES], "A manifest")
+    require_known_keys(document, ["format", "target", *SPEC_TYPES], "A manifest")
     tables = [
         (f"[[{operator}]] number {number}", spec_type, table)
-        for operator, spec_type in _SPEC_TYPES.items()
+        for operator, spec_type in SPEC_TYPES.items()
         for number, table in enumerate(_listed(document.get(operator, [])), start=1)
     ]
     if not tables:
         raise SpecError(
-            f"It has no specs. Add a table: {', '.join(f'[[{x}]]' for x in _SPEC_TYPES)}."
+            f"It has no specs. Add a table: {', '.join(f'[[{x}]]' for x in SPEC_TYPES)}."
         )
     for where, spec_type, table in tables:
         _check_keys(where, spec_type, table)

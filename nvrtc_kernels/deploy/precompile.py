@@ -1,10 +1,9 @@
-"""Builds every kernel that a set of specs can need."""
+"""Builds every kernel that a set of specs can need, into the cache or a bundle."""
 
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -15,9 +14,12 @@ from nvrtc_kernels.core.errors import Error, SpecError
 from nvrtc_kernels.core.kernel import Kernel, Variant
 from nvrtc_kernels.core.spec import Spec, require_spec
 from nvrtc_kernels.core.targets import Target, parse_target
-from nvrtc_kernels.deploy.manifest import MOST_SPECS, Manifest, read_manifest
+from nvrtc_kernels.deploy.bundling import require_bundle_path, write_bundle
+from nvrtc_kernels.deploy.manifest import MOST_SPECS, Manifest, manifest_text, read_manifest
 from nvrtc_kernels.jit.batch import get_kernels
-from nvrtc_kernels.jit.render import Unit, render
+from nvrtc_kernels.jit.cache import share
+from nvrtc_kernels.jit.render import render
+from nvrtc_kernels.plans import tuning
 from nvrtc_kernels.plans.candidates import target_or_default
 
 _FAILURES_SHOWN = 10
@@ -28,15 +30,17 @@ def precompile(
     target: Any = None,
     jobs: int | None = None,
     executor: Executor | None = None,
+    *,
+    bundle: str | os.PathLike[str] | None = None,
 ) -> list[Kernel]:
     """Warms the cache, with no GPU, so that no call within these specs compiles.
 
-    `specs` is a manifest's path, a spec, or a list of specs and (spec, config) pairs. `target` is
-    one or a list; by default the manifest's, or else the GPU's, or with none "sm_90a". Kernels are
-    compiled in `jobs` processes, or on `executor`. A spec that fails does not stop the rest: it
-    raises at the end.
+    `specs` is the path of a manifest or a bundle, a spec, or a list of specs and (spec, config)
+    pairs. `target` is one or a list; by default the manifest's, or else the GPU's, or with none
+    "sm_90a". Kernels are compiled in `jobs` processes, or on `executor`. A spec that fails does not
+    stop the rest: it raises at the end. If none fails, they are all written to the file `bundle`.
     """
-    warming = Warming(_as_manifest(specs), target)
+    warming = Warming(_as_manifest(specs), target, bundle)
     kernels = [kernel for kernel in warming.run(jobs, executor) if kernel]
     if warming.failures:
         shown = "".join(f"\n{what}: {why}" for what, why in warming.failures[:_FAILURES_SHOWN])
@@ -47,56 +51,86 @@ def precompile(
     return kernels
 
 
-@dataclass
 class Warming:
-    """The kernels that a manifest needs, and what has failed so far."""
+    """The kernels that a manifest needs, its tuned ones included, and what has failed so far."""
 
-    manifest: Manifest
-    target: Any
-    units: list[Unit] = field(init=False)
-    failures: list[tuple[str, Error]] = field(init=False)
-
-    def __post_init__(self) -> None:
-        given = self.target or self.manifest.targets or target_or_default(None).name
+    def __init__(self, manifest: Manifest, target: Any, bundle: Any = None) -> None:
+        given = target or manifest.targets or target_or_default(None).name
         names = given if isinstance(given, list | tuple) else [given]
+        self.manifest = manifest
         self.targets = list(dict.fromkeys(map(parse_target, names)))
-        self.failures = list(self.manifest.unsupported)
+        self.bundle = None if bundle is None else require_bundle_path(bundle)
+        self.failures = list(manifest.unsupported)
+        self.records = self._find_records()
         self._needed_by: dict[tuple[Variant, Target], str] = {}
-        for target in self.targets:
-            self._add_variants(target)
-        self.units = [render(variant, target.architecture) for variant, target in self._needed_by]
+        for each in self.targets:
+            self._add_variants(each)
+        self.units = [
+            render(variant, each.architecture, label)
+            for (variant, each), label in self._needed_by.items()
+        ]
 
     def run(self, jobs: int | None, executor: Executor | None = None) -> Iterator[Kernel | None]:
         """Yields once for each unit, as it ends: None if it failed."""
-        labels = list(self._needed_by.values())
+        built: dict[int, Kernel] = {}
         with closing(get_kernels(self.units, jobs, executor)) as outcomes:
             for index, outcome in outcomes:
-                if isinstance(outcome, Kernel) and outcome.path is None:
-                    remedy = f"Set {settings.CACHE} to a writable folder."
-                    outcome = Error(f"{outcome.name} could not be stored. {remedy}")
                 if isinstance(outcome, Error):
-                    self.failures.append((labels[index], outcome))
-                yield None if isinstance(outcome, Error) else outcome
+                    self._fail(index, outcome)
+                else:
+                    built[index] = outcome
+                    share(self.units[index])
+                yield built.get(index)
+        if self.bundle is None:
+            self._require_stored(built)
+        elif not self.failures:
+            text = manifest_text(self.manifest.entries, [each.name for each in self.targets])
+            records = {record.name: record.content for record in self.records}
+            write_bundle(self.bundle, list(built.values()), text, records)
+
+    def _find_records(self) -> list[tuning.Record]:
+        @cache
+        def records_like(widest: Spec) -> list[tuning.Record]:
+            return tuning.records_like(widest, others=self.manifest.tuning)
+
+        specs = (spec for spec, config in self.manifest.entries if config is None)
+        found = (x for s in specs for x in records_like(s._widest()) if tuning.overlaps(x.spec, s))
+        return list(dict.fromkeys(found))
 
     def _add_variants(self, target: Target) -> None:
         @cache
         def most_variants(widest: Spec, config: Any) -> list[Variant]:
             return widest._variants(target, config)
 
+        def add(spec: Spec, config: Any) -> None:
+            # A long manifest soon has all there are, and then need not rank each of its shapes.
+            most = most_variants(spec._widest(), config)
+            if any((variant, target) not in self._needed_by for variant in most):
+                for variant in spec._variants(target, config):
+                    self._needed_by.setdefault((variant, target), spec._summary(config))
+
         for spec, config in dict.fromkeys(self.manifest.entries):
             try:
-                # A long manifest soon has all there are, and then need not rank each of its shapes.
-                most = most_variants(spec._widest(), config)
-                if any((variant, target) not in self._needed_by for variant in most):
-                    for variant in spec._variants(target, config):
-                        self._needed_by.setdefault((variant, target), _label(spec, config, target))
+                add(spec, config)
             except Error as error:
-                self.failures.append((_label(spec, config, target), error))
+                self.failures.append((f"{spec._summary(config)}, for {target.name}", error))
+        for record in self.records:
+            with suppress(Error):  # it was tuned on a GPU of another kind
+                if record.config:
+                    add(record.spec, record.config)
 
+    def _require_stored(self, built: dict[int, Kernel]) -> None:
+        for index, kernel in built.items():
+            if kernel.path is None:
+                remedy = f"Set {settings.CACHE} to a writable folder."
+                self._fail(index, Error(f"{kernel.name} could not be stored. {remedy}"))
+            elif not kernel.path.exists():
+                remedy = f"Raise {settings.CACHE_LIMIT}, or write a bundle."
+                self._fail(index, Error(f"{kernel.name} was evicted by later ones. {remedy}"))
 
-def _label(spec: Spec, config: Any, target: Target) -> str:
-    heading, *lines = spec._manifest_entry(config).splitlines()
-    return f"{heading} {', '.join(lines)}, for {target.name}"
+    def _fail(self, index: int, error: Error) -> None:
+        unit = self.units[index]
+        self.failures.append((f"{unit.purpose}, for {unit.target}", error))
 
 
 def _as_manifest(specs: Any) -> Manifest:

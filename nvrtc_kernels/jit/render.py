@@ -38,6 +38,7 @@ class Unit:
     expression: str | None = None  # names the kernel, if `name` is only a label
     build_bytes: int = BUILD_BYTES
     build_seconds: float = 0
+    purpose: str = "a source of your own"  # for the log
 
     @cached_property
     def id(self) -> str:
@@ -45,7 +46,7 @@ class Unit:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def render(variant: Variant, target: str) -> Unit:
+def render(variant: Variant, target: str, purpose: str = "the testbed") -> Unit:
     template = _environment().get_template(variant.template)
     source = template.render(kernel=variant, traits=variant.traits)
     unit = unit_of(variant.name, source, target)
@@ -54,6 +55,7 @@ def render(variant: Variant, target: str) -> Unit:
         options=unit.options + variant.options,
         build_bytes=variant.build_bytes,
         build_seconds=variant.build_seconds,
+        purpose=purpose,
     )
 
 

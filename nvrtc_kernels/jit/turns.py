@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+LOCK = ".lock"
 HEARTBEAT_SECONDS = 0.5
 SILENCE_SECONDS = 10.0  # a holder that is quiet this long has been stopped
 LONGEST_WAIT_SECONDS = 300.0
@@ -23,7 +24,7 @@ _log = logging.getLogger("nvrtc_kernels")
 @contextmanager
 def turn_to_compile(folder: Path) -> Iterator[None]:
     """Holds the entry's lock if it can be had, and touches it to show signs of life."""
-    path = folder / ".lock"
+    path = folder / LOCK
     try:
         lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError:

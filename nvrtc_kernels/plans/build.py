@@ -46,7 +46,8 @@ def build_each(
         except Error as error:
             faults[position] = error
     positions = list(users.values())
-    for index, outcome in get_kernels([render(each, target.architecture) for each in users], jobs):
+    units = [render(x, target.architecture, spec._summary(configs[users[x][0]])) for x in users]
+    for index, outcome in get_kernels(units, jobs):
         if isinstance(outcome, Error):
             for position in positions[index]:
                 faults[position] = outcome
@@ -71,7 +72,7 @@ def _build(
     wanted: dict[Variant, Any], spec: Spec, target: Target, jobs: int | None
 ) -> list[Kernel]:
     kernels, configs = {}, list(wanted.values())
-    units = [render(variant, target.architecture) for variant in wanted]
+    units = [render(x, target.architecture, spec._summary(config)) for x, config in wanted.items()]
     with closing(get_kernels(units, jobs)) as outcomes:
         for index, outcome in outcomes:
             if isinstance(outcome, CacheMissError):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nvrtc_kernels.core import settings
-from nvrtc_kernels.core.spec import MANIFEST_FORMAT, Spec
+from nvrtc_kernels.core.spec import Spec, manifest_heading
 from nvrtc_kernels.core.targets import Target
 
 _unwritable: set[Path] = set()
@@ -25,7 +25,7 @@ def record(spec: Spec, config: Any, target: Target) -> None:
                 fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(0)
             text = file.read()
-            heading = "" if text else f'format = {MANIFEST_FORMAT}\ntarget = ["{target.name}"]\n'
+            heading = "" if text else manifest_heading([target.name])
             if f"{entry}\n" not in f"{text}\n":
                 file.write(heading + entry)
     except OSError as error:

@@ -2,27 +2,40 @@
 
     <cache>/tuning/v1/<GPU and kind of spec>/<extents>.json
 
-Specs that differ only in their extents share a folder, so a call reads just those records.
+Specs that differ only in their extents share a folder, so a call reads just those records. A bundle
+holds records under the same two names.
 """
 
 import hashlib
 import json
 import logging
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import Error
 from nvrtc_kernels.core.extents import bounds
 from nvrtc_kernels.core.spec import Spec, Tensors, config_table
+from nvrtc_kernels.jit.bundle import given_bundle
 from nvrtc_kernels.jit.entries import make_folder, write_file
 
 FORMAT_VERSION = 1
 
+_OWN_NAME = re.compile(r"[\w-]+-[0-9a-f]{16}/[0-9a-f]{16}\.json")
+
 _log = logging.getLogger("nvrtc_kernels")
+
+
+class Record(NamedTuple):
+    name: str
+    content: bytes
+    spec: Spec
+    config: Any
 
 
 def store(spec: Spec, gpu: str, config: Any, seconds: float) -> Path:
@@ -30,7 +43,7 @@ def store(spec: Spec, gpu: str, config: Any, seconds: float) -> Path:
     cache, remedy = settings.cache_folder(), f"Set {settings.CACHE} to a writable folder."
     if cache is None:
         raise Error(f"There is no home folder to keep the winner, {config}, in. {remedy}")
-    path = _folder(cache, spec, gpu) / f"{_digest(spec)}.json"
+    path = _root(cache) / f"{_model(gpu)}-{_kind(spec)}" / f"{_digest(spec)}.json"
     record = {
         "format": FORMAT_VERSION,
         "gpu": gpu,
@@ -49,36 +62,70 @@ def store(spec: Spec, gpu: str, config: Any, seconds: float) -> Path:
 
 def look_up(spec: Spec, tensors: Tensors, gpu: str) -> Any:
     """The winner of the narrowest tuned spec that holds this call, or None."""
-    cache = settings.cache_folder()
-    if cache is None:
-        return None
-    extents, holding = spec._extents_of(tensors), []
+    extents = spec._extents_of(tensors)
+    holding = [each for each in records_like(spec, gpu) if each.spec._allows(extents)]
+    return min(holding, key=lambda each: _breadth(each.spec)).config if holding else None
+
+
+def records_like(
+    spec: Spec, gpu: str | None = None, others: Mapping[str, bytes] | None = None
+) -> list[Record]:
+    """Of specs that differ from this one only in their extents, for one model of GPU or for all.
+
+    The cache's take the place of the bundle's, and of `others`.
+    """
+    bundle, cache = given_bundle(), settings.cache_folder()
+    folder = f"{_model(gpu) if gpu else '*'}-{_kind(spec)}"
+    given = {**(bundle.tuning if bundle else {}), **(others or {})}
+    contents = {name: x for name, x in given.items() if Path(name).match(f"{folder}/*.json")}
     try:
-        for path in sorted(_folder(cache, spec, gpu).glob("*.json")):
-            status = path.stat()
-            record = _read(path, type(spec), (status.st_ino, status.st_mtime_ns))
-            if record and record[0]._allows(extents):
-                holding.append(record)
+        for path in _root(cache).glob(f"{folder}/*.json") if cache else ():
+            contents[f"{path.parent.name}/{path.name}"] = path.read_bytes()
     except OSError as error:
         _log.warning("Tuning records cannot be read: %s", error)
-    return min(holding, key=lambda record: _breadth(record[0]))[1] if holding else None
+    records = (read_record(name, contents[name], type(spec)) for name in sorted(contents))
+    return list(filter(None, records))
 
 
 @lru_cache(maxsize=4096)
-def _read(path: Path, spec_type: type[Spec], version: object) -> tuple[Spec, Any] | None:
+def read_record(name: str, content: bytes, spec_type: type[Spec]) -> Record | None:
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(content)
         config = record["config"] and spec_type._config_from_table(record["config"])
-        return spec_type._from_table(record["spec"]), config
-    except (ValueError, KeyError, TypeError, Error) as error:
-        _log.warning("Ignoring the damaged tuning record %s: %s", path, error)
+        return Record(name, content, spec_type._from_table(record["spec"]), config)
+    except (ValueError, KeyError, TypeError, RecursionError, Error) as error:
+        _log.warning("Ignoring the damaged tuning record %s: %s", name, error)
         return None
 
 
-def _folder(cache: Path, spec: Spec, gpu: str) -> Path:
-    model = re.sub(r"[^A-Za-z0-9]+", "-", gpu)
-    name = f"{model}-{spec._operator}-{_digest(spec._widest())}"
-    return cache / "tuning" / f"v{FORMAT_VERSION}" / name
+def overlaps(tuned: Spec, spec: Spec) -> bool:
+    """Whether some call lies within both."""
+    pairs = ((bounds(getattr(tuned, name)), bounds(getattr(spec, name))) for name in spec._extents)
+    return all(max(a[0], b[0]) <= min(a[1], b[1]) for a, b in pairs)
+
+
+def list_records(cache: Path) -> list[Path]:
+    paths = (path for path in _root(cache).glob("*/*.json") if not path.parent.is_symlink())
+    return sorted(x for x in paths if _OWN_NAME.fullmatch(f"{x.parent.name}/{x.name}"))
+
+
+def remove_records(paths: list[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+        with suppress(OSError):  # it holds more
+            path.parent.rmdir()
+
+
+def _root(cache: Path) -> Path:
+    return cache / "tuning" / f"v{FORMAT_VERSION}"
+
+
+def _model(gpu: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", gpu)
+
+
+def _kind(spec: Spec) -> str:
+    return f"{spec._operator}-{_digest(spec._widest())}"
 
 
 def _digest(spec: Spec) -> str:

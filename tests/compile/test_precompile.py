@@ -5,7 +5,7 @@ import time
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.jit.entries import list_entries
+from nvrtc_kernels.jit.upkeep import list_entries
 from tests.support.cards import PORTABLE_TARGETS
 from tests.support.processes import NO_GPU, ROOT, finish, run_command, start
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import nvrtc_kernels as nk
-from tests.support.processes import ROOT, finish, run_command, start
+from tests.support.processes import ROOT, finish, run_command, run_script, start
 
 
 def test_demo_launches_checks_and_times():
@@ -39,6 +39,22 @@ def test_check_notices_a_kernel_that_never_ran(monkeypatch):
     assert "To repeat: nvrtc-kernels check gemm --m=64" in str(report)
 
 
+def test_a_machine_with_only_a_bundle_compiles_nothing(device, tmp_path):
+    specs = [nk.GemmSpec(300, 200, 100), nk.AttentionSpec(64, causal=True, seq_q=300, seq_kv=300)]
+    nk.precompile(specs, bundle=tmp_path / "a.bundle")
+    script = f"""
+        import nvrtc_kernels as nk
+        from nvrtc_kernels import AttentionSpec, GemmSpec
+        print(all(map(nk.check, {specs!r})), nk.stats().misses)
+    """
+    settings = {
+        "NVRTC_KERNELS_BUNDLE": tmp_path / "a.bundle",
+        "NVRTC_KERNELS_CACHE": tmp_path / "no",
+    }
+    assert run_script(script, **settings) == "True 0"
+    assert not (tmp_path / "no").exists()
+
+
 def examples():
     for path in sorted(ROOT.glob("examples/*.py")):
         marks = [pytest.mark.slow, pytest.mark.hopper] * (
@@ -51,6 +67,8 @@ def examples():
 def test_example(example, request):
     if "import torch" in example.read_text():
         request.getfixturevalue("torch")
+    if "transformers" in example.read_text():
+        pytest.importorskip("transformers")
     if "autotune" in example.read_text():  # its record would steer the other tests
         request.getfixturevalue("empty_cache")
     result = finish(start(example))

@@ -5,7 +5,7 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.program import Program
-from nvrtc_kernels.jit.entries import list_entries
+from nvrtc_kernels.jit.upkeep import list_entries
 from nvrtc_kernels.plans.dispatch import forget_all_forms
 from tests.support.processes import run_command, run_script
 
@@ -42,7 +42,7 @@ def test_the_winner_serves_later_calls_here_and_in_other_processes(torch, empty_
 
     # With compiling off, a winner that is not built gives way to a default that is.
     nk.build(SPEC, jobs=None)
-    shutil.rmtree(next(path for path in list_entries(empty_cache) if FAST_NAME in path.name))
+    shutil.rmtree(next(x.folder for x in list_entries(empty_cache) if FAST_NAME in x.name))
     right, name = run_script(CALL, NVRTC_KERNELS_NO_COMPILE="1").split()
     assert (right, name == FAST_NAME) == ("True", False)
 

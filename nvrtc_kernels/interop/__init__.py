@@ -1,0 +1,1 @@
+"""Our operators inside other libraries. Each module is imported only on request."""
