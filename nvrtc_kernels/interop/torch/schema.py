@@ -1,0 +1,124 @@
+"""What the operators share: their library, and how richer arguments pass through a schema."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.scaled import Scaled
+
+# The results of `flatten_scaled` and `flatten_inputs`.
+SCALED = {"scales": "Tensor[]", "blocks": "int[]", "layouts": "str"}
+INPUTS = {"tensors": "Tensor[]", "numbers": "Scalar[]", "names": "str"}
+
+Kernel = Callable[..., Any]
+
+_library = torch.library.Library("nvrtc_kernels", "DEF")
+
+
+def define(name: str, types: Mapping[str, str], results: str, run: Kernel, allocate: Kernel) -> Any:
+    """`allocate` is the fake. `run` is given its results to fill, so the two cannot disagree.
+
+    Both take the arguments by name.
+    """
+
+    def fake(*arguments: Any) -> Any:
+        return allocate(**dict(zip(types, arguments, strict=True)))
+
+    def real(*arguments: Any) -> Any:
+        named = dict(zip(types, arguments, strict=True))
+        run(out := allocate(**named), **named)
+        return out
+
+    parameters = ", ".join(f"{kind} {parameter}" for parameter, kind in types.items())
+    _library.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    # For every device, so that a tensor on the host meets our own refusal.
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_library.ns}::{name}", fake, lib=_library)
+    return getattr(torch.ops.nvrtc_kernels, name).default
+
+
+def flatten_scaled(operands: Sequence[Any]) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The operands' data, and the arguments that `SCALED` declares."""
+    scaled = [each for each in operands if isinstance(each, Scaled)]
+    blocks = [size for each in scaled for size in each.block or (0, 0)]
+    layouts = ",".join([each.layout if isinstance(each, Scaled) else "" for each in operands])
+    data = [each.data if isinstance(each, Scaled) else each for each in operands]
+    return data, ([each.scale for each in scaled], blocks, layouts)
+
+
+def restore_scaled(
+    data: Sequence[Tensor], scales: Sequence[Tensor], blocks: Sequence[int], layouts: str
+) -> list[Any]:
+    operands = list(data)
+    places = [(i, layout) for i, layout in enumerate(layouts.split(",")) if layout]
+    for (i, layout), scale, *block in zip(places, scales, blocks[::2], blocks[1::2], strict=True):
+        operands[i] = Scaled(data[i], scale, (block[0], block[1]) if any(block) else None, layout)
+    return operands
+
+
+def flatten_inputs(inputs: Mapping[str, Any] | None) -> tuple[list[Tensor], list[Any], str]:
+    """The arguments that `INPUTS` declares."""
+    given = inputs or {}
+    for name in given:
+        if not isinstance(name, str) or not name.isidentifier():
+            raise SpecError(f"inputs has the key {name!r}. Use a name that Python would take.")
+    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    numbers = {name: x for name, x in given.items() if name not in tensors}
+    return list(tensors.values()), list(numbers.values()), " ".join([*tensors, *numbers])
+
+
+def restore_inputs(
+    tensors: Sequence[Tensor], numbers: Sequence[Any], names: str
+) -> dict[str, Any] | None:
+    return dict(zip(names.split(), [*tensors, *numbers], strict=True)) or None
+
+
+def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:
+    listed = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
+    given = [each for each in listed if isinstance(each, Tensor)]
+    refuse_tangents(operator, given)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in given):
+        raise UnsupportedError(
+            f"An argument of {operator} requires a gradient, and only linear has one. Call it "
+            "under torch.no_grad() or torch.inference_mode(), or detach the tensor."
+        )
+
+
+def refuse_tangents(operator: str, tensors: Iterable[Tensor | None]) -> None:
+    """PyTorch would drop them without a word."""
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise UnsupportedError(f"{operator} has no forward-mode derivative. Use PyTorch's own.")
+
+
+def broadcast_batches(operator: str, *tensors: Tensor) -> tuple[int, ...]:
+    """Of all but the last two axes."""
+    batches = [each.shape[:-2] for each in tensors]
+    try:
+        if all(each.dim() >= 2 for each in tensors):
+            return tuple(torch.broadcast_shapes(*batches)) if any(batches) else ()
+    except RuntimeError:
+        pass
+    shapes = " and ".join([str(tuple(each.shape)) for each in tensors])
+    raise SpecError(f"{operator} has shapes {shapes}. Give matrices whose batch axes broadcast.")
+
+
+def require_broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in sizes):
+        raise SpecError(
+            f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {tuple(shape)}. "
+            "Give each of its axes that size, or 1."
+        )
+
+
+def autocast(tensor: Any) -> Any:
+    """As PyTorch casts the operands of its own matrix products."""
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
+        return tensor
+    device = tensor.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return tensor.to(torch.get_autocast_dtype(device)) if is_on else tensor

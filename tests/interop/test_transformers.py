@@ -1,0 +1,126 @@
+import copy
+import runpy
+import sys
+
+import pytest
+import torch
+
+import nvrtc_kernels as nk
+import nvrtc_kernels.interop.torch as nkt
+from tests.support.processes import ROOT
+
+transformers = pytest.importorskip("transformers")
+IMPLEMENTATION = pytest.importorskip("nvrtc_kernels.interop.transformers").IMPLEMENTATION
+
+SMALL = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.1,  # so that attention is far from uniform
+}
+CONFIGS = {
+    "llama": {},
+    "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
+    # Every expert is used, since a near tie between two would swamp the error of attention.
+    "gpt_oss": {"sliding_window": 24, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+LENGTH, PADDING, STEPS = 150, (0, 37, 140), 3
+
+
+def make_model(kind, device):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **CONFIGS[kind])
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data.normal_(3, 1)
+    return model.to(device, torch.bfloat16).eval()
+
+
+def on_ours(stock):
+    model = nkt.replace_linears(copy.deepcopy(stock))
+    model.set_attn_implementation(IMPLEMENTATION)
+    assert model.config._attn_implementation == IMPLEMENTATION
+    return model
+
+
+@torch.no_grad()
+def logits(model, tokens, is_real, static):
+    """Of the real tokens: a prefill, and then a few steps of decoding."""
+    size = {"max_cache_len": LENGTH + 10} if static else {}
+    cache = (transformers.StaticCache if static else transformers.DynamicCache)(
+        config=model.config, **size
+    )
+    positions, rows, start = (is_real.cumsum(1) - 1).clamp(min=0), [], 0
+    for end in range(LENGTH - STEPS, LENGTH + 1):
+        state = {"attention_mask": is_real[:, :end], "position_ids": positions[:, start:end]}
+        rows.append(model(tokens[:, start:end], past_key_values=cache, **state).logits)
+        start = end
+    return torch.cat(rows, 1)[is_real].float()
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("padding", [PADDING, (0, 0)], ids=["padded", "whole"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_logits_are_as_near_to_fp32s_as_stock_bf16s(kind, padding, static, device):
+    stock = make_model(kind, device)
+    tokens = torch.randint(SMALL["vocab_size"], (len(padding), LENGTH), device=device)
+    is_real = (torch.arange(LENGTH) >= torch.tensor(padding)[:, None]).to(device)
+    ours, theirs, exact = (
+        logits(model, tokens, is_real, static)
+        for model in (on_ours(stock), stock, copy.deepcopy(stock).float())
+    )
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max() < exact.std()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_generate_never_sees_the_padding(kind, cache, device):
+    model = on_ours(make_model(kind, device))
+    is_real = (torch.arange(LENGTH) >= torch.tensor(PADDING)[:, None]).to(device)
+    tokens, other = torch.randint(3, SMALL["vocab_size"], (2, *is_real.shape), device=device)
+    options = {"max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    first, second = (
+        torch.stack(model.generate(each, attention_mask=is_real, pad_token_id=0, **options).logits)
+        for each in (tokens, tokens.where(is_real, other))
+    )
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_position_bias_joins_either_kind_of_mask(normal, additive):
+    (q, k, v), position, keep = normal(3, 2, 4, 40, 64), normal(1, 4, 40, 40), normal(2, 1, 40, 40)
+    mask = torch.zeros_like(keep).masked_fill(keep < 0, -torch.inf) if additive else keep >= 0
+    ours, theirs = (
+        transformers.AttentionInterface()[name](None, q, k, v, mask, position_bias=position)[0]
+        for name in (IMPLEMENTATION, "sdpa")
+    )
+    torch.testing.assert_close(ours, theirs, atol=2**-5, rtol=2**-6)
+
+
+def test_what_would_be_silently_wrong_is_refused(device):
+    model, tokens = on_ours(make_model("llama", device)), torch.ones(1, 8, device=device).long()
+    with pytest.raises(nk.UnsupportedError, match="requires a gradient"):
+        model(tokens)
+    with torch.no_grad(), pytest.raises(nk.UnsupportedError, match="indices"):
+        model(tokens, indices=tokens)
+    model.model.layers[0].self_attn.attention_dropout = 0.1
+    with torch.no_grad(), pytest.raises(nk.UnsupportedError, match="dropout"):
+        model.train()(tokens)
+
+
+@pytest.mark.parametrize("flag", ["--model", "--config"])
+def test_the_example_matches_stock_pytorch(on_gpu, flag, tmp_path, monkeypatch, capsys):
+    make_model("llama", "cpu").save_pretrained(tmp_path)
+    path = tmp_path if flag == "--model" else tmp_path / "config.json"
+    monkeypatch.setattr(sys, "argv", ["", flag, str(path), "--prompt=150", "--steps=8"])
+    runpy.run_path(ROOT / "examples" / "llama.py", run_name="__main__")
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == [
+        "ours",
+        "stock",
+    ]
