@@ -27,7 +27,8 @@ from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec, grouped_gemm
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
-from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec, merge_attention
+from nvrtc_kernels.ops.merge.function import merge_attention
+from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
 from nvrtc_kernels.ops.quantize.function import dequantize, quantize
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.plans.build import build

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from nvrtc_kernels.cli.gpu import CompileOnly, TargetOption, require_gpu_to_check
+from nvrtc_kernels.cli.operators import add_operators
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
-from nvrtc_kernels.cli.problems import add_operators
 from nvrtc_kernels.cli.thread_gemm import thread_gemm
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.targets import Target

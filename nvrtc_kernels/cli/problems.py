@@ -1,8 +1,6 @@
 """Each operator's flags, which every command that takes a problem shares."""
 
 import re
-from collections.abc import Callable
-from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
@@ -11,13 +9,14 @@ from typer import Option
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
+from nvrtc_kernels.ops.families import SoleConfig
 from nvrtc_kernels.ops.gemm.config import SCHEDULES, GemmConfig
 from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
 from nvrtc_kernels.ops.gemm.schemes import SCHEMES
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
 from nvrtc_kernels.ops.quantize.samples import UNBLOCKED
-from nvrtc_kernels.ops.quantize.spec import ConversionConfig, DequantizeSpec, QuantizeSpec
+from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.testbed.suite import WHOLE_COLLECTIVE_FAMILY, Problem
 
 Extent = Annotated[Any, Option(parser=str, metavar="EXTENT", help="As 512, 1..4096 or any.")]
@@ -251,7 +250,7 @@ def merge_attention(
 ) -> Problem:
     """Two results of attention, joined by their stats."""
     spec = MergeAttentionSpec(dtype=dtype, rows=rows, head_dim=head_dim)
-    return Problem(spec, ConversionConfig(), {})
+    return Problem(spec, SoleConfig(), {})
 
 
 def quantize(
@@ -269,7 +268,7 @@ def quantize(
     scales: dict[str, Any] = {"block": block, "per": per, "scale_dtype": scale_dtype}
     extents = {"batch": batch, "rows": rows, "columns": columns}
     spec = QuantizeSpec(dtype=dtype, out_dtype=out_dtype, layout=layout, **scales, **extents)
-    return Problem(spec, ConversionConfig(), {})
+    return Problem(spec, SoleConfig(), {})
 
 
 def dequantize(
@@ -281,28 +280,7 @@ def dequantize(
 ) -> Problem:
     """FP8 data times its scales."""
     spec = DequantizeSpec(dtype=dtype, out_dtype=out_dtype, batch=batch, rows=rows, columns=columns)
-    return Problem(spec, ConversionConfig(), {})
-
-
-def add_operators(app: typer.Typer, action: Callable[..., None], tunable: bool = False) -> None:
-    """Gives `app` a command for each operator. `action` takes the problem, then its own flags."""
-    readers: list[Callable[..., Problem]] = [gemm, grouped_gemm, attention]
-    readers += [] if tunable else [merge_attention, quantize, dequantize]
-    for read in readers:
-        app.command(read.__name__.replace("_", "-"), help=read.__doc__)(_join(read, action))
-
-
-def _join(read_problem: Callable[..., Problem], action: Callable[..., None]) -> Callable[..., None]:
-    problem_flags = signature(read_problem).parameters
-    _, *own_flags = signature(action).parameters.values()
-
-    def command(**flags: Any) -> None:
-        action(read_problem(**{name: flags.pop(name) for name in problem_flags}), **flags)
-
-    flags = [*problem_flags.values(), *own_flags]
-    joined = Signature([flag.replace(kind=Parameter.KEYWORD_ONLY) for flag in flags])
-    vars(command)["__signature__"] = joined
-    return command
+    return Problem(spec, SoleConfig(), {})
 
 
 def _sizes(text: str | None, flag: str) -> tuple[int, ...] | None:

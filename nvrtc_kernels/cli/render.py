@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from nvrtc_kernels.cli.gpu import TargetOption
-from nvrtc_kernels.cli.problems import add_operators
+from nvrtc_kernels.cli.operators import add_operators
 from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.plans.build import build_variant
 from nvrtc_kernels.plans.candidates import target_or_default

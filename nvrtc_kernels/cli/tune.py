@@ -3,8 +3,8 @@
 import typer
 
 from nvrtc_kernels.cli.gpu import usable_device
+from nvrtc_kernels.cli.operators import add_operators
 from nvrtc_kernels.cli.output import JobsOption, JsonFlag, finish, print_json, say
-from nvrtc_kernels.cli.problems import add_operators
 from nvrtc_kernels.core.spec import config_table
 from nvrtc_kernels.testbed.autotune import autotune
 from nvrtc_kernels.testbed.suite import Problem

@@ -55,3 +55,4 @@ def test_a_hopper_config_is_refused_for_ampere():
 
 def test_auto_means_unset():
     assert nk.GemmConfig(tile="auto", stages="AUTO", cluster="auto") == nk.GemmConfig()
+    assert nk.AttentionConfig(tile="auto", stages="auto", split_kv=" Auto") == nk.AttentionConfig()

@@ -60,6 +60,10 @@ def parse_declarations(given: Any, coordinates: tuple[str, ...]) -> Declarations
     return tuple(sorted((name, str(parse_type(each, name, coordinates))) for name, each in pairs))
 
 
+def input_types(declared: Declarations, coordinates: tuple[str, ...]) -> dict[str, InputType]:
+    return {name: parse_type(text, name, coordinates) for name, text in declared}
+
+
 def sort_inputs(given: Any, arrays: dict[str, Any], scalars: dict[str, float]) -> Given:
     """Adds each input to a call's arrays or to its scalars."""
     kinds: list[tuple[str, str | None]] = []

@@ -26,7 +26,7 @@ class Options(NamedTuple):
     causal: bool = False
     window: bool = False
     align_is_given: bool = False
-    scale_is_given: bool = False
+    scale_is_given: bool = False  # such a call has one more scalar, and so is another form
     return_stats: bool = False
     return_amax: bool = False
     out_dtype: Any = None

@@ -11,11 +11,7 @@ import numpy as np
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.expressions.binding import require_declared, require_shapes
-from nvrtc_kernels.core.expressions.inputs import (
-    InputType,
-    parse_declarations,
-    parse_type,
-)
+from nvrtc_kernels.core.expressions.inputs import InputType, input_types, parse_declarations
 from nvrtc_kernels.core.extents import Extent, parse_extent
 from nvrtc_kernels.core.fields import (
     PRECISIONS,
@@ -299,7 +295,7 @@ class AttentionSpec(Spec):
 
     @cached_property
     def _input_types(self) -> dict[str, InputType]:
-        return {name: parse_type(text, name, tuple(COORDINATES)) for name, text in self.inputs}
+        return input_types(self.inputs, tuple(COORDINATES))
 
     @cached_property
     def _formulas(self) -> Formulas:

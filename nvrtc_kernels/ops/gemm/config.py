@@ -5,8 +5,7 @@ from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_counts, settle
-
-FAMILIES = ("hopper", "portable", "collective")
+from nvrtc_kernels.ops.families import FAMILIES, settle_tiling
 
 # For each of the `collective` family's mainloop schedules, the epilogues that CUTLASS allows.
 SCHEDULES = {
@@ -41,15 +40,7 @@ class GemmConfig:
     dequantize: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("tile", "stages", "cluster", "split_k"):
-            if str(getattr(self, name)).strip().lower() == "auto":
-                settle(self, **{name: None})
-        if self.family is not None:
-            settle(self, family=parse_choice(self.family, "family", FAMILIES))
-        if self.tile is not None:
-            settle(self, tile=parse_counts(self.tile, "tile", (3,)))
-        if self.stages is not None:
-            settle(self, stages=parse_count(self.stages, "stages", least=2))
+        settle_tiling(self, (*FAMILIES, "collective"), 3, "cluster", "split_k")
         if self.cluster is not None:
             cluster = parse_counts(self.cluster, "cluster", (2, 3))
             if cluster[2:] not in ((), (1,)):

@@ -26,8 +26,8 @@ from nvrtc_kernels.core.expressions.inputs import (
     INDEXED,
     InputType,
     argument_name,
+    input_types,
     parse_declarations,
-    parse_type,
 )
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.expressions.samples import input_shape
@@ -245,7 +245,7 @@ class ProductSpec(Spec):
 
     @cached_property
     def _input_types(self) -> dict[str, InputType]:
-        return {name: parse_type(x, name, tuple(self._coordinates)) for name, x in self.inputs}
+        return input_types(self.inputs, tuple(self._coordinates))
 
     @cached_property
     def _formula(self) -> Formula:

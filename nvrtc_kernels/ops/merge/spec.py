@@ -1,4 +1,4 @@
-"""`merge_attention` and its spec."""
+"""What merging two results of attention computes."""
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -18,10 +18,9 @@ from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.copy.lowering import copy_variant
+from nvrtc_kernels.ops.families import SoleConfig
 from nvrtc_kernels.ops.merge import lowering
 from nvrtc_kernels.ops.merge.reference import merge_reference
-from nvrtc_kernels.ops.quantize.spec import ConversionConfig
-from nvrtc_kernels.plans.dispatch import Dispatcher
 
 _REACH = {"rows": 2999, "head_dim": 299}
 _TYPICAL = {"rows": 65_536, "head_dim": 128}
@@ -38,7 +37,7 @@ class MergeAttentionSpec(Spec):
     head_dim: Extent = None
 
     _operator = "merge_attention"
-    _config_type = ConversionConfig
+    _config_type = SoleConfig
     _extents = tuple(_REACH)
     _in_place = frozenset({("o1", "out"), ("o2", "out"), ("stats1", "stats"), ("stats2", "stats")})
 
@@ -48,18 +47,18 @@ class MergeAttentionSpec(Spec):
         if bounds(self.head_dim)[1] == 0:
             raise SpecError("head_dim is 0. Give each row at least one value.")
 
-    def _candidates(self, target: Target) -> list[ConversionConfig]:
-        return [ConversionConfig(family="portable")]
+    def _candidates(self, target: Target) -> list[SoleConfig]:
+        return [SoleConfig(family="portable")]
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         dtype = parse_dtype(self.dtype)
         return [lowering.merge_variant(dtype), copy_variant(dtype, dtype)]
 
     def _call(self, o1: Any, stats1: Any, o2: Any, stats2: Any, *, out: Any = None) -> Call:
-        return Call(_arrays(o1, stats1, o2, stats2, out), {})
+        return Call(sort_arguments(o1, stats1, o2, stats2, out), {})
 
     def _results(self, tensors: Tensors, options: None) -> list[Tensor]:
-        for name, value in _read_extents(tensors).items():
+        for name, value in read_extents(tensors).items():
             require_within(getattr(self, name), value, name)
         o = tensors["o1"]
         require_same(self.dtype, o.dtype.name, "dtype")
@@ -67,7 +66,7 @@ class MergeAttentionSpec(Spec):
         return [out, Tensor.dense("stats", FP32, tensors["stats1"].shape)]
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
-        return _read_extents(tensors)
+        return read_extents(tensors)
 
     def _typical_call(self) -> tuple[Tensors, None]:
         shape = (1, 1, *(clamp(value, getattr(self, name)) for name, value in _TYPICAL.items()))
@@ -102,18 +101,7 @@ class MergeAttentionSpec(Spec):
         return merge_reference(**sample.arguments)
 
 
-def merge_attention(
-    o1: Any, stats1: Any, o2: Any, stats2: Any, *, out: Any = None, stream: Any = None
-) -> Any:
-    """Returns (o, stats) over the keys of both parts, which are results of attention.
-
-    Each part is weighted by exp(its stats - the merged stats). Two empty parts give 0 and -inf.
-    `out` is (o, stats), and may be one of the parts.
-    """
-    return _dispatcher.call(_arrays(o1, stats1, o2, stats2, out), {}, None, None, stream)
-
-
-def _arrays(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> dict[str, Any]:
+def sort_arguments(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> dict[str, Any]:
     arrays = {"o1": o1, "stats1": stats1, "o2": o2, "stats2": stats2}
     if out is None:
         return arrays
@@ -124,7 +112,7 @@ def _arrays(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> dict[str, A
     return arrays | {x: y for x, y in zip(("out", "stats"), out, strict=True) if y is not None}
 
 
-def _read_extents(tensors: Tensors) -> dict[str, int]:
+def read_extents(tensors: Tensors) -> dict[str, int]:
     first, second = tensors["o1"], tensors["o2"]
     if first.rank not in (3, 4) or (first.shape, first.dtype) != (second.shape, second.dtype):
         raise SpecError(
@@ -140,13 +128,3 @@ def _read_extents(tensors: Tensors) -> dict[str, int]:
                 f"Give fp32 of shape {rows}."
             )
     return {"rows": prod(rows), "head_dim": first.shape[-1]}
-
-
-def _implied_specs(tensors: Tensors, options: None) -> Iterator[MergeAttentionSpec]:
-    extents = _read_extents(tensors)
-    yield MergeAttentionSpec(
-        dtype=tensors["o1"].dtype, rows=extents["rows"], head_dim=extents["head_dim"]
-    )
-
-
-_dispatcher = Dispatcher(_implied_specs)

@@ -34,23 +34,13 @@ from nvrtc_kernels.core.scaled import (
 from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor
+from nvrtc_kernels.ops.families import SoleConfig
 from nvrtc_kernels.ops.quantize import grid, lowering, reference, samples
 
 _WIDE = (FP16, BF16, FP32)
 _REACH = {"batch": 2, "rows": 599, "columns": 1099}
 _TYPICAL = {"batch": 1, "rows": 4096, "columns": 4096}
 _OUT_SCALE = scale_name("out")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConversionConfig:
-    """There is one kernel, so there is nothing to choose."""
-
-    family: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.family is not None:
-            settle(self, family=parse_choice(self.family, "family", ("portable",)))
 
 
 @dataclass(frozen=True)
@@ -64,7 +54,7 @@ class _ConversionSpec(Spec):
     rows: Extent = None
     columns: Extent = None
 
-    _config_type = ConversionConfig
+    _config_type = SoleConfig
     _extents = tuple(_REACH)
 
     def _settle(self, sources: tuple[DType, ...], results: tuple[DType, ...]) -> None:
@@ -75,8 +65,8 @@ class _ConversionSpec(Spec):
             **{name: parse_extent(getattr(self, name), name) for name in _REACH},
         )
 
-    def _candidates(self, target: Target) -> list[ConversionConfig]:
-        return [ConversionConfig(family="portable")]
+    def _candidates(self, target: Target) -> list[SoleConfig]:
+        return [SoleConfig(family="portable")]
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
         return extents_of(tensors["x"])
