@@ -128,3 +128,16 @@ def test_the_same_bits_every_time(torch):
     operands = [nk.quantize(each) for each in x]
     first = nk.attention(*operands, causal=True)
     assert all(torch.equal(nk.attention(*operands, causal=True), first) for _ in range(200))
+
+
+@pytest.mark.parametrize("precision", ["accurate", "fast"])
+def test_scores_far_from_zero_give_the_same_result(torch, precision):
+    torch.manual_seed(0)
+    q, k, v = (nk.quantize(x) for x in torch.randn(3, 2, 2, 700, 128, device="cuda"))
+    # Every third row sees nothing until the third tile of keys.
+    options = {"score": "s + shift * (i % 5 - 2)", "mask": "i % 3 > 0 or j > 300"}
+    options |= {"precision": precision, "out_dtype": "fp32", "return_stats": True}
+    near, far = (nk.attention(q, k, v, inputs={"shift": x}, **options) for x in (0.0, 2048.0))
+    shifts = 2048 * (torch.arange(700, device="cuda") % 5 - 2)
+    assert (far[0] - near[0]).norm() < 0.02 * near[0].norm()
+    torch.testing.assert_close(far[1] - shifts, near[1], atol=2e-3, rtol=0)

@@ -99,6 +99,23 @@ def test_one_graph_serves_a_whole_generation(torch, cache):
             assert torch.equal(o, first)
 
 
+def test_lengths_may_come_from_the_kernel_just_before(torch, cache):
+    """Our kernels overlap, so the guess at the first keys is then made from stale lengths."""
+    q, k, v, table = cache
+    wanted = torch.tensor([4096, 17, 900], device="cuda", dtype=torch.int32)
+    expected = nk.attention(q, k, v, page_table=table, seq_len_kv=wanted)
+    is_counted = (torch.arange(2**16, device="cuda") < wanted[:, None]).to(torch.int8)
+    ones, lengths = torch.ones_like(is_counted[:1]), wanted[None].clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        nk.gemm(ones, is_counted.T, out=lengths, batch_invariant=True)
+        o = nk.attention(q, k, v, page_table=table, seq_len_kv=lengths[0])
+    for stale in (-(2**31), 0, 3000, 2**31 - 1):
+        lengths.fill_(stale)
+        graph.replay()
+        assert torch.equal(o, expected)
+
+
 def test_unsplit_keys_make_a_sequences_bits_its_own(torch, cache):
     q, k, v, table = cache
     options = {"page_table": table, "config": nk.AttentionConfig(split_kv=1)}

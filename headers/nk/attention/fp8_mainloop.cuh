@@ -3,12 +3,13 @@
 
 #include "nk/attention/hopper_scoring.cuh"
 #include "nk/attention/output.cuh"
+#include "nk/attention/turns.cuh"
 
 namespace nk::attention {
 
 // In FP8 the softmax takes as long as the MMAs, so the aim is as many consumers as registers allow.
 // Each does one thing at a time, and P @ V takes the registers that the scores leave. They
-// take turns to start the softmax.
+// take turns to start the softmax. Each waits for its next operand while an MMA runs.
 //
 // The MMA keeps only about 14 bits of a running sum. Unless the fast sum is asked for, each step's
 // product starts from zero, and is added to the sums as they are rescaled.
@@ -22,9 +23,6 @@ class Fp8Mainloop {
   using Part = Accumulator<Traits::kPartWidth>;
   using Weights = uint32_t[Scores::kSize / 4];
   static constexpr int kTileN = Traits::kTileN, kDepth = kMmaDepth<e4m3>;
-
-  // A row's largest weight is exactly 256, which e4m3 holds, and small ones do not vanish.
-  using Softmax = attention::Softmax<0, 8>;
 
  public:
   NK_DEVICE Fp8Mainloop(const Params& p, int warp)
@@ -54,33 +52,37 @@ class Fp8Mainloop {
  private:
   NK_DEVICE void attend(const Work& work, KeyRange keys) {
     const KeyRange unmasked = {uniform(work.unmasked.first), uniform(work.unmasked.end)};
-    Softmax softmax;
+    const bool rescores = uniform(scoring_.rescores(work));
+    EagerSoftmax softmax;
     softmax.set_scale(scoring_.softmax_scale(work));
     Sums sums = {};
     const auto queries = queries_.take();
+    auto key_slot = stages_.take();
     int place = keys.first;
 #pragma unroll 1
     do {
       Scores scores = {};
-      multiply_keys(scores, queries.data);
-      if (place + kTileN >= keys.end) Memory::Queries::release(queries);
+      start_scores(scores, queries.data, key_slot.data);
+      const auto values = stages_.take();
       const KeyTile tile = find_keys<Traits>(work, unmasked, place);
       const auto mask_terms = scoring_.read_mask_terms(work, tile);
-      scoring_.apply_score(scores, work, tile.first);
-      if (tile.is_masked) scoring_.apply_mask(scores, work, tile.first, mask_terms);
+      mma_wait<0>();
+      scores.pin();
+      Stages::release(key_slot);
+      const bool is_last = place + kTileN >= keys.end;
+      if (__builtin_expect(rescores | tile.is_masked | is_last, 0)) {  // one branch for all three
+        if (is_last) Memory::Queries::release(queries);
+        scoring_.apply_score(scores, work, tile.first);
+        if (tile.is_masked) scoring_.apply_mask(scores, work, tile.first, mask_terms);
+      }
 
-      float shrink[2] = {1, 1};
-      const bool shrinks = softmax.weigh(scores, shrink, turns_);
+      float shrink[2];
+      softmax.weigh<Traits::kTurnLength>(scores, shrink, turns_);
       Weights weights;
       round_weights(weights, scores);
-      const auto values = stages_.take();
-      if constexpr (Traits::kPromotes) {
-        promote_values(sums, shrink, weights, values);
-      } else {
-        if (shrinks) rescale(sums, shrink);
-        multiply_values(sums, weights, values.data, 0, true);
-        Stages::release(values);
-      }
+      add_values(sums, shrink, weights, values, [&] {
+        if (!is_last) key_slot = stages_.take();
+      });
     } while ((place += kTileN) < keys.end);
 
     float shares[2];
@@ -88,18 +90,14 @@ class Fp8Mainloop {
     Output<Traits>::store(p_, work, first_row_, sums, shares);
   }
 
-  NK_DEVICE void multiply_keys(Scores& scores, uint32_t queries) {
-    const auto keys = stages_.take();
+  static NK_DEVICE void start_scores(Scores& scores, uint32_t queries, uint32_t keys) {
     mma_begin();
 #pragma unroll
     for (int d = 0; d < Traits::kDepthQk; d += kDepth) {
       mma<typename Traits::ScoreAtom>(scores, Memory::TileQ::descriptor(queries, 0, d),
-                                      Memory::TileK::descriptor(keys.data, 0, d), d > 0);
+                                      Memory::TileK::descriptor(keys, 0, d), d > 0);
     }
     mma_commit();
-    mma_wait<0>();
-    scores.pin();
-    Stages::release(keys);
   }
 
   // A word holds a row's weights from two blocks of 8 keys. V's keys are stored in that order.
@@ -112,8 +110,8 @@ class Fp8Mainloop {
   }
 
   template <class Product>
-  static NK_DEVICE void multiply_values(Product& product, const Weights& weights, uint32_t values,
-                                        int channel, bool accumulate) {
+  static NK_DEVICE void start_values(Product& product, const Weights& weights, uint32_t values,
+                                     int channel, bool accumulate) {
     mma_begin();
 #pragma unroll
     for (int key = 0; key < kTileN; key += kDepth) {
@@ -121,26 +119,35 @@ class Fp8Mainloop {
       mma<typename Traits::ValueAtom>(product, weights + key / 8, v, accumulate || key > 0);
     }
     mma_commit();
-    mma_wait<0>();
-    product.pin();
   }
 
-  static NK_DEVICE void promote_values(Sums& sums, const float (&shrink)[2], const Weights& weights,
-                                       typename Stages::Slot values) {
-#pragma unroll
-    for (int channel = 0; channel < Traits::kWidthV; channel += Traits::kPartWidth) {
+  // sums = sums * shrink + weights @ values, with `meanwhile` under the last MMAs.
+  template <class Meanwhile>
+  static NK_DEVICE void add_values(Sums& sums, const float (&shrink)[2], const Weights& weights,
+                                   typename Stages::Slot values, Meanwhile meanwhile) {
+    if constexpr (Traits::kPromotes) {
       Part part = {};
-      multiply_values(part, weights, values.data, channel, false);
-      if (channel + Traits::kPartWidth == Traits::kWidthV) Stages::release(values);
-      float* const sum = sums.values + channel / 2;
 #pragma unroll
-      for (int i = 0; i < Part::kSize; ++i) sum[i] = fmaf(sum[i], shrink[Part::half(i)], part[i]);
+      for (int channel = 0; channel < Traits::kWidthV; channel += Traits::kPartWidth) {
+        start_values(part, weights, values.data, channel, false);
+        const bool is_last = channel + Traits::kPartWidth == Traits::kWidthV;
+        if (is_last) meanwhile();
+        mma_wait<0>();
+        part.pin();
+        if (is_last) Stages::release(values);
+        float* const sum = sums.values + channel / 2;
+#pragma unroll
+        for (int i = 0; i < Part::kSize; ++i) sum[i] = fmaf(sum[i], shrink[Part::half(i)], part[i]);
+      }
+    } else {
+      sums.scale_rows(shrink);
+      sums.pin();
+      start_values(sums, weights, values.data, 0, true);
+      meanwhile();
+      mma_wait<0>();
+      sums.pin();
+      Stages::release(values);
     }
-  }
-
-  static NK_DEVICE void rescale(Sums& sums, const float (&shrink)[2]) {
-#pragma unroll
-    for (int i = 0; i < Sums::kSize; ++i) sums[i] *= shrink[Sums::half(i)];
   }
 
   const Params& p_;

@@ -4,6 +4,7 @@
 
 #include "nk/attention/hopper_loader.cuh"
 #include "nk/attention/output.cuh"
+#include "nk/attention/read_ahead.cuh"
 #include "nk/primitives/functions.cuh"
 #include "nk/primitives/grid.cuh"
 
@@ -44,6 +45,9 @@ class HopperKernel {
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
+      if constexpr (Traits::kReadsAhead) {
+        if (warp == kProducerWarps) ReadAhead<Traits>::run(p);
+      }
       Mainloop(p, warp - kProducerWarps).run();
     }
   }

@@ -13,9 +13,7 @@ class PartMerger {
   static constexpr int kRun = 4, kBatch = 16;  // columns for a lane, and parts in flight
 
   template <class Element>
-  struct alignas(kRun * sizeof(Element)) Run {
-    Element values[kRun];
-  };
+  using Run = AlignedRun<Element, kRun>;
 
   struct Total {
     float top, weight;  // the parts' largest stats, and their weights beside that one's

@@ -3,6 +3,7 @@
 
 #include "nk/attention/hopper_scoring.cuh"
 #include "nk/attention/output.cuh"
+#include "nk/attention/turns.cuh"
 #include "nk/hopper/chunk.cuh"
 
 namespace nk::attention {
@@ -116,8 +117,7 @@ class OverlappedMainloop {
       if (now_.opens_tile) {
         store(shares);
       } else if (shrinks) {
-#pragma unroll
-        for (int i = 0; i < Sums::kSize; ++i) sums_[i] *= shrink[Sums::half(i)];
+        sums_.scale_rows(shrink);
       }
       scores_.pin();
     }
@@ -222,7 +222,7 @@ class OverlappedMainloop {
   typename Memory::Queries::Slot query_slot_;
   Chunk<Element> held_queries_[Memory::TileQ::kSlabs];
 
-  Softmax<8, 0> softmax_;
+  LazySoftmax softmax_;
   // The first MMA overwrites these two, but NVRTC 12.8 serialises wgmma if they are unset.
   Scores scores_ = {};
   Sums sums_ = {};

@@ -74,10 +74,7 @@ class PortableMainloop {
     own.apply_score(scores, work, keys.first);
     if (keys.is_masked) own.apply_mask(scores, work, keys.first, own.read_mask_terms(work, keys));
     float shrink[2];
-    if (softmaxes_[strip].weigh(scores, shrink)) {
-#pragma unroll
-      for (int i = 0; i < Sums::kSize; ++i) sums_[strip][i] *= shrink[Sums::half(i)];
-    }
+    if (softmaxes_[strip].weigh(scores, shrink)) sums_[strip].scale_rows(shrink);
   }
 
   NK_DEVICE void multiply_values(const Scores (&weights)[kStrips], uint32_t values) {
@@ -104,7 +101,7 @@ class PortableMainloop {
 
   const Params& p_;
   const int warp_;
-  Softmax<8, 0> softmaxes_[kStrips];
+  LazySoftmax softmaxes_[kStrips];
   Sums sums_[kStrips] = {};
 };
 

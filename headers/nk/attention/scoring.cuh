@@ -21,6 +21,9 @@ class Scoring {
     return Traits::kHasScore || scale(work) == 0 ? 1 : fabsf(scale(work));
   }
 
+  // If not, `apply_score` does nothing.
+  NK_DEVICE bool rescores(const Work& work) const { return Traits::kHasScore || scale(work) <= 0; }
+
   NK_DEVICE void apply_score(Scores& scores, const Work& work, int key) const {
     const float scale = this->scale(work);
     if constexpr (Traits::kHasScore) {

@@ -1,7 +1,6 @@
 // The online softmax of a thread's two rows. The four lanes of a quad share each row.
 #pragma once
 
-#include "nk/attention/turns.cuh"
 #include "nk/primitives/numeric.cuh"
 
 namespace nk::attention {
@@ -11,19 +10,10 @@ struct RowTotal {
   float log_sum_exp;
 };
 
-// A score's weight is 2^Lift * exp(scale * (score - reference)). The reference need not be the
-// row's largest score, only near enough that no weight overflows. So it moves only when a score
-// passes it by Headroom powers of two, and most steps need neither a shuffle nor a rescaled output.
-// Each row decides for itself, so its bits never depend on its neighbours.
-template <int Headroom, int Lift>
+// A score's weight is 2^Lift * exp(scale * (score - reference)). The two classes below differ in
+// when a row's reference moves. Each row decides for itself, so its bits never depend on another's.
+template <int Lift>
 class Softmax {
-  // Past this, rounding reference * scale would show, so scores are first moved to the reference.
-  static constexpr float kFar = 1024;
-
-  struct Row {
-    float reference, sum;
-  };
-
  public:
   NK_DEVICE Softmax() { reset(); }
 
@@ -39,36 +29,14 @@ class Softmax {
     return {sum, fmaf(rows_[half].reference, scale, __logf(sum / (1 << Lift)))};
   }
 
-  // Turns scores into weights. If it returns true, earlier weights must shrink by `shrink`.
-  // A turn covers only the first exponentials, since one warp cannot keep their unit busy.
-  template <class Scores, int Consumers = 1>
-  NK_DEVICE bool weigh(Scores& scores, float (&shrink)[2], Turns<Consumers> turns = {}) {
-    constexpr int kInTurn = Scores::kSize / (Consumers == 2 ? 2 : 8);
-    float top[2], offset[2];
-    find_tops(scores, top);
-    turns.await();
-    bool unusual = false;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      offset[half] = rows_[half].reference * rate_;
-      unusual |= outgrows(top[half], half) | !(fabsf(offset[half]) <= kFar);
-    }
-    unusual = __any_sync(kAllLanes, unusual);
-    if (unusual) move_references(scores, top, offset, shrink);
+ protected:
+  struct Row {
+    float reference, sum;
+  };
 
-    float sums[2][2] = {{rows_[0].sum}, {rows_[1].sum}};
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], rate_, -(offset[Scores::half(i)] - Lift)));
-      sums[Scores::half(i)][i % 2] += scores[i];
-      if (i == kInTurn - 1) turns.pass_after(sums[0][0] + sums[0][1] + sums[1][0] + sums[1][1]);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) rows_[half].sum = sums[half][0] + sums[half][1];
-    return unusual;
-  }
+  // Rounding such an offset would show, so the scores are first moved to their reference.
+  static NK_DEVICE bool is_far(float offset) { return !(fabsf(offset) <= 1024); }
 
- private:
   // Four chains of maxima, so that none waits for its last result.
   template <class Scores>
   static NK_DEVICE void find_tops(const Scores& scores, float (&top)[2]) {
@@ -79,8 +47,55 @@ class Softmax {
     top[1] = fmaxf(chains[2], chains[3]);
   }
 
+  static NK_DEVICE float top_of_quad(float top) {
+    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
+    return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+  }
+
+  // `after(i, sum)` follows each weight, with a sum that depends on all of them so far.
+  template <class Scores, class After>
+  NK_DEVICE void exponentiate(Scores& scores, const float (&offset)[2], After after) {
+    float sums[2][2] = {{rows_[0].sum}, {rows_[1].sum}};
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], rate_, -(offset[Scores::half(i)] - Lift)));
+      sums[Scores::half(i)][i % 2] += scores[i];
+      after(i, sums[0][0] + sums[0][1] + sums[1][0] + sums[1][1]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) rows_[half].sum = sums[half][0] + sums[half][1];
+  }
+
+  float rate_;  // powers of two for each unit of score
+  Row rows_[2];
+};
+
+// For 16-bit weights. The reference need not be the row's largest score, only near enough that no
+// weight overflows. So most steps need neither a shuffle nor a rescaled output.
+class LazySoftmax : public Softmax<0> {
+  static constexpr int kHeadroom = 8;  // powers of two, by which a score may pass the reference
+
+ public:
+  // Turns scores into weights. If it returns true, earlier weights must shrink by `shrink`.
+  template <class Scores>
+  NK_DEVICE bool weigh(Scores& scores, float (&shrink)[2]) {
+    float top[2], offset[2];
+    find_tops(scores, top);
+    bool unusual = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      offset[half] = rows_[half].reference * rate_;
+      unusual |= outgrows(top[half], half) | is_far(offset[half]);
+    }
+    unusual = __any_sync(kAllLanes, unusual);
+    if (unusual) move_references(scores, top, offset, shrink);
+    exponentiate(scores, offset, [](int, float) {});
+    return unusual;
+  }
+
+ private:
   NK_DEVICE bool outgrows(float score, int half) const {
-    return (score - rows_[half].reference) * rate_ > Headroom;
+    return (score - rows_[half].reference) * rate_ > kHeadroom;
   }
 
   template <class Scores>
@@ -90,13 +105,12 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Row& row = rows_[half];
-      top[half] = fmaxf(top[half], __shfl_xor_sync(kAllLanes, top[half], 1));
-      top[half] = fmaxf(top[half], __shfl_xor_sync(kAllLanes, top[half], 2));
+      top[half] = top_of_quad(top[half]);
       const bool moves = outgrows(top[half], half);
       shrink[half] = moves ? fast_exp2((row.reference - top[half]) * rate_) : 1;
       row = {moves ? top[half] : row.reference, row.sum * shrink[half]};
 
-      const bool far = !(fabsf(row.reference * rate_) <= kFar);
+      const bool far = is_far(row.reference * rate_);
       offset[half] = far ? 0 : row.reference * rate_;
       shift[half] = far && row.reference != -kInfinity ? row.reference : 0;
     }
@@ -105,9 +119,59 @@ class Softmax {
       for (int i = 0; i < Scores::kSize; ++i) scores[i] -= shift[Scores::half(i)];
     }
   }
+};
 
-  float rate_;  // powers of two for each unit of score
-  Row rows_[2];
+// For FP8 weights. A row's largest is exactly 256, which e4m3 holds, and small ones do not vanish.
+// Most steps then move some row of a warp, so all rows follow their maximum, with no branch.
+class EagerSoftmax : public Softmax<8> {
+ public:
+  // Turns scores into weights, and earlier weights must shrink by `shrink`. A turn covers only the
+  // first `InTurn` exponentials, since one warp cannot keep their unit busy.
+  template <int InTurn, class Scores, class Turns>
+  NK_DEVICE void weigh(Scores& scores, float (&shrink)[2], Turns turns) {
+    float top[2], offset[2], fall[2];
+    find_tops(scores, top);
+    turns.await();
+    bool any_far = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      top[half] = fmaxf(top[half], rows_[half].reference);
+      any_far |= is_far(top[half] * rate_);
+    }
+    any_far = __any_sync(kAllLanes, any_far);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      top[half] = top_of_quad(top[half]);
+      fall[half] = rows_[half].reference - top[half];
+      rows_[half].reference = top[half];
+      offset[half] = top[half] * rate_;
+    }
+    if (__builtin_expect(any_far, 0)) bring_near(scores, offset, fall);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      shrink[half] = fast_exp2(fall[half] * rate_);
+      rows_[half].sum *= shrink[half];
+    }
+    if constexpr (InTurn == 0) turns.pass();
+    exponentiate(scores, offset, [&](int i, float sum) {
+      if (i == InTurn - 1) turns.pass_after(sum);
+    });
+  }
+
+ private:
+  template <class Scores>
+  NK_DEVICE void bring_near(Scores& scores, float (&offset)[2], float (&fall)[2]) const {
+    float shift[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool far = is_far(offset[half]), is_empty = rows_[half].reference == -kInfinity;
+      shift[half] = far && !is_empty ? rows_[half].reference : 0;
+      offset[half] = far ? 0 : offset[half];
+      fall[half] = is_empty ? 0 : fall[half];
+    }
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) scores[i] -= shift[Scores::half(i)];
+  }
 };
 
 }  // namespace nk::attention

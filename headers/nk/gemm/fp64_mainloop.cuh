@@ -71,9 +71,8 @@ class Fp64Mainloop {
 
   template <class Operand>
   static NK_DEVICE Unit read(uint32_t tile, int span, int depth) {
-    struct alignas(16) Stored {
-      Element values[kUnit];
-    } stored;
+    using Stored = AlignedRun<Element, kUnit>;
+    Stored stored;
     if constexpr (Operand::kDepthIsContiguous) {
       stored = shared_at<Stored>(tile + Operand::swizzled_offset(span, depth));
     } else {

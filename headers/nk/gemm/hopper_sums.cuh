@@ -36,9 +36,7 @@ struct TileSums {
 
   // As one part of a split tile: a row-major matrix, less the rows that nothing will read.
   NK_DEVICE void store_part(Value* part, int warp, int rows) const {
-    struct alignas(2 * sizeof(Value)) Pair {
-      Value first, second;
-    };
+    using Pair = AlignedRun<Value, 2>;
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {
       Value* const to = part + row(warp, i) * Traits::kTileN + column(i);

@@ -22,9 +22,7 @@ class PortableEpilogue {
   static constexpr int kLanesPerRow = Sums::kResultColumns / Finisher::kWidth;
   static constexpr int kPassRows = kWarpSize / kLanesPerRow, kPasses = kBandRows / kPassRows;
 
-  struct alignas(2 * sizeof(Sum)) Pair {
-    Sum first, second;
-  };
+  using Pair = AlignedRun<Sum, 2>;
 
  public:
   static constexpr int kWarpBytes = kBandRows * kRowBytes;

@@ -88,9 +88,8 @@ struct Fp32Math {
   template <class Operand, bool IsA>
   struct Fragment {
     static constexpr int kLines = IsA ? 2 : 4;
-    struct alignas(kUnitBytes) Unit {
-      float values[4];
-    } units[kLines];
+    using Unit = AlignedRun<float, 4>;
+    Unit units[kLines];
 
     NK_DEVICE void read(uint32_t tile, int span, int slice) {
 #pragma unroll

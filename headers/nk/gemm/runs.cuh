@@ -14,9 +14,7 @@ struct RunFinisher {
   static constexpr int kWidth = 16 / sizeof(Sum), kProducts = Functor::kPaired ? 2 : 1;
 
   template <class Element>
-  struct alignas(kWidth * sizeof(Element)) Run {
-    Element values[kWidth];
-  };
+  using Run = AlignedRun<Element, kWidth>;
 
   // `is_transposed` is for a functor that serves a product and its transpose.
   static NK_DEVICE Run<Result> finish(const Params& p, const Tile& tile, int row, int first_column,

@@ -65,6 +65,9 @@ class Ring {
     }
   }
 
+  // Consumer: whether `take` would return at once.
+  NK_DEVICE bool is_ready() const { return slot(index_).full.has_ended(lap_); }
+
   // Consumer: waits until the next slot is filled.
   NK_DEVICE Slot take() {
     const Slot next = slot(index_);

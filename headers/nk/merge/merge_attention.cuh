@@ -11,9 +11,7 @@ namespace nk {
 template <class Element, class Params>
 NK_DEVICE void merge_attention(const Params& p) {
   constexpr int kRun = 16 / sizeof(Element), kResult = 2;
-  struct alignas(16) Run {
-    Element values[kRun];
-  };
+  using Run = AlignedRun<Element, kRun>;
   let_next_kernel_start();
   wait_for_previous_kernel();
 

@@ -26,6 +26,11 @@ struct Accumulator {
   static NK_DEVICE int row(int i) { return lane_index() / 4 + half(i) * 8; }
   static NK_DEVICE int column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
+  NK_DEVICE void scale_rows(const Value (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] *= factors[half(i)];
+  }
+
   // The compiler cannot see that wgmma is asynchronous. This keeps it from moving ordinary uses of
   // the values across a wait.
   NK_DEVICE void pin() {

@@ -36,6 +36,17 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
   }
 
+  NK_DEVICE bool has_ended(uint32_t parity) const {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return ended;
+  }
+
   // Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
   NK_DEVICE void wait(uint32_t parity) const {
     asm volatile(

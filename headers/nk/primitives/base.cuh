@@ -62,4 +62,10 @@ NK_DEVICE uint32_t shared_memory() {
   return static_cast<uint32_t>(__cvta_generic_to_shared(dynamic_shared));
 }
 
+// Neighbours that one instruction loads or stores.
+template <class Element, int Width>
+struct alignas(Width * sizeof(Element)) AlignedRun {
+  Element values[Width];
+};
+
 }  // namespace nk

@@ -12,6 +12,7 @@ TILE_QUERIES = (64, 128, 192)
 TILE_KEYS = tuple(range(32, 257, 16))
 
 _MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
+_STREAMING_STAGES, _LARGE_STAGE_BYTES = 4, 2**15  # more in flight only slow memory down
 _WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
 _REGISTER_MARGIN = 16
 _STORING_MARGINS = {1: 32, 2: 16, 4: 24}  # by the size of a result's element
@@ -41,6 +42,11 @@ class HopperAttention(AttentionKernel):
         return 2 if self.operands.source == "gathered" and self.consumers == 1 else 1
 
     @property
+    def reads_ahead(self) -> bool:
+        """Into L2, while it waits for the planner."""
+        return self.reads_keys_once and self.operands.source != "gathered"
+
+    @property
     def mainloop(self) -> str:
         return "fp8" if self.operands.is_fp8 else "overlapped"
 
@@ -50,10 +56,17 @@ class HopperAttention(AttentionKernel):
         width = self.operands.width_v
         if not self.operands.promotes:
             return width
-        room = hopper.REGISTERS[self.consumers].consumer - _WORKING_REGISTERS - _REGISTER_MARGIN
+        room = hopper.REGISTERS[self.consumers].consumer - _REGISTER_MARGIN
+        room -= _WORKING_REGISTERS * (width > 128)
         if width + self.tile[1] // 8 <= room:
             return width
-        return 32 if width % 64 or width == 256 else 64  # ptxas holds two parts at a time
+        return 32 if width % 64 else 64
+
+    @property
+    def turn_length(self) -> int:
+        """In FP8, a thread's exponentials before the next consumer may start. Found by timing."""
+        eighths = 3 if self.operands.width_v < 128 else 2 * self.operands.promotes
+        return self.tile[1] // 16 * (4 if self.consumers == 2 else eighths)
 
     @property
     def consumers(self) -> int:
@@ -80,7 +93,7 @@ class HopperAttention(AttentionKernel):
         if self.consumers == 3:
             return operands.depth_qk > 128
         if operands.is_fp8 and operands.width_v == 256:
-            return self.tile[1] > (64 if operands.promotes else 96)
+            return self.tile[1] > (128 if operands.promotes else 96)
         return spare < self._margin
 
     @property
@@ -173,4 +186,6 @@ def configure(operands: Operands, tile: tuple[int, ...], stages: int | None) -> 
     most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
     bare.require_room(bare.fits_registers, stages, most)
     enough = _MOST_DEFAULT_FP8_STAGES if operands.is_fp8 else _MOST_DEFAULT_STAGES
+    if bare.reads_ahead and bare.stage_bytes >= _LARGE_STAGE_BYTES:
+        enough = _STREAMING_STAGES
     return replace(bare, stages=stages or min(most, enough))

@@ -25,7 +25,13 @@ from nvrtc_kernels.ops.attention.key_lists import LIST_PARAMS, Lister
 from nvrtc_kernels.ops.attention.lengths import SEQUENCE_PARAMS
 from nvrtc_kernels.ops.attention.modifiers import Modifiers
 from nvrtc_kernels.ops.attention.operands import SCALED
-from nvrtc_kernels.ops.attention.planning import PART_PARAMS, PLAN_PARAMS, ROW_PARAMS, result_params
+from nvrtc_kernels.ops.attention.planning import (
+    PART_PARAMS,
+    PLAN_PARAMS,
+    READ_AHEAD_PARAMS,
+    ROW_PARAMS,
+    result_params,
+)
 from nvrtc_kernels.ops.attention.sources import source_params
 
 VALUE_WIDTHS = (32, 64, 96, 128, 192, 256)
@@ -192,7 +198,8 @@ def _params(operands: Operands) -> Params:
         scales = {f"{name}_scales": pointer_to("const char") for name in SCALED}
         scales |= dict.fromkeys(("scale_batch_strides", "scale_head_strides"), LONG.array(4))
         scales["scale_bytes"] = INT.array(4)
-    scheduling = PLAN_PARAMS | PART_PARAMS | ROW_PARAMS if operands.is_planned else _DENSE_PARAMS
+    planned = PLAN_PARAMS | PART_PARAMS | ROW_PARAMS | READ_AHEAD_PARAMS
+    scheduling = planned if operands.is_planned else _DENSE_PARAMS
     return declare_params(
         **source_params(operands),
         **bias,

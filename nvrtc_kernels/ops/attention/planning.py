@@ -31,6 +31,7 @@ PART_PARAMS = {
     **dict.fromkeys(("slots", "slot_rows", "group_heads"), UINT),
 }
 ROW_PARAMS = dict.fromkeys(("strip_queries", "group_reciprocal", "query_box_rows"), INT)
+READ_AHEAD_PARAMS = dict.fromkeys(("groups", "foreseen_groups"), UINT)
 
 PLANNER_VARIANT = Variant(
     "nk_plan_attention",
@@ -131,6 +132,7 @@ def add_planner(
         name: program.add_scratch(name, dtype, (size,)) if size else None
         for name, (dtype, size) in sizes.items()
     }
+    packed_keys = problem.packed and not problem.page_size
     added |= {
         "sequences": sequences,
         "tile_queries": tiling.queries,
@@ -140,15 +142,16 @@ def add_planner(
         "group_reciprocal": ceil_div(2**16, group),
         "slots": slots,
         "slot_rows": slot_rows,
+        "groups": groups,
+        # Only the planner knows where packed keys lie.
+        "foreseen_groups": 0 if packed_keys or not problem.seq_kv else problem.batch * groups,
     }
-    packed_keys = problem.packed and not problem.page_size
     offsets = [tensors.get(name) for name in OFFSETS]
     offsets[1] = (offsets[1] or offsets[0]) if packed_keys else None
     own: dict[str, Argument] = {
         "offsets": list(offsets),
         "offset_strides": tuple(each.strides[0] if each else 0 for each in offsets),
         "right": 0 if causal else Scalar("right"),
-        "groups": groups,
         "tile_keys": tile_keys,
         "blocks": blocks,
         "most_parts": most_parts,
