@@ -28,6 +28,8 @@ _USUAL: Entries = (
     (64, 128, _ALONE),
     (64, 64, _ALONE),
 )
+# At 192 columns, but not at 256, one MMA's result fits beside the sums that it is added to.
+_PROMOTING: Entries = (_USUAL[0], (128, 192, _DOWN), *_USUAL[2:])
 _PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
 _GROUPED: Entries = ((128, 256, _ACROSS), (128, 128, _ALONE), (64, 256, _ALONE), (64, 128, _ALONE))
 _FP64: Entries = (
@@ -138,4 +140,6 @@ def _entries(operands: Operands) -> Entries:
         return _FP64
     if operands.grouped:
         return _GROUPED
-    return _PAIRED_ROWS if operands.parts[0] > 1 else _USUAL
+    if operands.parts[0] > 1:
+        return _PAIRED_ROWS
+    return _PROMOTING if operands.promotes and operands.parts[1] == 1 else _USUAL

@@ -19,6 +19,7 @@ from nvrtc_kernels.ops.hopper import MMA_ROWS, SLAB_ROW_BYTES
 # What one SM does in a microsecond.
 _MMA_BYTES = 9e6  # multiply-adds, times the size of an operand's element
 _PROMOTED_MMA_BYTES = 8.6e6
+_PROMOTED_BY_HALVES_BYTES = 8.2e6  # in a tile 256 wide
 _FP64_MULTIPLY_ADDS = 2.7e5
 _LONE_FP64_MULTIPLY_ADDS = 1.8e5  # by a single warpgroup
 _LOADED_BYTES = 2.2e5
@@ -139,7 +140,9 @@ def _multiplying(kernel: Tiling) -> float:
     if operands.is_full_precision:
         rate = _FP64_MULTIPLY_ADDS if tile_m > MMA_ROWS else _LONE_FP64_MULTIPLY_ADDS
         return prod(kernel.tile) / rate
-    rate = _PROMOTED_MMA_BYTES if operands.promotes else _MMA_BYTES
+    rate = _MMA_BYTES
+    if operands.promotes:
+        rate = _PROMOTED_BY_HALVES_BYTES if tile_n == 256 else _PROMOTED_MMA_BYTES
     converting = operands.converts * operands.parts[0] * _CONVERTING_STEP
     # Every strip of 64 rows reads all of B's tile.
     reading = tile_m // MMA_ROWS * (MMA_ROWS + tile_n) / _SHARED_BYTES
