@@ -1,15 +1,16 @@
-"""Rewrites the tables of docs/performance.md from a report, for the groups that it holds.
+"""Writes the tables of docs/performance.md from benchmarks/results.json.
 
-nvrtc-kernels bench --json > report.json && python benchmarks/update_docs.py report.json
+nvrtc-kernels bench --json > benchmarks/results.json && python benchmarks/update_docs.py
 """
 
+import argparse
 import json
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+ROOT = Path(__file__).parents[1]
 MOST_ROWS = 20  # of a longer table, only the worst are shown
 
 
@@ -17,7 +18,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:,.1f} us" if seconds < 1e-2 else f"{seconds:.2f} s"
 
 
-def table(group: dict[str, Any], machine: str) -> str:
+def table(group: dict[str, Any]) -> str:
     rows = group["rows"]
     for row in rows:
         if not row["correct"]:
@@ -32,20 +33,31 @@ def table(group: dict[str, Any], machine: str) -> str:
         ratio = f"{row['ratio']:.2f}" if row["ratio"] < 100 else f"{row['ratio']:,.0f}"
         rate = f"{row['flops'] / row['seconds'] / 1e12:.0f}"
         lines.append([row["case"], *times, ratio] + [rate] * has_rate)
-    summary = f"Geometric mean {group['mean']:.2f}, worst {group['worst']:.2f}. " * has_rate
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{summary}{machine}\n"
+    summary = "\nGeometric mean {mean:.2f}, worst {worst:.2f}.\n".format(**group)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + summary * (
+        has_rate and len(rows) > 1
+    )
 
 
 def main() -> None:
-    report = json.loads(Path(sys.argv[1]).read_text())
-    machine = "{gpu}, NVRTC {nvrtc}, PyTorch {torch}, cuDNN {cudnn}.".format(**report)
-    page = PAGE.read_text()
-    for name, group in report["groups"].items():
-        section = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-        page, found = re.subn(section, table(group, machine), page, count=1)
-        if not found:
-            sys.exit(f"{PAGE.name} has no table for {name}.")
-    PAGE.write_text(page)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--check", action="store_true", help="fail if they would change")
+    only_check = parser.parse_args().check
+    report = json.loads((ROOT / "benchmarks" / "results.json").read_text())
+    sections = {name: table(group) for name, group in report["groups"].items()}
+    machine = "{gpu}, NVRTC {nvrtc}, PyTorch {torch}, cuDNN {cudnn}.\n"
+    sections["machine"] = machine.format(**report["machine"])
+
+    path = ROOT / "docs" / "performance.md"
+    old = path.read_text()
+    marked = re.compile(r"(?s)(<!-- ([\w-]+) -->\n).*?(<!-- end -->)")
+    if odd := {found[2] for found in marked.finditer(old)} ^ sections.keys():
+        sys.exit(f"Only one of the page and the results has {', '.join(sorted(odd))}.")
+    new = marked.sub(lambda found: found[1] + sections[found[2]] + found[3], old)
+    if not only_check:
+        path.write_text(new)
+    elif new != old:
+        sys.exit(f"{path.name} differs from the results. Run benchmarks/update_docs.py.")
 
 
 if __name__ == "__main__":

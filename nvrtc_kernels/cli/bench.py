@@ -1,40 +1,64 @@
 """`bench`: races our kernels against their peers."""
 
-from dataclasses import asdict
+from collections.abc import Iterable
 from importlib.util import find_spec
-from statistics import geometric_mean
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from nvrtc_kernels.cli.gpu import usable_device
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
-from nvrtc_kernels.core.errors import UnsupportedError
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.fields import parse_choice
 from nvrtc_kernels.jit import toolchain
+from nvrtc_kernels.testbed.bench import chart
 from nvrtc_kernels.testbed.bench.groups import GROUPS
-from nvrtc_kernels.testbed.bench.results import Row
+from nvrtc_kernels.testbed.bench.results import Race, Report, Row, read_report
 
 GroupNames = Annotated[
     list[str] | None, typer.Argument(help=f"Any of {', '.join(GROUPS)}. By default, all.")
 ]
 
 
-def bench(groups: GroupNames = None, as_json: JsonFlag = False) -> None:
+def bench(
+    groups: GroupNames = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw a chart: .svg, .png or .pdf.")] = None,
+    results: Annotated[
+        Path | None, typer.Option(help="A report saved from --json, in place of a run.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Race the peer on the same GPU. A ratio is the peer's time over ours, so more is better."""
-    names = [parse_choice(name, "The group", list(GROUPS)) for name in groups or GROUPS]
-    report: dict[str, Any] = {"nvrtc": toolchain.versions()["nvrtc"]}
-    if modules := {module for name in names for module in GROUPS[name].needs}:
-        report |= _gpu_and_peers(modules)
+    saved = read_report(results) if results else None
+    known = list(saved.groups if saved else GROUPS)
+    if not known:
+        raise SpecError(f"{results} holds no groups. Give another report.")
+    names = [parse_choice(name, "The group", known) for name in groups or known]
+    if plot:
+        chart.require_drawable(plot)
+    machine = saved.machine if saved else _describe_machine(names)
     if not as_json:
-        say(", ".join(f"{key} {value}" for key, value in report.items()))
-    report["groups"] = {name: _run_group(name, quiet=as_json) for name in names}
+        say(", ".join(f"{key} {value}" for key, value in machine.items()))
+    races = {}
+    for name in names:
+        source = saved.groups[name] if saved else GROUPS[name]
+        rows = source.rows if isinstance(source, Race) else source.run()
+        races[name] = Race(source.peer, list(rows)) if as_json else _show(name, source.peer, rows)
+    report = Report(machine, races)
     if as_json:
-        print_json(report)
-    finish(all(row["correct"] for group in report["groups"].values() for row in group["rows"]))
+        print_json(report.as_json())
+    if plot:
+        chart.draw(report, plot)
+    finish(all(row.correct for race in races.values() for row in race.rows))
 
 
-def _gpu_and_peers(modules: set[str]) -> dict[str, Any]:
+def _describe_machine(names: list[str]) -> dict[str, str]:
+    modules = {module for name in names for module in GROUPS[name].needs}
+    return {"nvrtc": toolchain.versions()["nvrtc"], **(_gpu_and_peers(modules) if modules else {})}
+
+
+def _gpu_and_peers(modules: set[str]) -> dict[str, str]:
     device = usable_device()
     remedy = "Install nvrtc-kernels with its bench extra, and PyTorch for CUDA."
     if missing := sorted(module for module in modules if find_spec(module) is None):
@@ -48,19 +72,17 @@ def _gpu_and_peers(modules: set[str]) -> dict[str, Any]:
     return {"gpu": device.name, "torch": torch.__version__, "cudnn": release}
 
 
-def _run_group(name: str, quiet: bool) -> dict[str, Any]:
-    group, rows = GROUPS[name], []
-    if not quiet:
-        say(f"\n{f'{name}, against {group.peer}':<48}{'ours':>13}{'peer':>13}{'ratio':>9}")
-    for row in group.run():
-        rows.append(row)
-        if not quiet:
-            say(_format(row))
-    ratios = [row.ratio for row in rows]
-    mean, worst = geometric_mean(ratios), min(ratios)
-    if len(rows) > 1 and group.needs and not quiet:
-        say(f"  geometric mean {mean:.3f}, worst {worst:.3f}")
-    return {"peer": group.peer, "mean": mean, "worst": worst, "rows": list(map(asdict, rows))}
+def _show(name: str, peer: str, rows: Iterable[Row]) -> Race:
+    """Each row as it comes."""
+    say(f"\n{f'{name}, against {peer}':<48}{'ours':>13}{'peer':>13}{'ratio':>9}")
+    shown = []
+    for row in rows:
+        say(_format(row))
+        shown.append(row)
+    race = Race(peer, shown)
+    if len(shown) > 1 and shown[0].flops:
+        say(f"  geometric mean {race.mean:.3f}, worst {race.worst:.3f}")
+    return race
 
 
 def _format(row: Row) -> str:

@@ -13,6 +13,7 @@ class Group:
     module: str
     function: str
     needs: tuple[str, ...] = ("torch",)  # the peer's modules; with none, it needs no GPU
+    is_rival: bool = True  # or else the peer is a yardstick, and no library that users would run
 
     def run(self) -> Iterator[Row]:
         rows: Iterator[Row] = getattr(
@@ -38,7 +39,7 @@ GROUPS = {
     "attention-custom": Group("FlexAttention", "custom_attention", "expressions"),
     "decode": Group("cuDNN", "serving", "decode", needs=_CUDNN),
     "decode-other": Group("cuDNN", "serving", "other_decoding", needs=_CUDNN),
-    "attention-packed": Group("our dense kernel", "serving", "packed", needs=_CUDNN),
+    "attention-packed": Group("our dense kernel", "serving", "packed", _CUDNN, is_rival=False),
     "gemm-fp8": Group("cuBLASLt", "scaled_gemm", "per_tensor"),
     "gemm-blockwise": Group("cuBLASLt", "scaled_gemm", "blockwise"),
     "gemm-mxfp8": Group("cuBLAS in bf16", "scaled_gemm", "mx"),
@@ -47,8 +48,10 @@ GROUPS = {
     "gemm-collective": Group("cuBLAS", "gemm", "collective"),
     "portable": Group("cuBLAS or FlashAttention-2", "portable", "both"),
     "host": Group("torch.mm's host time", "host", "call"),
-    "launch": Group("a bare cuLaunchKernel", "host", "bound_launch"),
-    "compile": Group("compiling cute/tensor.hpp", "building", "cold_and_cached", needs=()),
-    "parallel": Group("one process", "parallel", "speed_up", needs=()),
-    "policies": Group("all, in one process", "parallel", "policies", needs=()),
+    "launch": Group("a bare cuLaunchKernel", "host", "bound_launch", is_rival=False),
+    "compile": Group(
+        "compiling cute/tensor.hpp", "building", "cold_and_cached", (), is_rival=False
+    ),
+    "parallel": Group("one process", "parallel", "speed_up", (), is_rival=False),
+    "policies": Group("all, in one process", "parallel", "policies", (), is_rival=False),
 }
