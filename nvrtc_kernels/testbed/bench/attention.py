@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.function import attention
 from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
@@ -41,7 +40,6 @@ def race_attention(
     causal: bool = False,
     shortest: int | None = None,
     biased: bool = False,
-    config: AttentionConfig | None = None,
 ) -> Row:
     lengths = np.random.default_rng(0).integers(shortest or length, length + 1, batch)
 
@@ -55,7 +53,7 @@ def race_attention(
             options["bias"] = normal(1, heads, length, length)
         out = torch.empty_like(operands[0])
         return Entrants(
-            lambda: attention(*operands, **options, out=out, config=config),
+            lambda: attention(*operands, **options, out=out),
             cudnn_attention(*operands, **options),
             operands,
         )

@@ -5,7 +5,6 @@ from itertools import product
 
 from nvrtc_kernels.core.fields import PRECISIONS
 from nvrtc_kernels.core.tensor import Shape
-from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.function import attention
 from nvrtc_kernels.ops.quantize.function import dequantize, quantize
 from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention, cudnn_fp8_attention
@@ -26,14 +25,12 @@ def mx() -> Iterator[Row]:
         yield race_mx(_SHAPE, causal)
 
 
-def race_fp8(
-    shape: Shape, causal: bool, precision: str, config: AttentionConfig | None = None
-) -> Row:
+def race_fp8(shape: Shape, causal: bool, precision: str) -> Row:
     def make_entrants() -> Entrants:
         q, k, v = (quantize(normal(*shape)) for _ in "qkv")
         out = normal(*shape)
         return Entrants(
-            lambda: attention(q, k, v, causal=causal, precision=precision, out=out, config=config),
+            lambda: attention(q, k, v, causal=causal, precision=precision, out=out),
             cudnn_fp8_attention(q, k, v, causal=causal),
             [each.data for each in (q, k, v)],
             # The peer's own result is too coarse to judge ours by.

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 
 from nvrtc_kernels.core.scaled import Scaled
-from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.ops.quantize.function import dequantize, quantize
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
@@ -30,24 +29,16 @@ def mx() -> Iterator[Row]:
     yield race_mx(16, 28672, 4096, only_weights=True)
 
 
-def race_fp8(
-    m: int,
-    n: int,
-    k: int,
-    *,
-    blocks: bool = False,
-    precision: str = "accurate",
-    config: GemmConfig | None = None,
-) -> Row:
+def race_fp8(m: int, n: int, k: int, *, blocks: bool = False) -> Row:
     def make_entrants() -> Entrants:
         x = quantize(normal(m, k), block=(1, 128) if blocks else None)
         w = quantize(normal(n, k), block=(128, 128) if blocks else None).mT
         if blocks:  # cuBLASLt takes these only column-major
             x = Scaled(x.data, x.scale.mT.contiguous().mT, x.block)
         ours, theirs = normal(m, n), normal(m, n)
-        peer = {"out_dtype": theirs.dtype, "use_fast_accum": precision == "fast", "out": theirs}
+        peer = {"out_dtype": theirs.dtype, "use_fast_accum": False, "out": theirs}
         return Entrants(
-            lambda: gemm(x, w, precision=precision, out=ours, config=config),
+            lambda: gemm(x, w, out=ours),
             lambda: torch._scaled_mm(x.data, w.data, x.scale, w.scale, **peer),
             (x.data, w.data),
         )
@@ -55,15 +46,13 @@ def race_fp8(
     return race(f"{m}x{n}x{k}", 2 * m * n * k, make_entrants)
 
 
-def race_mx(
-    m: int, n: int, k: int, *, only_weights: bool = False, config: GemmConfig | None = None
-) -> Row:
+def race_mx(m: int, n: int, k: int, *, only_weights: bool = False) -> Row:
     def make_entrants() -> Entrants:
         x, w = (quantize(normal(rows, k), block=(1, 32), layout="128x4") for rows in (m, n))
         wide_x, wide_w = dequantize(x), dequantize(w)
         ours, theirs = normal(m, n), normal(m, n)
         return Entrants(
-            lambda: gemm(wide_x if only_weights else x, w.mT, out=ours, config=config),
+            lambda: gemm(wide_x if only_weights else x, w.mT, out=ours),
             lambda: torch.mm(wide_x, wide_w.mT, out=theirs),
             (x.data, w.data),
         )

@@ -65,11 +65,11 @@ def race_decode(
     return race(case, 4 * _HEADS * _HEAD_DIM * queries * int(lengths.sum()), make_entrants)
 
 
-def race_packed(batch: int, length: int, page_size: int | None, dtype: Any = torch.bfloat16) -> Row:
+def race_packed(batch: int, length: int, page_size: int | None) -> Row:
     def make_entrants() -> Entrants:
         q, ours, theirs = normal(3, batch, length, _HEADS, _HEAD_DIM)
-        k, v = normal(2, batch, length, _HEADS_KV, _HEAD_DIM).to(dtype)
-        dense = [x.to(q.dtype).transpose(1, 2) for x in (q, k, v, theirs)]
+        k, v = normal(2, batch, length, _HEADS_KV, _HEAD_DIM)
+        dense = [x.transpose(1, 2) for x in (q, k, v, theirs)]
         offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * length
         options = {"causal": True, "align": "bottom_right", "out": ours.flatten(0, 1)}
         cache = [x.flatten(0, 1) for x in (k, v)]
