@@ -3,7 +3,7 @@
 A program holds no address and no scalar's value, so one serves every call of the same form.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nvrtc_kernels.core.dtypes import DType
@@ -12,6 +12,7 @@ from nvrtc_kernels.core.kernel import Dim3, Variant
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
 
 SCRATCH_ALIGNMENT = 256
+MOST_LOOPING_BLOCKS = 2**20  # that a small kernel is given; its blocks take the rest in turn
 _L2_LINE_BYTES = 128
 _TMA_STRIDE_LIMIT = 2**40
 
@@ -60,7 +61,7 @@ class KernelStep:
     """A launch. If `blocks` is one number, the kernel loops, and fewer clusters are correct too.
 
     It may start before the step ahead of it ends: every kernel of ours calls
-    `wait_for_previous_kernel` before it touches global memory.
+    `wait_for_previous_kernel` before it writes to global memory, or relies on what it reads there.
     """
 
     variant: Variant
@@ -90,16 +91,14 @@ class Program:
     scratch: dict[str, int] = field(default_factory=dict)  # each buffer's offset in the workspace
     workspace_bytes: int = 0
 
-    def add_scratch(
-        self, name: str, dtype: DType, shape: Shape, order: Sequence[int] | None = None
-    ) -> Tensor:
+    def add_scratch(self, name: str, dtype: DType, shape: Shape) -> Tensor:
         """A new scratch tensor, whose rows are padded so that TMA can address them.
 
         Long rows start on lines of L2. Rows that straddle its sectors load at half the speed.
         """
-        is_long = shape and shape[order[-1] if order else -1] * dtype.size > 8 * _L2_LINE_BYTES
+        is_long = shape and shape[-1] * dtype.size > 8 * _L2_LINE_BYTES
         unit = _L2_LINE_BYTES if is_long else ALIGNMENT
-        tensor = Tensor.dense(name, dtype, shape, order, row_multiple=unit // dtype.size)
+        tensor = Tensor.dense(name, dtype, shape, row_multiple=unit // dtype.size)
         self.scratch[name] = self.workspace_bytes
         self.workspace_bytes += round_up(tensor.span[1], SCRATCH_ALIGNMENT)
         return tensor

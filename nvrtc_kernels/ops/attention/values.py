@@ -3,7 +3,13 @@
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
-from nvrtc_kernels.core.program import Argument, KernelStep, Program, tma_can_read
+from nvrtc_kernels.core.program import (
+    MOST_LOOPING_BLOCKS,
+    Argument,
+    KernelStep,
+    Program,
+    tma_can_read,
+)
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention.lengths import SEQUENCE_PARAMS, sequence_arguments
@@ -13,7 +19,6 @@ from nvrtc_kernels.ops.copy.lowering import add_repack
 _WARPS = 4
 _PATCH_KEYS, _PATCH_CHANNELS = 128, 32  # of one warp
 _SHUFFLED_KEYS = 16
-_MOST_BLOCKS = 2**20
 
 TRANSPOSE_VARIANT = Variant(
     "nk_transpose_values",
@@ -54,6 +59,6 @@ def add_transposed_values(
         "patches_across": across,
         "patches_down": down,
     }
-    blocks = min(ceil_div(patches, _WARPS), _MOST_BLOCKS)
+    blocks = min(ceil_div(patches, _WARPS), MOST_LOOPING_BLOCKS)
     program.steps.append(KernelStep(TRANSPOSE_VARIANT, blocks, arguments))
     return transposed

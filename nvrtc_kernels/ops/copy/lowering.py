@@ -9,11 +9,10 @@ from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, declare_params, pointer_to
-from nvrtc_kernels.core.program import Argument, KernelStep, Program
+from nvrtc_kernels.core.program import MOST_LOOPING_BLOCKS, Argument, KernelStep, Program
 from nvrtc_kernels.core.tensor import Tensor, merge_axes
 
 MAX_RANK = 8
-_MOST_BLOCKS = 2**20
 _BITS = {1: "unsigned char", 2: "nk::uint16_t", 4: "nk::uint32_t", 8: "nk::uint64_t"}
 
 
@@ -80,7 +79,7 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
         "rank": max(len(shape), 2),
         "turns": turns,
     }
-    blocks = min(prod(counts), _MOST_BLOCKS)
+    blocks = min(prod(counts), MOST_LOOPING_BLOCKS)
     program.steps.append(
         KernelStep(copy_variant(source.dtype, destination.dtype), blocks, arguments)
     )

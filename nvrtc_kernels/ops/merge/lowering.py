@@ -7,13 +7,18 @@ from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
-from nvrtc_kernels.core.program import Argument, KernelStep, Program, tma_can_write
+from nvrtc_kernels.core.program import (
+    MOST_LOOPING_BLOCKS,
+    Argument,
+    KernelStep,
+    Program,
+    tma_can_write,
+)
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
 
 _THREADS, _WARP = 256, 32
-_MOST_BLOCKS = 2**20
 
 
 @cache
@@ -58,7 +63,7 @@ def lower(tensors: Tensors) -> Program:
         "lanes_per_row": lanes,
         "head_dim": out.shape[-1],
     }
-    blocks = min(ceil_div(rows * lanes, _THREADS), _MOST_BLOCKS)
+    blocks = min(ceil_div(rows * lanes, _THREADS), MOST_LOOPING_BLOCKS)
     program.steps.append(KernelStep(merge_variant(out.dtype), blocks, arguments))
     if result is not out:
         add_copy(program, result, out)

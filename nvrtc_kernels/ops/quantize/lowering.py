@@ -1,6 +1,5 @@
 """Adds quantising and dequantising steps to a program."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -10,7 +9,13 @@ from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, ParamType, declare_params, pointer_to
-from nvrtc_kernels.core.program import Argument, KernelStep, MemsetStep, Program
+from nvrtc_kernels.core.program import (
+    MOST_LOOPING_BLOCKS,
+    Argument,
+    KernelStep,
+    MemsetStep,
+    Program,
+)
 from nvrtc_kernels.core.scaled import block_name
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, WHOLE, Axis, ScaleGrid
@@ -18,7 +23,6 @@ from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, WHOLE, Axis, ScaleGrid
 TILE_SIDE = 128
 _PATCH_SIDE = 8
 _MAX_RANK = 8
-_MOST_BLOCKS = 2**20
 
 
 @dataclass(frozen=True)
@@ -75,15 +79,9 @@ def add_dequantize(program: Program, data: Tensor, grid: ScaleGrid | None, resul
     )
 
 
-def add_dequantized(
-    program: Program,
-    data: Tensor,
-    grid: ScaleGrid | None,
-    dtype: DType,
-    order: Sequence[int] | None = None,
-) -> Tensor:
+def add_dequantized(program: Program, data: Tensor, grid: ScaleGrid | None, dtype: DType) -> Tensor:
     """The operand's values, in scratch memory that TMA can read."""
-    result = program.add_scratch(f"dequantized {data.buffer}", dtype, data.shape, order)
+    result = program.add_scratch(f"dequantized {data.buffer}", dtype, data.shape)
     add_dequantize(program, data, grid, result)
     return result
 
@@ -128,7 +126,7 @@ def _walk(
         return values[::-1] + (0,) * (_MAX_RANK - len(values))
 
     down, across = grid.axes(padded=True) if grid else (Axis(), Axis())
-    return min(prod(counts), _MOST_BLOCKS), {
+    return min(prod(counts), MOST_LOOPING_BLOCKS), {
         **{
             name: inside_out(step + own[-2:])
             for (name, own), step in zip(strides.items(), steps, strict=True)
