@@ -23,12 +23,10 @@ template <class Traits>
 struct PagedSource {
   template <class Tile, Side Which, class Stages>
   static NK_DEVICE void load(const typename Traits::Params& p, Stages& stages, KeyPlace at) {
-    const int row = lane_index() * p.key_alignment, key = at.first + row;
-    const int page = row < Tile::kRows ? find_page(p, at, key) : -1;
+    const auto [row, page, within] = PagedRun::find<Tile::kRows>(p, at);
     const auto slot = stages.wait_until_free();
     if (lane_index() == 0) slot.full.arrive_expecting(Tile::kBytes);
     if (row < Tile::kRows) {
-      const int within = key & (1 << p.page_shift) - 1;
       Tile::template load<Traits::kReadsKeysOnce>(
           slot.data + row * kSlabRowBytes, p.kv[Which], Which == kKeys ? within : 0,
           Which == kKeys ? 0 : within, at.head, page, slot.full);
@@ -93,7 +91,6 @@ class GatheredSource {
     // Loads go out together, since the compiler will not move one past a store.
     constexpr int kBatch = Traits::kProducers > 1 && Tile::kRows % 32 == 0 ? 4 : 2;
     uint32_t at = tile + slab_offset(lane_index() / kLanesPerRow, lane_index() % kLanesPerRow * 2);
-    const auto widen = widen_words<typename Traits::Element, Stored>;
     constexpr int kApart = kRowsAtOnce * kSlabRowBytes;
 #pragma unroll 2
     for (int done = 0; done < Tile::kBytes; done += kBatch * kApart, at += kBatch * kApart) {
@@ -101,10 +98,7 @@ class GatheredSource {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) units[i] = shared_at<uint4>(at + i * kApart);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        shared_at<uint4>(at + i * kApart) = widen(units[i].x, units[i].y);
-        shared_at<uint4>((at ^ kUnitBytes) + i * kApart) = widen(units[i].z, units[i].w);
-      }
+      for (int i = 0; i < kBatch; ++i) store_widened<Traits>(units[i], at, i * kApart);
     }
   }
 };

@@ -5,6 +5,7 @@
 #include "nk/attention/lengths.cuh"
 #include "nk/attention/plan.cuh"
 #include "nk/primitives/grid.cuh"
+#include "nk/primitives/warp.cuh"
 
 namespace nk::attention {
 
@@ -30,7 +31,6 @@ class Planner {
   // A sequence ends at the largest offset so far, within the tokens, so bad offsets only make
   // sequences empty. One more sequence holds the queries past the last offset.
   static NK_DEVICE void read_sequences(const Params& p) {
-    const auto larger = [](uint32_t a, uint32_t b) { return max(a, b); };
     uint32_t end_q = 0, end_kv = 0;
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
       const bool is_real = b < p.batch;
@@ -39,8 +39,8 @@ class Planner {
         return max(0, min(p.offsets[side][(b + 1) * p.offset_strides[side]], most));
       };
       const uint32_t last_q = offset(0, p.seq_q), last_kv = offset(1, p.seq_kv);
-      const uint32_t first_q = p.offsets[0] ? scan(last_q, end_q, larger) : 0;
-      const uint32_t first_kv = p.offsets[1] ? scan(last_kv, end_kv, larger) : 0;
+      const uint32_t first_q = p.offsets[0] ? scan(last_q, end_q, Larger()) : 0;
+      const uint32_t first_kv = p.offsets[1] ? scan(last_kv, end_kv, Larger()) : 0;
       if (b >= p.sequences) continue;
 
       PlanEntry& entry = p.plan->entries[b];
@@ -72,9 +72,7 @@ class Planner {
     for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
       share += float(p.plan->entries[b].tiles) * p.plan->entries[b].steps;
     }
-#pragma unroll
-    for (int bit = 1; bit < kWarpSize; bit *= 2) share += __shfl_xor_sync(kAllLanes, share, bit);
-    share *= float(p.groups) / p.blocks;
+    share = join_lanes(share, Add()) * (float(p.groups) / p.blocks);
 
     const int warp = warp_index();
     const float tried = ceilf(share * kLeastShare * exp2f(warp / kTrialsPerOctave));
@@ -112,15 +110,14 @@ class Planner {
   }
 
   static NK_DEVICE void number_units(const Params& p, uint32_t limit) {
-    const auto add = [](uint32_t a, uint32_t b) { return a + b; };
     PlanCounts total = {};
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
       PlanEntry& entry = p.plan->entries[min(b, p.sequences - 1)];
       const uint32_t tiles = b < p.sequences ? entry.tiles : 0;
       const uint32_t parts = count_parts(p, entry.steps, limit), units = tiles * p.groups * parts;
-      const PlanCounts first = {scan(units, total.units, add),
-                                scan(parts > 1 ? units : 0, total.slots, add),
-                                scan(tiles, total.tiles, add)};
+      const PlanCounts first = {scan(units, total.units, Add()),
+                                scan(parts > 1 ? units : 0, total.slots, Add()),
+                                scan(tiles, total.tiles, Add())};
       if (b >= p.sequences) continue;
       entry.first = first;
       entry.parts = parts;
@@ -135,16 +132,11 @@ class Planner {
   template <class Join>
   static NK_DEVICE uint32_t scan(uint32_t value, uint32_t& total, Join join) {
     __shared__ uint32_t of_warps[kWarps];
-#pragma unroll
-    for (int reach = 1; reach < kWarpSize; reach *= 2) {
-      const uint32_t below = __shfl_up_sync(kAllLanes, value, reach);
-      if (lane_index() >= reach) value = join(value, below);
-    }
+    value = scan_lanes(value, join);
     __syncthreads();
     if (lane_index() == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = value;
     __syncthreads();
-    const uint32_t below = __shfl_up_sync(kAllLanes, value, 1);
-    uint32_t before = lane_index() ? below : 0;
+    uint32_t before = from_lane_below(value, 0u);
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
       if (warp == threadIdx.x / kWarpSize) before = join(before, total);

@@ -5,7 +5,6 @@
 #include "nk/attention/rows.cuh"
 #include "nk/portable/ring.cuh"
 #include "nk/portable/tile.cuh"
-#include "nk/primitives/numeric.cuh"
 
 namespace nk::attention {
 
@@ -138,13 +137,10 @@ class PortableLoader {
   // In place, each unit by the thread that copied it.
   template <class Slabs>
   static NK_DEVICE void widen(uint32_t slot) {
-    const auto words = widen_words<Element, typename Traits::Stored>;
 #pragma unroll
     for (int i = 0; i < Slabs::kPasses * Slabs::kSlabs; ++i) {
       const uint32_t at = Slabs::own_unit(slot, i / Slabs::kSlabs, i % Slabs::kSlabs);
-      const uint4 unit = shared_at<uint4>(at);
-      shared_at<uint4>(at) = words(unit.x, unit.y);
-      shared_at<uint4>(at ^ kUnitBytes) = words(unit.z, unit.w);
+      store_widened<Traits>(shared_at<uint4>(at), at);
     }
   }
 

@@ -1,7 +1,7 @@
 // Bounds on a mask's values over a whole tile, which settle most tiles without a look at each pair.
 #pragma once
 
-#include "nk/primitives/base.cuh"
+#include "nk/primitives/warp.cuh"
 
 namespace nk::attention {
 
@@ -29,12 +29,8 @@ struct Range {
     if constexpr (sizeof(Value) == 4) {
       return {__reduce_min_sync(kAllLanes, low), __reduce_max_sync(kAllLanes, high)};
     } else {
-#pragma unroll
-      for (int bit = 1; bit < kWarpSize; bit *= 2) {
-        low = ::min(low, __shfl_xor_sync(kAllLanes, low, bit));
-        high = ::max(high, __shfl_xor_sync(kAllLanes, high, bit));
-      }
-      return {low, high};
+      const auto smaller = [](Value a, Value b) { return ::min(a, b); };
+      return {join_lanes(low, smaller), join_lanes(high, Larger())};
     }
   }
 

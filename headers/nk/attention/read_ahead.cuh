@@ -48,11 +48,8 @@ class ReadAhead {
   // This lane's box of a tile, whose last coordinate is negative if it has none.
   static NK_DEVICE BoxOrigin find_rows(const Params& p, int b, int first, int end) {
     if constexpr (Traits::kIsPaged) {
-      const int row = lane_index() * p.key_alignment, key = first + row;
-      const volatile int* const pages = p.page_table + b * p.table_strides[0];
-      const int page =
-          row < kTileN && key < end ? pages[(key >> p.page_shift) * p.table_strides[1]] : -1;
-      return {0, key & (1 << p.page_shift) - 1, 0, page};
+      const auto run = PagedRun::find<kTileN, volatile int>(p, {first, end, 0, b});
+      return {0, run.within, 0, run.page};
     }
     return {0, first, 0, lane_index() == 0 ? b : -1};
   }

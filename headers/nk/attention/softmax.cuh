@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nk/primitives/numeric.cuh"
+#include "nk/primitives/warp.cuh"
 
 namespace nk::attention {
 
@@ -23,13 +24,13 @@ class Softmax {
   NK_DEVICE void set_scale(float scale) { rate_ = scale * kLog2E; }
 
   NK_DEVICE RowTotal total(int half, float scale) const {
-    float sum = rows_[half].sum;
-    sum += __shfl_xor_sync(kAllLanes, sum, 1);
-    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    const float sum = join_lanes<kQuad>(rows_[half].sum, Add());
     return {sum, fmaf(rows_[half].reference, scale, __logf(sum / (1 << Lift)))};
   }
 
  protected:
+  static constexpr int kQuad = 4;
+
   struct Row {
     float reference, sum;
   };
@@ -47,9 +48,23 @@ class Softmax {
     top[1] = fmaxf(chains[2], chains[3]);
   }
 
-  static NK_DEVICE float top_of_quad(float top) {
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-    return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+  static NK_DEVICE float top_of_quad(float top) { return join_lanes<kQuad>(top, Larger()); }
+
+  // Sets the offsets for the rows' references. The scores of a far one are moved to it instead.
+  template <class Scores>
+  NK_DEVICE void bring_near(Scores& scores, float (&offset)[2]) const {
+    float shift[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float reference = rows_[half].reference;
+      const bool far = is_far(reference * rate_);
+      offset[half] = far ? 0 : reference * rate_;
+      shift[half] = far && reference != -kInfinity ? reference : 0;
+    }
+    if (__any_sync(kAllLanes, shift[0] != 0 || shift[1] != 0)) {
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) scores[i] -= shift[Scores::half(i)];
+    }
   }
 
   // `after(i, sum)` follows each weight, with a sum that depends on all of them so far.
@@ -88,7 +103,10 @@ class LazySoftmax : public Softmax<0> {
       unusual |= outgrows(top[half], half) | is_far(offset[half]);
     }
     unusual = __any_sync(kAllLanes, unusual);
-    if (unusual) move_references(scores, top, offset, shrink);
+    if (unusual) {
+      move_references(top, shrink);
+      bring_near(scores, offset);
+    }
     exponentiate(scores, offset, [](int, float) {});
     return unusual;
   }
@@ -98,10 +116,7 @@ class LazySoftmax : public Softmax<0> {
     return (score - rows_[half].reference) * rate_ > kHeadroom;
   }
 
-  template <class Scores>
-  NK_DEVICE void move_references(Scores& scores, float (&top)[2], float (&offset)[2],
-                                 float (&shrink)[2]) {
-    float shift[2];
+  NK_DEVICE void move_references(float (&top)[2], float (&shrink)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Row& row = rows_[half];
@@ -109,14 +124,6 @@ class LazySoftmax : public Softmax<0> {
       const bool moves = outgrows(top[half], half);
       shrink[half] = moves ? fast_exp2((row.reference - top[half]) * rate_) : 1;
       row = {moves ? top[half] : row.reference, row.sum * shrink[half]};
-
-      const bool far = is_far(row.reference * rate_);
-      offset[half] = far ? 0 : row.reference * rate_;
-      shift[half] = far && row.reference != -kInfinity ? row.reference : 0;
-    }
-    if (__any_sync(kAllLanes, shift[0] != 0 || shift[1] != 0)) {
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) scores[i] -= shift[Scores::half(i)];
     }
   }
 };
@@ -146,7 +153,11 @@ class EagerSoftmax : public Softmax<8> {
       rows_[half].reference = top[half];
       offset[half] = top[half] * rate_;
     }
-    if (__builtin_expect(any_far, 0)) bring_near(scores, offset, fall);
+    if (__builtin_expect(any_far, 0)) {
+      bring_near(scores, offset);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) fall[half] = top[half] == -kInfinity ? 0 : fall[half];
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       shrink[half] = fast_exp2(fall[half] * rate_);
@@ -156,21 +167,6 @@ class EagerSoftmax : public Softmax<8> {
     exponentiate(scores, offset, [&](int i, float sum) {
       if (i == InTurn - 1) turns.pass_after(sum);
     });
-  }
-
- private:
-  template <class Scores>
-  NK_DEVICE void bring_near(Scores& scores, float (&offset)[2], float (&fall)[2]) const {
-    float shift[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bool far = is_far(offset[half]), is_empty = rows_[half].reference == -kInfinity;
-      shift[half] = far && !is_empty ? rows_[half].reference : 0;
-      offset[half] = far ? 0 : offset[half];
-      fall[half] = is_empty ? 0 : fall[half];
-    }
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) scores[i] -= shift[Scores::half(i)];
   }
 };
 

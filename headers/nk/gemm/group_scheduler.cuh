@@ -3,6 +3,7 @@
 
 #include "nk/gemm/patches.cuh"
 #include "nk/primitives/grid.cuh"
+#include "nk/primitives/warp.cuh"
 
 namespace nk::gemm {
 
@@ -76,19 +77,9 @@ class GroupScheduler {
     const int lane = lane_index();
     const int offset =
         is_padding(lane) ? p_.rows : p_.offsets[(first_group_ + lane) * p_.offsets_stride];
-    end_row_ = max(start_row_, min(offset, p_.rows));
-    // A lane with no lane that far below it gets its own value back.
-#pragma unroll
-    for (int reach = 1; reach < kWarpSize; reach *= 2) {
-      end_row_ = max(end_row_, __shfl_up_sync(kAllLanes, end_row_, reach));
-    }
-    const int previous = __shfl_up_sync(kAllLanes, end_row_, 1);
-    end_patch_ = patch_rows(lane ? previous : start_row_, end_row_) * p_.patch_columns;
-#pragma unroll
-    for (int reach = 1; reach < kWarpSize; reach *= 2) {
-      const uint32_t below = __shfl_up_sync(kAllLanes, end_patch_, reach);
-      if (lane >= reach) end_patch_ += below;
-    }
+    end_row_ = scan_lanes(max(start_row_, min(offset, p_.rows)), Larger());
+    const int start = from_lane_below(end_row_, start_row_);
+    end_patch_ = scan_lanes(patch_rows(start, end_row_) * p_.patch_columns, Add());
   }
 
   const Params& p_;
