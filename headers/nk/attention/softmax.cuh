@@ -50,21 +50,17 @@ class Softmax {
 
   static NK_DEVICE float top_of_quad(float top) { return join_lanes<kQuad>(top, Larger()); }
 
-  // Sets the offsets for the rows' references. The scores of a far one are moved to it instead.
+  // A far row's scores are moved to its reference instead. Returns by how much.
+  NK_DEVICE float drop_if_far(float& offset, int half) const {
+    const bool far = is_far(offset), is_empty = rows_[half].reference == -kInfinity;
+    offset = far ? 0 : offset;
+    return far && !is_empty ? rows_[half].reference : 0;
+  }
+
   template <class Scores>
-  NK_DEVICE void bring_near(Scores& scores, float (&offset)[2]) const {
-    float shift[2];
+  static NK_DEVICE void lower(Scores& scores, const float (&shift)[2]) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float reference = rows_[half].reference;
-      const bool far = is_far(reference * rate_);
-      offset[half] = far ? 0 : reference * rate_;
-      shift[half] = far && reference != -kInfinity ? reference : 0;
-    }
-    if (__any_sync(kAllLanes, shift[0] != 0 || shift[1] != 0)) {
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) scores[i] -= shift[Scores::half(i)];
-    }
+    for (int i = 0; i < Scores::kSize; ++i) scores[i] -= shift[Scores::half(i)];
   }
 
   // `after(i, sum)` follows each weight, with a sum that depends on all of them so far.
@@ -103,10 +99,7 @@ class LazySoftmax : public Softmax<0> {
       unusual |= outgrows(top[half], half) | is_far(offset[half]);
     }
     unusual = __any_sync(kAllLanes, unusual);
-    if (unusual) {
-      move_references(top, shrink);
-      bring_near(scores, offset);
-    }
+    if (unusual) move_references(scores, top, offset, shrink);
     exponentiate(scores, offset, [](int, float) {});
     return unusual;
   }
@@ -116,7 +109,10 @@ class LazySoftmax : public Softmax<0> {
     return (score - rows_[half].reference) * rate_ > kHeadroom;
   }
 
-  NK_DEVICE void move_references(float (&top)[2], float (&shrink)[2]) {
+  template <class Scores>
+  NK_DEVICE void move_references(Scores& scores, float (&top)[2], float (&offset)[2],
+                                 float (&shrink)[2]) {
+    float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Row& row = rows_[half];
@@ -124,7 +120,10 @@ class LazySoftmax : public Softmax<0> {
       const bool moves = outgrows(top[half], half);
       shrink[half] = moves ? fast_exp2((row.reference - top[half]) * rate_) : 1;
       row = {moves ? top[half] : row.reference, row.sum * shrink[half]};
+      offset[half] = row.reference * rate_;
+      shift[half] = drop_if_far(offset[half], half);
     }
+    if (__any_sync(kAllLanes, shift[0] != 0 || shift[1] != 0)) lower(scores, shift);
   }
 };
 
@@ -154,9 +153,13 @@ class EagerSoftmax : public Softmax<8> {
       offset[half] = top[half] * rate_;
     }
     if (__builtin_expect(any_far, 0)) {
-      bring_near(scores, offset);
+      float shift[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) fall[half] = top[half] == -kInfinity ? 0 : fall[half];
+      for (int half = 0; half < 2; ++half) {
+        shift[half] = drop_if_far(offset[half], half);
+        fall[half] = rows_[half].reference == -kInfinity ? 0 : fall[half];
+      }
+      lower(scores, shift);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
