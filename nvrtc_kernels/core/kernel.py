@@ -35,8 +35,7 @@ class Variant:
     sums: str = "accurate"
     options: tuple[str, ...] = ()  # for NVRTC, beside the usual ones
     blocks_per_sm: int = 1  # that its registers must allow
-    # A user's kernel takes each parameter by itself, is given its cluster at launch, and does not
-    # wait for the kernel before it.
+    # A user's kernel takes each parameter by itself, and does not wait for the kernel before it.
     is_ours: bool = True
 
     @property

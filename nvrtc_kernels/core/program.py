@@ -67,6 +67,7 @@ class KernelStep:
     variant: Variant
     blocks: int | Dim3
     arguments: Mapping[str, Argument]
+    cluster: Dim3 = (1, 1, 1)  # for a kernel that was built without one
 
 
 def step_from(variant: Variant, blocks: int, known: Mapping[str, Argument]) -> KernelStep:

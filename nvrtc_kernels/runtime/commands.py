@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 from nvrtc_kernels.core.extents import round_up
@@ -18,7 +19,6 @@ from nvrtc_kernels.runtime.tensor_maps import TensorMapSlot
 # Writes a buffer's address, or a scalar, to one place where a step uses it.
 Patch = Callable[[Any], None]
 
-_CLUSTER = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 _NODE_CLUSTER = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 _GEOMETRY = [f"{level}Dim{axis}" for level in ("grid", "block") for axis in "XYZ"]
 
@@ -43,10 +43,9 @@ class KernelCommand:
                 self._place(each, kind, start + field.offset + i * kind.packer.size, inputs)
 
         self.starts_early = step.variant.is_ours and function.gpu_has_clusters
-        self._config = function.launch_config(function.fit_grid(step.blocks))
-        if self.starts_early or step.variant.cluster_size > 1:
-            attribute = _early_start() if self.starts_early else _cluster(step.variant.cluster)
-            self._config.attrs, self._config.numAttrs = [attribute], 1
+        self._config = function.launch_config(step.blocks, step.cluster, self.starts_early)
+        self._is_given_a_cluster = prod(step.cluster) > 1
+        self._cluster = step.cluster if self._is_given_a_cluster else step.variant.cluster
         self.enqueue: Callable[[], tuple[Any, ...]] = partial(
             cu.cuLaunchKernelEx, self._config, function.handle, ctypes.addressof(self._pointers), 0
         )
@@ -72,16 +71,15 @@ class KernelCommand:
 
     def add_node(self, graph: int, for_update: bool) -> Any:
         node = check(cu.cuGraphAddKernelNode(graph, None, 0, self._node()))
-        variant = self._function.variant
         # In an update, the driver takes "no cluster" to mean "as before", so size 1 is spelled out.
-        if for_update or (variant.cluster_size > 1 and not variant.is_ours):
-            self._set_cluster(node, variant.cluster)
+        if for_update or self._is_given_a_cluster:
+            self._set_cluster(node, self._cluster)
         return node
 
     def update_node(self, node: int) -> None:
         self._set_cluster(node, (0, 0, 0))  # the last launch's may not divide this one's grid
         check(cu.cuGraphKernelNodeSetParams(node, self._node()))
-        self._set_cluster(node, self._function.variant.cluster)
+        self._set_cluster(node, self._cluster)
 
     def bare_launch(self) -> Callable[[], object]:
         """The least that launching this kernel from Python can cost, for benchmarks."""
@@ -132,18 +130,3 @@ class MemsetCommand:
 
 
 Command = KernelCommand | MemsetCommand
-
-
-def _early_start() -> Any:
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
-
-
-def _cluster(size: Dim3) -> Any:
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = _CLUSTER
-    dims = attribute.value.clusterDim
-    dims.x, dims.y, dims.z = size
-    return attribute

@@ -1,6 +1,5 @@
 """Kernels loaded on a GPU, and the geometry that they are launched with."""
 
-from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -52,26 +51,40 @@ class Function:
                     f"{field} is {value:,}, too large for {variant.name} on this GPU. "
                     f"Use at most {most:,}."
                 )
-        if variant.cluster_size > 1 and not loaded.gpu_has_clusters:
-            raise SpecError(f"cluster is {variant.cluster}, but this GPU has none. Leave it out.")
         self.handle, self.gpu_has_clusters = loaded.handle, loaded.gpu_has_clusters
         self.variant = variant
 
-    def launch_config(self, blocks: int | Dim3) -> Any:
+    def launch_config(self, blocks: int | Dim3, cluster: Dim3, starts_early: bool) -> Any:
+        """`cluster` is for a kernel that was built without one."""
+        attributes = [_early_start()] * starts_early
+        if prod(cluster) > 1:
+            if not self.gpu_has_clusters:
+                raise SpecError(f"cluster is {cluster}, but this GPU has none. Leave it out.")
+            attributes.append(_cluster(cluster))
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = dim3(blocks)
         config.blockDimX, config.blockDimY, config.blockDimZ = dim3(self.variant.threads)
         config.sharedMemBytes = self.variant.shared_bytes
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        size = prod(cluster) * self.variant.cluster_size
+        if isinstance(blocks, int) and size > 2:
+            # Large clusters leave some SMs unused, and a block that had to queue would run late.
+            resident = int(check(cu.cuOccupancyMaxActiveClusters(self.handle, config)))
+            config.gridDimX = min(blocks, size * max(1, resident))
         return config
 
-    def fit_grid(self, blocks: int | Dim3) -> int | Dim3:
-        """Large clusters leave some SMs unused, and a block that had to queue would run late."""
-        if isinstance(blocks, int) and self.variant.cluster_size > 2:
-            return min(blocks, self._resident_blocks)
-        return blocks
 
-    @cached_property
-    def _resident_blocks(self) -> int:
-        size = self.variant.cluster_size
-        config = self.launch_config(size)
-        return size * max(1, int(check(cu.cuOccupancyMaxActiveClusters(self.handle, config))))
+def _early_start() -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _cluster(size: Dim3) -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    dims = attribute.value.clusterDim
+    dims.x, dims.y, dims.z = size
+    return attribute

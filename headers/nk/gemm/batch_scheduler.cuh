@@ -11,20 +11,19 @@ namespace nk::gemm {
 template <class Traits>
 class BatchScheduler {
   using Params = typename Traits::Params;
-  static constexpr int kBlocks = Traits::patch().blocks();
 
  public:
   static constexpr bool kSplits = true;
 
-  NK_DEVICE explicit BatchScheduler(const Params& p) : p_(p), unit_(blockIdx.x / kBlocks) {}
+  NK_DEVICE explicit BatchScheduler(const Params& p) : p_(p), unit_(blockIdx.x >> blocks_log2()) {}
 
   NK_DEVICE bool has_tile() const { return unit_ < p_.units; }
-  NK_DEVICE void advance() { unit_ += gridDim.x / kBlocks; }
+  NK_DEVICE void advance() { unit_ += gridDim.x >> blocks_log2(); }
 
   NK_DEVICE bool is_part() const { return unit_ >= p_.whole_patches; }
 
   // Where this block's part goes, among all the parts.
-  NK_DEVICE uint32_t slot() const { return part_unit() * kBlocks + blockIdx.x % kBlocks; }
+  NK_DEVICE uint32_t slot() const { return (part_unit() << blocks_log2()) + rank(); }
 
   NK_DEVICE Steps steps() const {
     if (!is_part()) return {0, p_.k_steps};
@@ -34,12 +33,12 @@ class BatchScheduler {
 
   NK_DEVICE Tile tile() const {
     const uint32_t patch = is_part() ? p_.whole_patches + part_unit() % p_.split_patches : unit_;
-    PatchShape shape = Traits::patch();
-    shape.tile_columns = Traits::tile_columns(p_);
-    return find_tile(p_, shape, patch, blockIdx.x % kBlocks);
+    return find_tile(p_, Traits::launched(p_), patch, rank());
   }
 
  private:
+  NK_DEVICE int blocks_log2() const { return Traits::launched(p_).blocks_log2(); }
+  NK_DEVICE uint32_t rank() const { return Traits::launched(p_).own_rank(); }
   NK_DEVICE uint32_t part_unit() const { return unit_ - p_.whole_patches; }
 
   const Params& p_;

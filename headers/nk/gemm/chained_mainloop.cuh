@@ -36,7 +36,7 @@ class ChainedMainloop {
   template <class Meanwhile, class WithAtom>
   static NK_DEVICE void run(int steps, Stages& stages, int warp, Sums& sums, Meanwhile meanwhile,
                             WithAtom with_atom) {
-    typename Stages::Slot previous;
+    typename Stages::Slot previous = {};  // were it unset, ptxas might take the present slot for it
     int step = 0;
 #pragma unroll 1
     do {

@@ -24,7 +24,7 @@ class ConvertingMainloop {
   NK_DEVICE void multiply(const typename Traits::Params&, int steps, Stages& stages,
                           HopperScales<Traits>& scales, int warp, Sums& sums, Meanwhile meanwhile) {
     const auto row = [&](int strip) { return Sums::row(warp, strip * Sums::Strip::kSize); };
-    typename Stages::Slot previous;
+    typename Stages::Slot previous = {};  // were it unset, ptxas might take the present slot for it
     int step = 0;
 #pragma unroll 1
     do {

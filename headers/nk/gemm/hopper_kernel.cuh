@@ -41,7 +41,7 @@ class HopperKernel {
       stages.init(Traits::kConsumers * kWarpsPerGroup);
       Scales::init(scale_slots, Traits::kConsumers * kWarpsPerGroup);
     }
-    publish_barriers<Traits::patch().blocks()>();
+    publish_barriers<Operands::kClusterSize>();
 
     if (warp < kWarpsPerGroup) {
       if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();

@@ -30,18 +30,24 @@ NK_DEVICE PatchPlace place_patch(uint32_t patch, uint32_t rows, uint32_t columns
   return {band * band_rows + in_band % height, band % 2 ? columns - 1 - across : across};
 }
 
-// The shape of a patch, and of its tiles in the result.
+// The shape of a patch, and of its tiles in the result. A cluster has 1, 2 or 4 blocks, so that no
+// division is needed where its shape is given at launch.
 struct PatchShape {
   int tile_rows, tile_columns, cluster_rows, cluster_columns;
 
   NK_DEVICE constexpr int blocks() const { return cluster_rows * cluster_columns; }
+  NK_DEVICE int blocks_log2() const { return blocks() / 2; }
+  NK_DEVICE uint32_t own_rank() const { return blockIdx.x & (blocks() - 1); }
 
   // A cluster's ranks run down a column first.
+  NK_DEVICE int row_of(uint32_t rank) const { return rank & (cluster_rows - 1); }
+  NK_DEVICE int column_of(uint32_t rank) const { return rank >> cluster_rows / 2; }
+
   NK_DEVICE int first_row(PatchPlace place, uint32_t rank) const {
-    return (place.row * cluster_rows + rank % cluster_rows) * tile_rows;
+    return (place.row * cluster_rows + row_of(rank)) * tile_rows;
   }
   NK_DEVICE int first_column(PatchPlace place, uint32_t rank) const {
-    return (place.column * cluster_columns + rank / cluster_rows) * tile_columns;
+    return (place.column * cluster_columns + column_of(rank)) * tile_columns;
   }
 };
 

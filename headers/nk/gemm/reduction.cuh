@@ -7,8 +7,9 @@
 namespace nk::gemm {
 
 // A part is a row-major matrix of sums. With paired operands it holds both products, `pair_offset`
-// apart. A thread takes `Runs` runs of 16 bytes, each within a row.
-template <class Functor, int Runs>
+// apart. A thread takes `Runs` runs of 16 bytes, each within a row. After a turned product it is
+// the result's columns that are contiguous, and the runs make a square.
+template <class Functor, int Runs, bool IsTurned = false>
 class Reduction {
   using Params = typename Functor::Params;
   using Sum = typename Functor::Sum;
@@ -36,23 +37,24 @@ class Reduction {
     Place places[Runs];
 #pragma unroll
     for (int i = 0; i < Runs; ++i) {
-      const uint32_t first = ((blockIdx.y * Runs + i) * blockDim.x + threadIdx.x) * kWidth;
-      const int down = first / shape.tile_columns, across = first % shape.tile_columns;
+      const auto [down, across] = IsTurned ? turned_run(shape, i) : plain_run(shape, i);
       const int row = tile.row + down, column = tile.column + across;
       places[i] = {row, column, down * p.part_columns + across,
-                   down < shape.tile_rows && row < p.rows && column < p.columns};
+                   down < shape.tile_rows && across < shape.tile_columns && row < p.rows &&
+                       column < p.columns};
     }
     wait_for_previous_kernel();
 
     Run<Sum> totals[kLoads] = {};
     add_up(p, p.parts + slot * p.part_size, places, totals);
-    Run<Result> results[Runs];
+    Run<Result> results[Runs] = {};
 #pragma unroll
     for (int i = 0; i < Runs; ++i) {
       if (!places[i].is_live) continue;
       results[i] = Finisher::finish(p, tile, places[i].row, places[i].column, p.has_c,
                                     p.is_transposed, totals + i * kProducts);
     }
+    if constexpr (IsTurned) return store_turned(p, tile, places[0], results);
 #pragma unroll
     for (int i = 0; i < Runs; ++i) {
       if (places[i].is_live) Finisher::store(p, tile, places[i].row, places[i].column, results[i]);
@@ -60,6 +62,39 @@ class Reduction {
   }
 
  private:
+  struct Start {
+    int down, across;
+  };
+
+  static NK_DEVICE Start plain_run(PatchShape shape, int run) {
+    const uint32_t first = ((blockIdx.y * Runs + run) * blockDim.x + threadIdx.x) * kWidth;
+    return {int(first / shape.tile_columns), int(first % shape.tile_columns)};
+  }
+
+  // A warp takes 32 x 16 sums, so that it both reads and writes 64 bytes at a stretch.
+  static NK_DEVICE Start turned_run(PatchShape shape, int run) {
+    const uint32_t warp = (blockIdx.y * blockDim.x + threadIdx.x) / kWarpSize;
+    const uint32_t warps_down = shape.tile_rows / 32, lane = threadIdx.x % kWarpSize;
+    return {int(warp % warps_down * 32 + lane % 8 * Runs + run),
+            int(warp / warps_down * 16 + lane / 8 * kWidth)};
+  }
+
+  // A turned result's columns start and end on 16 bytes.
+  static NK_DEVICE void store_turned(const Params& p, const Tile& tile, Place corner,
+                                     const Run<Result> (&results)[Runs]) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      AlignedRun<Result, Runs> column;
+#pragma unroll
+      for (int run = 0; run < Runs; ++run) column.values[run] = results[run].values[i];
+      if (corner.is_live && corner.column + i < p.columns) {
+        Result* const to =
+            Finisher::Out::locate(p.d, p.d_strides, tile, corner.row, corner.column + i);
+        *reinterpret_cast<decltype(column)*>(to) = column;
+      }
+    }
+  }
+
   static NK_DEVICE void add_up(const Params& p, const Sum* part, const Place (&places)[Runs],
                                Run<Sum> (&totals)[kLoads]) {
 #pragma unroll 1

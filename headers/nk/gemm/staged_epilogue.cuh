@@ -40,7 +40,15 @@ class StagedEpilogue {
     for (int column = 0; column < kColumns; column += Addend::kColumns) {
       const auto slot = stages.acquire(kRows * kSlabRowBytes);
       const BoxOrigin at = {tile.column + column, tile.row, tile.inner_batch, tile.outer_batch};
-      tma_load(slot.data, p.c_map, at, slot.full);
+      if (Traits::is_turned(p)) {
+#pragma unroll
+        for (int row = 0; row < kRows; row += kMmaRows) {
+          const BoxOrigin turned = {at.row + row, at.column, at.inner_batch, at.outer_batch};
+          tma_load(slot.data + row * kSlabRowBytes, p.c_map, turned, slot.full);
+        }
+      } else {
+        tma_load(slot.data, p.c_map, at, slot.full);
+      }
     }
   }
 
@@ -67,7 +75,7 @@ class StagedEpilogue {
       // A branch for each, because a register array cannot take a run-time index.
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        if (i == next_held_) held_[i].write(buffer);
+        if (i == next_held_) write(held_[i], buffer);
       }
       send(tile, kChunks - kHeld + next_held_++);
     }
@@ -97,8 +105,7 @@ class StagedEpilogue {
 #pragma unroll
       for (int first = slab * Addend::kValues; first < Sums::kResults;
            first += Sums::Strip::kSize) {
-        Addend c;
-        c.read(slot.data + Sums::first_row(warp_, first) * kSlabRowBytes);
+        const Addend c = read_c(slot.data, Sums::first_row(warp_, first));
 #pragma unroll
         for (int i = 0; i < Addend::kValues; ++i) {
           const int own = first + i, partner = own + Sums::kToPartner;
@@ -112,11 +119,23 @@ class StagedEpilogue {
     }
   }
 
+  NK_DEVICE Addend read_c(uint32_t slot, int row) const {
+    Addend c;
+    if constexpr (Traits::kTurns) {
+      if (p_.is_turned) {
+        c.read_turned(slot + (row & -kMmaRows) * kSlabRowBytes, warp_);
+        return c;
+      }
+    }
+    c.read(slot + row * kSlabRowBytes);
+    return c;
+  }
+
   NK_DEVICE void round_and_store(const Accs& accs, const Tile& tile) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks - kHeld; ++chunk) {
       const Result rounded = round(accs, tile, chunk);
-      rounded.write(writer_.free_buffer());
+      write(rounded, writer_.free_buffer());
       send(tile, chunk);
     }
 #pragma unroll
@@ -140,10 +159,22 @@ class StagedEpilogue {
     return rounded;
   }
 
+  NK_DEVICE void write(const Result& chunk, uint32_t buffer) const {
+    if constexpr (Traits::kTurns) {
+      if (p_.is_turned) return writer_.write_turned(chunk, warp_);
+    }
+    chunk.write(buffer);
+  }
+
   NK_DEVICE void send(const Tile& tile, uint32_t chunk) {
     const int row = tile.row + Sums::first_row(warp_, chunk * Result::kValues);
     const int across = chunk * Result::kColumns % kColumns, column = tile.column + across;
-    const int own_columns = Traits::tile_columns(p_) - across;
+    const int own_columns = Traits::launched(p_).tile_columns - across;
+    if (Traits::is_turned(p_)) {
+      const int share = warp_ % kWarpsPerGroup * kWarpRows;
+      const BoxOrigin at = {row - share, column + share, tile.inner_batch, tile.outer_batch};
+      return writer_.send_turned(p_.d_map, at, share < own_columns, warp_);
+    }
     // TMA stops at the end of the matrix, but not at the end of a group or of a narrowed tile.
     const bool is_whole = row + kWarpRows <= tile.end_row || tile.end_row == p_.rows;
     if (p_.has_d_map && is_whole && own_columns >= Result::kColumns) {

@@ -68,6 +68,22 @@ struct Chunk {
     }
   }
 
+  // A turned slab holds the transpose of a whole warpgroup's chunks. Each 16 of its rows start
+  // `stride` bytes after the last.
+  NK_DEVICE void write_turned(uint32_t slab, int stride, int warp) const {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      store_transposed_matrices(slab + i / 4 * stride + turned_offset(warp), words + i);
+    }
+  }
+
+  NK_DEVICE void read_turned(uint32_t slab, int warp) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      load_transposed_matrices(words + i, slab + i * 4 * kSlabRowBytes + turned_offset(warp));
+    }
+  }
+
   // Of an element in shared memory.
   static NK_DEVICE uint32_t place(uint32_t row, uint32_t column) {
     const uint32_t byte = column * sizeof(Element);
@@ -83,6 +99,12 @@ struct Chunk {
     } else {
       return slab_offset(lane % 16, word / 2 + lane / 16);
     }
+  }
+
+  static NK_DEVICE uint32_t turned_offset(uint32_t warp) {
+    static_assert(sizeof(Element) == 2);
+    const int lane = lane_index();
+    return slab_offset(lane / 16 * 8 + lane % 8, warp % kWarpsPerGroup * 2 + lane / 8 % 2);
   }
 };
 
@@ -108,6 +130,22 @@ class ChunkWriter {
     fence_async_proxy();
     __syncwarp();
     if (elect_one()) tma_store(map, at, buffers_ + turn_);
+    turn_ ^= kBufferBytes;
+  }
+
+  // A warp's own rows would make runs of just 32 bytes in a transposed result. So a warpgroup's
+  // warps write to each other's buffers, and each gets 16 whole columns of their chunks.
+  NK_DEVICE void write_turned(const Values& chunk, uint32_t warp) const {
+    const uint32_t first_buffer = buffers_ + turn_ - warp % kWarpsPerGroup * kBytesPerWarp;
+    chunk.write_turned(first_buffer, kBytesPerWarp, warp);
+  }
+
+  // After that. Their meeting also tells them that the other buffers are free for the next chunk.
+  NK_DEVICE void send_turned(const TensorMap& map, BoxOrigin at, bool is_wanted, int warp) {
+    fence_async_proxy();
+    tma_store_wait<0>();
+    NamedBarrier<kWarpgroupSize>{1 + warp / kWarpsPerGroup}.sync();
+    if (is_wanted && elect_one()) tma_store(map, at, buffers_ + turn_);
     turn_ ^= kBufferBytes;
   }
 

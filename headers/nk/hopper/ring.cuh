@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nk/primitives/barrier.cuh"
+#include "nk/primitives/grid.cuh"
 
 namespace nk {
 
@@ -30,7 +31,7 @@ class Ring {
 #pragma unroll
     for (int i = 0; i < Slots; ++i) {
       slot(i).full.init(producers);
-      slot(i).empty().init(consumer_warps * ClusterSize);
+      slot(i).empty().init(consumer_warps * cluster_size<ClusterSize>());
     }
   }
 
@@ -59,7 +60,7 @@ class Ring {
 
   // Producer: a block must outlive the other blocks' last arrivals at its barriers.
   NK_DEVICE void close() {
-    if constexpr (ClusterSize > 1) {
+    if (cluster_size<ClusterSize>() > 1) {
 #pragma unroll 1
       for (int i = 0; i < slots_; ++i) wait_until_free();
     }
@@ -78,8 +79,8 @@ class Ring {
 
   // Consumer: the whole warp has finished with the slot.
   static NK_DEVICE void release(Slot used) {
-    if constexpr (ClusterSize > 1) {
-      if (lane_index() < ClusterSize) used.empty().arrive_in_block(lane_index());
+    if constexpr (ClusterSize != 1) {
+      if (lane_index() < cluster_size<ClusterSize>()) used.empty().arrive_in_block(lane_index());
     } else {
       if (lane_index() == 0) used.empty().arrive();
     }

@@ -16,11 +16,21 @@ NK_DEVICE void let_next_kernel_start() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// In place of a cluster's size, for a kernel that is built without one.
+constexpr int kAsLaunched = 0;
+
+template <int ClusterSize>
+NK_DEVICE int cluster_size() {
+  int size = ClusterSize;
+  if constexpr (ClusterSize == kAsLaunched) asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
 // Every thread of the cluster meets here, and then sees the barriers that any of them set up.
 template <int ClusterSize>
 NK_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  if constexpr (ClusterSize > 1) {
+  if (cluster_size<ClusterSize>() > 1) {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
   } else {

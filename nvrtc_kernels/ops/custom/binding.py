@@ -1,6 +1,6 @@
 """`bind`: a launch of the user's own kernel."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -51,42 +51,38 @@ def bind(
         params=declare_params(**types),
         threads=_dims(block, "block", _MOST_THREADS, product=_MOST_THREADS[0]),
         shared_bytes=parse_count(shared_bytes, "shared_bytes", least=0),
-        cluster=_dims(1 if cluster is None else cluster, "cluster", _MOST_IN_CLUSTER, product=8),
         is_ours=False,
     )
-    if any(count % size for count, size in zip(blocks, variant.cluster, strict=True)):
+    sizes = _dims(1 if cluster is None else cluster, "cluster", _MOST_IN_CLUSTER, product=8)
+    if any(count % size for count, size in zip(blocks, sizes, strict=True)):
         raise SpecError(
             f"grid is {grid}, and cluster is {cluster}. Make the grid a multiple of it."
         )
+    step = KernelStep(variant, blocks, values, sizes)
     maps = {name: x for name, x in zip(types, arguments, strict=True) if isinstance(x, TensorMap)}
     if not (arrays and intake.all_on_host(arrays)):
-        return _bind_on_device(kernel, variant, blocks, values, arrays, maps)
+        return _bind_on_device(kernel, step, arrays, maps)
 
     described = {name: maps[name]._describe(host.describe(name, arrays[name])) for name in maps}
     copies = _mirrors(arrays)
     mirrors = {name: mirror for name, (_, mirror) in copies.items()}
-    launch = _bind_on_device(kernel, variant, blocks, {**values, **described}, mirrors, {})
+    launch = _bind_on_device(kernel, replace(step, arguments={**values, **described}), mirrors, {})
     pairs = list(copies.values())
     return HostLaunch(launch, pairs, [(x, mirror) for x, mirror in pairs if x.flags.writeable])
 
 
 def _bind_on_device(
-    kernel: Kernel,
-    variant: Variant,
-    blocks: Dim3,
-    settled: Mapping[str, Argument],
-    arrays: dict[str, Any],
-    maps: dict[str, TensorMap],
+    kernel: Kernel, step: KernelStep, arrays: dict[str, Any], maps: dict[str, TensorMap]
 ) -> DeviceLaunch:
     operands = intake.take_operands(arrays, None)
     arguments: dict[str, Argument] = {name: Tensor(name, UINT8, (), ()) for name in arrays}
     for form in operands.forms:
         if form[0] in maps:
             arguments[form[0]] = maps[form[0]]._describe(tensor_of(form))
-    program = Program([KernelStep(variant, blocks, {**arguments, **settled})])
+    program = Program([replace(step, arguments={**arguments, **step.arguments})])
     device = get_device(operands.forms[0][4]) if arrays else current_device()
     with device:
-        device.load(kernel, variant)
+        device.load(kernel, step.variant)
     executable = Executable(program, device, list(arrays))
     return DeviceLaunch(executable, operands, operands.addresses, results=None, workspace=None)
 

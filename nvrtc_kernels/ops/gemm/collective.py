@@ -51,8 +51,11 @@ class CollectiveGemm(Tiling):
     epilogue_schedule: str
 
     batch_axes = 1
-    writes_any_view = False
     params_bytes = 1536  # of shared memory, for CUTLASS's Params
+
+    @property
+    def writes_any_view(self) -> bool:
+        return False
 
     @property
     def config(self) -> GemmConfig:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_counts, settle
+from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_counts, parse_flag, settle
 from nvrtc_kernels.ops.families import FAMILIES, settle_tiling
 
 # For each of the `collective` family's mainloop schedules, the epilogues that CUTLASS allows.
@@ -28,6 +28,7 @@ class GemmConfig:
     tile whose N is 16 or 32. `split_k` cuts the last wave's tiles into that many parts along K.
     The two schedules belong to the "collective" family, and imply it. `dequantize` says when MXFP8
     operands become bf16: "ahead", or "on_load", which also computes the transposed product.
+    `turned` makes M and N change places once more, and the kernel transposes what it stores.
     """
 
     family: str | None = None
@@ -38,6 +39,7 @@ class GemmConfig:
     schedule: str | None = None
     epilogue_schedule: str | None = None
     dequantize: str | None = None
+    turned: bool | None = None
 
     def __post_init__(self) -> None:
         settle_tiling(self, (*FAMILIES, "collective"), 3, "cluster", "split_k")
@@ -50,6 +52,8 @@ class GemmConfig:
             settle(self, split_k=parse_count(self.split_k, "split_k"))
         if self.dequantize is not None:
             settle(self, dequantize=parse_choice(self.dequantize, "dequantize", _DEQUANTIZE))
+        if self.turned is not None:
+            settle(self, turned=parse_flag(self.turned, "turned"))
         if (self.schedule, self.epilogue_schedule) != (None, None):
             self._settle_schedules()
 

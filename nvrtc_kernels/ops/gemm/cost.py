@@ -74,7 +74,7 @@ class Estimate:
     def __init__(self, kernel: Tiling, shape: Shape, capability: int) -> None:
         self.kernel, operands, (batch, m, n, k) = kernel, kernel.operands, shape
         (tile_m, tile_n, depth), (rows, columns) = kernel.tile, kernel.result_tile
-        if operands.outcome.transposed:
+        if operands.outcome.transposed != operands.turned:
             m, n = n, m
         self.patches = batch * prod(kernel.patch_grid(m, n))
         if operands.grouped:  # each group wastes half a patch, on average

@@ -24,7 +24,7 @@ TILE_WIDTHS = {
     256: (64, 128),
 }
 _WIDTHS_APART, _WIDTH_STEP = 64, 16  # of those, and of the narrower ones that their kernels run
-_WIDEST_THAT_NARROWS = 192  # a wider one would gain little, and take a third longer to build
+_WIDEST = 256
 NARROW_WIDTHS = (16, 32)
 _CONVERTING_WIDTHS = (*NARROW_WIDTHS, 64, 128)
 _MOST_FP64_SUMS = 64  # for each thread
@@ -45,11 +45,13 @@ class HopperGemm(Tiling):
     stages: int
 
     batch_axes = 2
-    writes_any_view = True
 
     @property
     def config(self) -> GemmConfig:
-        return GemmConfig(family="hopper", tile=self.tile, stages=self.stages, cluster=self.cluster)
+        usual = GemmConfig(
+            family="hopper", tile=self.tile, stages=self.stages, cluster=self.cluster
+        )
+        return replace(usual, turned=True) if self.operands.turned else usual
 
     @property
     def variant(self) -> Variant:
@@ -60,16 +62,23 @@ class HopperGemm(Tiling):
         if not self.narrows:
             return self
         tile_m, tile_n, depth = self.tile
-        return replace(
-            self, tile=(tile_m, round_up(tile_n, _WIDTHS_APART), depth), stages=_MOST_STAGES
-        )
+        tile = tile_m, round_up(tile_n, _WIDTHS_APART), depth
+        return HopperGemm(replace(self.operands, turned=False), tile, (1, 1), _MOST_STAGES)
 
     @property
     def narrows(self) -> bool:
-        """Then the width and the stages are set at launch, and it takes all of shared memory."""
+        """Then the width, cluster and stages are set at launch, and it takes all of shared memory.
+
+        The widest tiles in a cluster, which large problems get, are built for just that. They would
+        take a third longer to build.
+        """
         operands = self.operands
-        is_usual = (self.tile[2], self.cluster) == (operands.step_depth, (1, 1))
-        return operands.may_narrow and is_usual and self.tile[1] <= _WIDEST_THAT_NARROWS
+        is_large = self.tile[1] == _WIDEST and self.cluster != (1, 1) and not operands.turned
+        return operands.may_narrow and self.tile[2] == operands.step_depth and not is_large
+
+    @property
+    def turns(self) -> bool:
+        return self.narrows and self.operands.may_turn
 
     @property
     def narrower_widths(self) -> range:
@@ -179,10 +188,10 @@ class HopperGemm(Tiling):
     @cached_property
     def trims(self) -> tuple[bool, bool]:
         """Whether the last tile of A, and of B, is loaded with a box of just its own rows."""
-        operands = self.operands
+        operands, (down, across) = self.operands, self.widest.cluster
         return (
-            operands.a_is_k_major and self.cluster[1] == 1 and not operands.grouped,
-            operands.b_is_k_major and self.cluster[0] == 1,
+            operands.a_is_k_major and across == 1 and not operands.grouped,
+            operands.b_is_k_major and down == 1,
         )
 
     @property
@@ -259,13 +268,13 @@ def configure(
     is_narrowed = tile[1] in bare.widest.narrower_widths
     if (bare.widest.tile if is_narrowed else tile)[:2] not in shapes or tile[2] not in depths:
         listed = ", ".join(f"{m}x{n}" for m, n in shapes)
-        narrower = (
-            f" With no cluster, N may be a multiple of {_WIDTH_STEP} to {_WIDEST_THAT_NARROWS}."
-        )
+        narrower = f" With K = {depths[0]}, N may be any smaller multiple of {_WIDTH_STEP} from 48."
         raise SpecError(
             f"tile is {tile}, which has no kernel for these operands. Use K in {depths}, and M x N "
             f"in {listed}." + narrower * operands.may_narrow
         )
+    if operands.turned and not bare.turns:
+        raise SpecError(f"tile is {tile}, which cannot be turned. Use K = {depths[0]}.")
     if operands.narrow and cluster != (1, 1):
         raise SpecError(f"cluster is {cluster}. With tile {tile} here, leave it out.")
     require_known_cluster(cluster)

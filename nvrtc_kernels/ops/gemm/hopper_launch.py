@@ -32,15 +32,20 @@ def declare(kernel: "HopperGemm") -> Params:
     if not kernel.stores_directly:
         fields |= {"c_map": TENSOR_MAP, "d_map": TENSOR_MAP, "has_d_map": INT}
     fields |= {"k_steps": INT, "tile_columns": INT, "stages": INT}
+    fields |= {"cluster": INT.array(2), "is_turned": INT}
     return launch.declare(operands, fields)
 
 
 def add_steps(
     program: Program, kernel: "HopperGemm", views: Views, splits: int, target: Target
 ) -> None:
+    own, is_turned = _staging(kernel, views), kernel.operands.turned
+    if is_turned:
+        views = views._replace(c=views.c and views.c.transposed(), d=views.d.transposed())
     is_streamed = min(kernel.patch_grid(*views.d.shape[2:])) <= _FEW_PATCHES
-    own = _loading(kernel, views, is_streamed) | _staging(kernel, views)
+    own |= _loading(kernel, views, is_streamed)
     own |= {"tile_columns": kernel.result_tile[1], "stages": kernel.stages}
+    own |= {"cluster": kernel.cluster, "is_turned": is_turned}
     launch.add_steps(program, kernel, views, splits, target, own)
 
 
@@ -64,8 +69,10 @@ def _staging(kernel: "HopperGemm", views: Views) -> dict[str, Argument]:
         return {}
     c, d = views.c, views.d
     d_box = hopper.MMA_ROWS // 4, kernel.chunk_columns
+    c_rows = hopper.MMA_ROWS if kernel.operands.turned else kernel.result_tile[0]
+    has_d_map = tma_can_write(d) or not kernel.writes_any_view  # then it may be padded scratch
     return {
-        "c_map": c and TensorMap(c, (kernel.result_tile[0], hopper.SLAB_ROW_BYTES // c.dtype.size)),
-        "d_map": TensorMap(d, d_box) if tma_can_write(d) else None,
-        "has_d_map": tma_can_write(d),
+        "c_map": c and TensorMap(c, (c_rows, hopper.SLAB_ROW_BYTES // c.dtype.size)),
+        "d_map": TensorMap(d, d_box) if has_d_map else None,
+        "has_d_map": has_d_map,
     }

@@ -93,7 +93,8 @@ def add_steps(
         arguments |= {"parts": parts, "part_steps": cut.part_steps, "units": units}
         arguments |= {"whole_patches": cut.whole_patches, "split_patches": cut.split_patches}
     blocks = min(units, clusters) * prod(kernel.cluster)
-    program.steps += [KernelStep(kernel.variant, blocks, arguments), *later]
+    cluster = prod(kernel.cluster) // kernel.variant.cluster_size
+    program.steps += [KernelStep(kernel.variant, blocks, arguments, (cluster, 1, 1)), *later]
 
 
 def _band_rows(kernel: Tiling, rows: int, columns: int, target: Target) -> int:

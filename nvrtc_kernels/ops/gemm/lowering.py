@@ -40,6 +40,8 @@ def lower(
     inputs = input_arguments(program, formula, wanted.outcome, tensors, out.shape, grids.get("out"))
     if wanted.outcome.transposed:
         a, b, c, out = b, a, c and c.transposed(), out.transposed()
+    if wanted.turned:
+        a, b = b, a
     a = [_for_kernel(program, each, wanted.dtype_a, wanted.a_is_k_major, batch) for each in a]
     b = [_for_kernel(program, each, wanted.dtype_b, wanted.b_is_k_major, batch) for each in b]
 

@@ -57,6 +57,11 @@ class Outcome:
         return self.tree == Variable("acc", DTYPE_KINDS[self.acc_dtype])
 
     @property
+    def may_turn(self) -> bool:
+        """An epilogue is built for one way round, and only 16 bits are transposed in passing."""
+        return self.is_plain and self.sum_dtype is FP32 and self.out_dtype.size == 2
+
+    @property
     def is_long(self) -> bool:
         return is_long(self.tree)
 

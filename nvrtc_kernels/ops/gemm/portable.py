@@ -41,7 +41,6 @@ class PortableGemm(Tiling):
     widens: bool  # FP8 becomes fp16 in registers, on a GPU that cannot multiply it
 
     batch_axes = 2
-    writes_any_view = True
 
     @property
     def config(self) -> GemmConfig:

@@ -271,7 +271,7 @@ class ProductSpec(Spec):
                 f"split_k is {config.split_k}. Leave it out: K is never split for groups, in the "
                 "collective family, or with batch_invariant."
             )
-        menus = (choice.menu(each, config, targets[0]) for each in routes(self, config, shape.m))
+        menus = (choice.menu(each, config, targets[0]) for each in routes(self, config, shape))
         kernels = [kernel for menu in menus for kernel in menu]
         return choice.rank(kernels, shape, targets, config.split_k if self._may_split else 1)
 

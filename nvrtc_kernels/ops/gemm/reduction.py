@@ -47,7 +47,8 @@ def reduction_variant(outcome: Outcome) -> Variant:
         part_size=LONG,
         patch=INT.array(4),
         whole_patches=UINT,
-        **dict.fromkeys(("part_columns", "pair_offset", "splits", "runs", "is_transposed"), INT),
+        **dict.fromkeys(("part_columns", "pair_offset", "splits", "runs"), INT),
+        **dict.fromkeys(("is_transposed", "is_turned"), INT),
     )
     words = ["nk_add_parts", outcome.sum_dtype.name, outcome.out_dtype.name, *outcome.label]
     template = "gemm_reduction.cu.jinja"
@@ -60,7 +61,8 @@ def reduction_step(
     (tile_m, tile_n, _), (rows, columns) = kernel.widest.tile, kernel.result_tile
     tiles = cut.split_patches * prod(kernel.cluster)
     blocks_per_tile = ceil_div(rows * columns * parts.dtype.size, ALIGNMENT * _THREADS)
-    runs = 1 if tiles * blocks_per_tile <= _RESIDENT_BLOCKS else 4
+    is_turned = kernel.operands.turned
+    runs = 4 if is_turned or tiles * blocks_per_tile > _RESIDENT_BLOCKS else 1
     arguments: dict[str, Argument] = {
         **finishing,
         "parts": parts,
@@ -72,6 +74,7 @@ def reduction_step(
         "splits": cut.parts,
         "runs": runs,
         "is_transposed": kernel.operands.outcome.transposed,
+        "is_turned": is_turned,
     }
     grid = tiles, ceil_div(blocks_per_tile, runs), 1
     return KernelStep(reduction_variant(kernel.operands.outcome), grid, arguments)

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 from nvrtc_kernels.core.dtypes import BF16, FP8
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.gemm import schemes
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.cost import Shape
 from nvrtc_kernels.ops.gemm.hopper import NARROW_WIDTHS
 from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling
 
@@ -17,8 +19,24 @@ if TYPE_CHECKING:
 _MOST_ROWS_ON_LOAD = 512
 
 
-def routes(spec: "ProductSpec", config: GemmConfig, rows: int) -> list[Operands]:
-    """Those that agree with `config`, whose family is set, and that suit this many rows."""
+def routes(spec: "ProductSpec", config: GemmConfig, shape: Shape) -> list[Operands]:
+    """Those that agree with `config`, whose family is set, and that suit this shape."""
+    usual, *others = _unturned(spec, config, shape.m)
+    turned = replace(usual, turned=True)
+    may_turn = usual.may_turn and config.family == "hopper"
+    if config.turned and not may_turn:
+        raise SpecError(
+            "turned is True. Leave it out: it is for a 16-bit x @ w.T with a 16-bit result, and no "
+            "epilogue, groups or narrow tile, in the hopper family."
+        )
+    if config.turned:
+        return [turned]
+    is_free = config.turned is None and not config.tile and not config.cluster
+    line_bytes = (shape.m if usual.outcome.transposed else shape.n) * usual.out_dtype.size
+    return [usual, *others, *[turned] * (may_turn and is_free and line_bytes % ALIGNMENT == 0)]
+
+
+def _unturned(spec: "ProductSpec", config: GemmConfig, rows: int) -> list[Operands]:
     may_swap = not spec._is_grouped and config.family == "hopper"
     is_free = not config.tile and not config.cluster
     can_convert = may_swap and schemes.is_mx(spec.scale_b) and spec.layout_b == "col"

@@ -44,6 +44,7 @@ class Operands:
     precision: str = "accurate"
     narrow: bool = False  # B is a few rows of the caller's a
     grouped: bool = False
+    turned: bool = False  # A and B change places once more, and c and d are transposed in passing
 
     @property
     def out_dtype(self) -> DType:
@@ -80,6 +81,10 @@ class Operands:
         """Whether a kernel can run at less than its width, so that tiles fill a wave."""
         is_plain = not (self.narrow or self.grouped or self.outcome.paired)
         return is_plain and self.a_is_k_major and self.b_is_k_major and self.dtype_a.size == 2
+
+    @property
+    def may_turn(self) -> bool:
+        return self.may_narrow and self.outcome.may_turn
 
     @property
     def step_depth(self) -> int:
@@ -121,7 +126,6 @@ class Tiling(ABC):
     stages: int | None  # unset only if CUTLASS chooses
 
     batch_axes: ClassVar[int]  # that it can address
-    writes_any_view: ClassVar[bool]  # or else only those that TMA can
 
     @property
     @abstractmethod
@@ -136,8 +140,13 @@ class Tiling(ABC):
 
     @property
     def widest(self) -> "Tiling":
-        """Tilings that differ only in a width that is set at launch share this one's kernel."""
+        """Tilings that differ only in what is set at launch share this one's kernel."""
         return self
+
+    @property
+    def writes_any_view(self) -> bool:
+        """Or else only those that TMA can."""
+        return not self.operands.turned
 
     @property
     def has_short_steps(self) -> bool:
