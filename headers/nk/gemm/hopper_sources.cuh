@@ -30,9 +30,24 @@ NK_DEVICE Sharers sharers_of_b(PatchShape shape) {
   return {shape.cluster_rows, row, uint16_t(first_column << (rank - row))};
 }
 
-// A cluster may reach past the last tile.
-NK_DEVICE int within(int first_row, int tile_rows, int rows) {
-  return first_row < rows ? first_row : (rows - 1) / tile_rows * tile_rows;
+// An operand, and the tile of it that a block needs.
+struct Side {
+  const TensorMap* maps;
+  int first_row, tile_rows, rows;
+  Sharers sharers;
+  int start;  // in a slot
+
+  // A cluster may reach past the last tile.
+  NK_DEVICE int first_within() const {
+    return first_row < rows ? first_row : (rows - 1) / tile_rows * tile_rows;
+  }
+};
+
+template <int Parts, bool Trims>
+NK_DEVICE void prefetch_first_maps(const TensorMap* maps, int box_rows, int rows) {
+  const TensorMap* const of_first_tile = maps + (Trims && rows < box_rows ? Parts : 0);
+#pragma unroll
+  for (int part = 0; part < Parts; ++part) prefetch(of_first_tile[part]);
 }
 
 // For a tile whose size and sharers are built in. If it is shared, it is not trimmed.
@@ -41,74 +56,73 @@ class FixedSource {
   static constexpr int kBytesPerRow = Layout::kBytes / (Span / Parts);
 
  public:
-  NK_DEVICE FixedSource(const TensorMap* maps, int first_row, int tile_rows, int rows,
-                        Sharers sharers)
-      : maps_(maps), first_(first_row), bytes_(Layout::kBytes), sharers_(sharers) {
+  NK_DEVICE explicit FixedSource(const Side& side)
+      : maps_(side.maps),
+        first_(side.first_row),
+        start_(side.start),
+        bytes_(Layout::kBytes),
+        sharers_(side.sharers) {
     if constexpr (Trims) {
-      first_ = within(first_row, tile_rows, rows);
-      if (rows - first_ < tile_rows) {
+      first_ = side.first_within();
+      if (side.rows - first_ < side.tile_rows) {
         maps_ += Parts;
-        bytes_ = kBytesPerRow * (rows - first_);
+        bytes_ = kBytesPerRow * (side.rows - first_);
       }
     }
   }
 
-  static NK_DEVICE void prefetch_maps(const TensorMap* maps, int box_rows, int rows) {
-    const TensorMap* const of_first_tile = maps + (Trims && rows < box_rows ? Parts : 0);
-#pragma unroll
-    for (int part = 0; part < Parts; ++part) prefetch(of_first_tile[part]);
-  }
-
   NK_DEVICE int bytes() const { return bytes_; }
 
-  NK_DEVICE void load(uint32_t to, int k, const Tile& tile, Barrier landed) const {
+  NK_DEVICE void load(uint32_t slot, int k, const Tile& tile, Barrier landed) const {
 #pragma unroll
     for (int part = 0; part < Parts; ++part) {
-      Layout::load(to, maps_[part], first_, k, tile.inner_batch, tile.outer_batch, landed,
-                   sharers_.own_index, sharers_.ranks, part);
+      Layout::load(slot + start_, maps_[part], first_, k, tile.inner_batch, tile.outer_batch,
+                   landed, sharers_.own_index, sharers_.ranks, part);
     }
   }
 
  private:
   const TensorMap* maps_;
-  int first_, bytes_;
+  int first_, start_, bytes_;
   Sharers sharers_;
 };
 
+enum class Share { kAll, kSome, kNone };
+
 // For a K-major tile of one slab, whose size and sharers are given at launch. Each share is
-// trimmed.
+// trimmed, so the last may be empty.
 class LaunchedSource {
  public:
-  NK_DEVICE LaunchedSource(const TensorMap* maps, int first_row, int tile_rows, int rows,
-                           Sharers sharers) {
-    const int first = within(first_row, tile_rows, rows), share = tile_rows >> sharers.count / 2;
-    offset_ = sharers.own_index * share * kSlabRowBytes;
-    first_ = first + sharers.own_index * share;
-    map_ = maps + (rows - first_ < share);
-    bytes_ = min(rows - first, tile_rows) * kSlabRowBytes;
-    is_empty_ = first_ >= rows;
-    ranks_ = sharers.count > 1 ? sharers.ranks : 0;
+  Share share;
+
+  NK_DEVICE explicit LaunchedSource(const Side& side) : ranks_(side.sharers.ranks) {
+    const int first = side.first_within(), box_rows = side.tile_rows >> side.sharers.count / 2;
+    start_ = side.start + side.sharers.own_index * box_rows * kSlabRowBytes;
+    first_ = first + side.sharers.own_index * box_rows;
+    map_ = side.maps + (side.rows - first_ < box_rows);
+    bytes_ = min(side.rows - first, side.tile_rows) * kSlabRowBytes;
+    share = side.sharers.count == 1 ? Share::kAll
+            : first_ < side.rows    ? Share::kSome
+                                    : Share::kNone;
   }
 
-  static NK_DEVICE void prefetch_maps(const TensorMap* maps, int box_rows, int rows) {
-    prefetch(maps[rows < box_rows]);
+  NK_DEVICE LaunchedSource with(Share known) const {
+    LaunchedSource copy = *this;
+    copy.share = known;
+    return copy;
   }
 
   NK_DEVICE int bytes() const { return bytes_; }
 
-  NK_DEVICE void load(uint32_t to, int k, const Tile& tile, Barrier landed) const {
+  NK_DEVICE void load(uint32_t slot, int k, const Tile& tile, Barrier landed) const {
     const BoxOrigin at = {k, first_, tile.inner_batch, tile.outer_batch};
-    if (!ranks_) {
-      tma_load(to, *map_, at, landed);
-    } else if (!is_empty_) {
-      tma_multicast(to + offset_, *map_, at, landed, ranks_);
-    }
+    if (share == Share::kAll) tma_load(slot + start_, *map_, at, landed);
+    if (share == Share::kSome) tma_multicast(slot + start_, *map_, at, landed, ranks_);
   }
 
  private:
   const TensorMap* map_;
-  int first_, offset_, bytes_;
-  bool is_empty_;
+  int first_, start_, bytes_;
   uint16_t ranks_;
 };
 

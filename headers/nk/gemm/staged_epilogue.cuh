@@ -20,7 +20,9 @@ class StagedEpilogue {
   using Result = Chunk<typename Out::Result>;
   using Addend = Chunk<typename Out::Addend>;
   using Writer = ChunkWriter<typename Out::Result>;
+  using Consumers = NamedBarrier<Traits::kConsumers * kWarpgroupSize>;
 
+  static constexpr int kRingIsDrained = 1 + Traits::kConsumers;  // a barrier, after the writers'
   static constexpr int kRows = Traits::patch().tile_rows, kColumns = Traits::patch().tile_columns;
   static constexpr int kChunks = Sums::kResults / Result::kValues;
   static constexpr int kHeld = Traits::kHeldChunks;
@@ -132,6 +134,7 @@ class StagedEpilogue {
   }
 
   NK_DEVICE void round_and_store(const Accs& accs, const Tile& tile) {
+    if (HopperOperands<Traits>::is_one_wave(p_)) Consumers{kRingIsDrained}.sync();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks - kHeld; ++chunk) {
       const Result rounded = round(accs, tile, chunk);

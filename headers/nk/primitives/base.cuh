@@ -24,17 +24,6 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
-template <bool, class First, class Second>
-struct Choose {
-  using Type = First;
-};
-template <class First, class Second>
-struct Choose<false, First, Second> {
-  using Type = Second;
-};
-template <bool TakesFirst, class First, class Second>
-using Either = typename Choose<TakesFirst, First, Second>::Type;
-
 template <class Number>
 constexpr bool kIsReal = kSame<Number, float> || kSame<Number, double>;
 

@@ -63,7 +63,13 @@ class HopperGemm(Tiling):
             return self
         tile_m, tile_n, depth = self.tile
         tile = tile_m, round_up(tile_n, _WIDTHS_APART), depth
-        return HopperGemm(replace(self.operands, turned=False), tile, (1, 1), _MOST_STAGES)
+        return replace(
+            self,
+            operands=replace(self.operands, turned=False),
+            tile=tile,
+            cluster=(1, 1),
+            stages=_MOST_STAGES,
+        )
 
     @property
     def narrows(self) -> bool:
@@ -220,6 +226,13 @@ class HopperGemm(Tiling):
         if self.narrows:
             return min(self.ring_bytes // self.operand_tile_bytes, _MOST_STAGES)
         return (HOPPER.shared_bytes - self.epilogue_bytes) // self.stage_bytes
+
+    @property
+    def one_wave_stages(self) -> int:
+        """A ring that fills its room also takes the epilogue's, if no block has a second tile."""
+        if not self.narrows or self.stages < self.most_stages:
+            return self.stages
+        return min((self.ring_bytes + self.epilogue_bytes) // self.operand_tile_bytes, _MOST_STAGES)
 
     @property
     def sums(self) -> int:

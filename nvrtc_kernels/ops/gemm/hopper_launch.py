@@ -32,7 +32,7 @@ def declare(kernel: "HopperGemm") -> Params:
     if not kernel.stores_directly:
         fields |= {"c_map": TENSOR_MAP, "d_map": TENSOR_MAP, "has_d_map": INT}
     fields |= {"k_steps": INT, "tile_columns": INT, "stages": INT}
-    fields |= {"cluster": INT.array(2), "is_turned": INT}
+    fields |= {"cluster": INT.array(2), "is_turned": INT, "one_wave_stages": INT}
     return launch.declare(operands, fields)
 
 
@@ -46,6 +46,7 @@ def add_steps(
     own |= _loading(kernel, views, is_streamed)
     own |= {"tile_columns": kernel.result_tile[1], "stages": kernel.stages}
     own |= {"cluster": kernel.cluster, "is_turned": is_turned}
+    own |= {"one_wave_stages": kernel.one_wave_stages}
     launch.add_steps(program, kernel, views, splits, target, own)
 
 

@@ -195,7 +195,9 @@ class Tiling(ABC):
         )
 
     def resident_clusters(self, target: Target) -> int:
-        return max(1, target.sm_count // prod(self.cluster))
+        """A cluster lies within one GPC, so those of four may leave an eleventh of the SMs out."""
+        size = prod(self.cluster)
+        return max(1, (target.sm_count if size <= 2 else target.sm_count * 10 // 11) // size)
 
 
 def require_known_cluster(cluster: tuple[int, ...]) -> None:
