@@ -27,8 +27,8 @@ struct HopperOperands {
 
   // If no block has a second tile, the ring may also take the epilogue's buffers.
   static NK_DEVICE bool is_one_wave(const Params& p) {
-    if constexpr (Traits::kNarrows)
-      return p.units <= gridDim.x >> Traits::launched(p).blocks_log2();
+    const uint32_t clusters = gridDim.x >> Traits::launched(p).blocks_log2();
+    if constexpr (Traits::kNarrows) return p.units <= clusters;
     return false;
   }
 
@@ -56,8 +56,8 @@ struct HopperOperands {
   static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, Steps steps) {
     const PatchShape shape = Traits::launched(p);
     const Side a = {p.a, tile.row, shape.tile_rows, p.rows, sharers_of_a(shape), 0};
-    const Side b = {p.b,       tile.column,         shape.tile_columns,
-                    p.columns, sharers_of_b(shape), TileA::kBytes};
+    const int width = shape.tile_columns;
+    const Side b = {p.b, tile.column, width, p.columns, sharers_of_b(shape), TileA::kBytes};
     if constexpr (!Traits::kNarrows) {
       fill(stages, tile, steps, FixedSource<TileA, Traits::kTileM, kPartsA, Traits::kTrimsA>(a),
            FixedSource<TileB, Traits::kTileN, kPartsB, Traits::kTrimsB>(b));

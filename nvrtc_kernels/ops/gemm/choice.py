@@ -1,55 +1,14 @@
-"""Which GEMM kernels a call picks from, and in how many parts it cuts K."""
+"""Which GEMM kernel a call gets, and in how many parts it cuts K."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 
-from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.ops.gemm import collective, portable
-from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.cost import Estimate, Shape
-from nvrtc_kernels.ops.gemm.hopper import configure, tile_shapes
-from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling
+from nvrtc_kernels.ops.gemm.tiling import Tiling
 
-Entries = Sequence[tuple[int, int, tuple[int, ...]]]  # a tile's M and N, and a cluster
-
-_ALONE, _DOWN, _ACROSS = (1, 1), (2, 1), (1, 2)
-
-# What a call picks from. Keep them short: warming a cache builds them all.
-_USUAL: Entries = (
-    (128, 256, _DOWN),
-    (128, 256, _ALONE),
-    (128, 192, _ALONE),
-    (128, 128, _ALONE),
-    (128, 64, _ALONE),
-    (64, 192, _ALONE),
-    (64, 128, _ALONE),
-    (64, 64, _ALONE),
-)
-# At 192 columns, but not at 256, one MMA's result fits beside the sums that it is added to.
-_PROMOTING: Entries = (_USUAL[0], (128, 192, _DOWN), *_USUAL[2:])
-_PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
-_GROUPED: Entries = ((128, 256, _ACROSS), (128, 128, _ALONE), (64, 256, _ALONE), (64, 128, _ALONE))
-_FP64: Entries = (
-    (256, 64, _ALONE),
-    (128, 128, _ALONE),
-    (128, 64, _ALONE),
-    (64, 128, _ALONE),
-    (64, 64, _ALONE),
-)
-_NARROW = ((64, 16), (64, 32))
-_CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
-
-# Beside those, what tuning tries. The model never picks them.
-_LONG_SHOTS: Entries = (
-    (128, 192, _DOWN),
-    (256, 128, _ACROSS),
-    (192, 192, _ALONE),
-    (64, 256, _ALONE),
-)
-_LONG_SHOT_SCHEDULES = ("cooperative", "pingpong")
+_ROUNDING = 1 + 1e-9
 
 
 class Choice(NamedTuple):
@@ -58,71 +17,54 @@ class Choice(NamedTuple):
     splits: int  # 1 if nothing is cut
 
 
-@lru_cache(maxsize=4096)
-def menu(operands: Operands, config: GemmConfig, target: Target) -> tuple[Tiling, ...]:
-    """The kernels that agree with the fields that `config` sets."""
-    if config.family == "collective":
-        return (collective.configure(operands, config),)
-    if config.family == "portable":
-        return tuple(portable.kernels(operands, config, target))
-    shapes = tile_shapes(operands)
-    entries = [
-        ((m, n, operands.step_depth), cluster)
-        for m, n, cluster in _entries(operands)
-        if (m, n) in shapes
-    ]
-    if config.tile is not None:
-        clusters = [cluster for tile, cluster in entries if tile == config.tile]
-        entries = [(config.tile, cluster) for cluster in clusters or [_DOWN, _ALONE]]
-    kernels, refusal = [], None
-    for tile, cluster in entries:
-        try:
-            kernel = configure(operands, tile, config.cluster or cluster, config.stages)
-        except SpecError as error:
-            refusal = error
-            continue
-        narrowed = [] if config.tile else [(tile[0], n, tile[2]) for n in kernel.narrower_widths]
-        kernels += [
-            kernel,
-            *(configure(operands, x, kernel.cluster, config.stages) for x in narrowed),
-        ]
-    if refusal and not kernels:
-        raise refusal
-    return tuple(dict.fromkeys(kernels))
-
-
-def long_shots(operands: Operands, with_collective: bool, target: Target) -> list[Tiling]:
-    if operands.narrow or not target.is_hopper:
-        return []
-    shots: list[Tiling] = []
-    for m, n, cluster in _LONG_SHOTS:
-        with suppress(SpecError):
-            shots.append(configure(operands, (m, n, operands.step_depth), cluster, None))
-    if with_collective and collective.takes(operands):
-        configs = (GemmConfig(schedule=each) for each in _LONG_SHOT_SCHEDULES)
-        shots += [collective.configure(operands, each) for each in configs]
-    return shots
-
-
 def rank(
-    kernels: Iterable[Tiling], shape: Shape, targets: Sequence[Target], splits: int | None
-) -> list[list[Choice]]:
-    """For each card, the kernels at their best, fastest first. `splits` is chosen if unset."""
-    estimates = [Estimate(kernel, shape, targets[0].capability) for kernel in kernels]
-    return [_fastest_first(_at_best(x, target, splits) for x in estimates) for target in targets]
-
-
-def _fastest_first(choices: Iterable[Choice]) -> list[Choice]:
-    """With each kernel at its best width only."""
+    kernels: Sequence[Tiling], shape: Shape, target: Target, splits: int | None
+) -> list[Choice]:
+    """Each kernel at its best, the fastest first. `splits` is chosen if unset."""
+    choices = (_at_best(x, target, splits) for x in _estimates(kernels, shape, target))
     best: dict[Tiling, Choice] = {}
     for each in sorted(choices, key=lambda x: x.microseconds):
         best.setdefault(each.kernel.widest, each)
     return list(best.values())
 
 
+def fastest(
+    kernels: Sequence[Tiling], shape: Shape, targets: Sequence[Target], splits: int | None
+) -> list[Choice]:
+    """The first of that ranking, for each card."""
+    estimates = list(_estimates(kernels, shape, targets[0]))
+    return [_fastest(estimates, target, splits) for target in targets]
+
+
+def _fastest(estimates: Sequence[Estimate], target: Target, splits: int | None) -> Choice:
+    best, place = Choice(inf, estimates[0].kernel, 1), 0
+    for least, i in sorted((x.least_microseconds(target), i) for i, x in enumerate(estimates)):
+        if least > best.microseconds * _ROUNDING:
+            break
+        choice = _at_best(estimates[i], target, splits)
+        if (choice.microseconds, i) < (best.microseconds, place):
+            best, place = choice, i
+    return best
+
+
+def _estimates(kernels: Iterable[Tiling], shape: Shape, target: Target) -> Iterable[Estimate]:
+    """Less the launches that another one of the same kernel must beat."""
+    seen, launched = set(), set()
+    for kernel in kernels:
+        rows, columns = shape.oriented(kernel)
+        way = kernel.widest, kernel.operands.turned
+        patches = way, kernel.cluster, kernel.patch_grid(rows, columns)
+        tiles = zip(kernel.result_tile, kernel.cluster, (rows, columns), strict=True)
+        is_too_large = any(size * (count - 1) >= extent for size, count, extent in tiles)
+        if way in launched and (patches in seen or is_too_large):
+            continue
+        seen.add(patches)
+        launched.add(way)
+        yield Estimate(kernel, shape, target.capability)
+
+
 def _at_best(estimate: Estimate, target: Target, splits: int | None) -> Choice:
-    kernel = estimate.kernel
-    clusters = kernel.resident_clusters(target)
+    kernel, clusters = estimate.kernel, estimate.clusters(target)
     last_wave, counts = estimate.patches % clusters, {splits or 1}
     if splits is None and last_wave and kernel.can_split:
         # Those that fill half a wave, or one, or two.
@@ -130,16 +72,3 @@ def _at_best(estimate: Estimate, target: Target, splits: int | None) -> Choice:
     cuts = [estimate.split(clusters, count) for count in sorted(counts)]
     time, cut = min(((estimate.microseconds(x, target), x) for x in cuts), key=lambda x: x[0])
     return Choice(time, kernel, cut.parts if cut.split_patches else 1)
-
-
-def _entries(operands: Operands) -> Entries:
-    if operands.narrow:
-        shapes = _CONVERTING if operands.converts else _NARROW
-        return [(m * operands.parts[0], n, _ALONE) for m, n in shapes]
-    if operands.is_full_precision:
-        return _FP64
-    if operands.grouped:
-        return _GROUPED
-    if operands.parts[0] > 1:
-        return _PAIRED_ROWS
-    return _PROMOTING if operands.promotes and operands.parts[1] == 1 else _USUAL

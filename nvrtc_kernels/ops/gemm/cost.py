@@ -33,12 +33,21 @@ _SPLIT_L2_SHARE = 0.73  # since fewer of them are
 _MEMORY_BYTES = 2.83e6
 _REDUCED_BYTES = 1.55e6
 
+# For the kernels that narrow: what is left of an operand's load on L2, by how many blocks of a
+# cluster share it, or if two neighbours do.
+_CLUSTER_LOADS, _NEIGHBOURS_LOAD = {1: 1.1, 2: 1.0, 4: 0.535}, 0.89
+# And how much of it comes from memory twice, if blocks read it side by side, or far apart.
+_NEAR_REPEATS, _FAR_REPEATS = 0.033, 0.19
+
 _CROWDING = 0.35  # how much longer MMAs take when every SM runs them, since power lowers the clock
 _ROUND_TRIP = 1.07  # of a slot, from its release until it is full again
 _SHORT_STEP, _SHORTEST_OTHER_STEP = 0.09, 0.18
-_CONVERTING_STEP = 0.24
+_MULTICASTING_STEP = 0.15
+_CONVERTING_STEP, _NARROWING_STEP = 0.24, 0.031
 _START, _SHARED_START = 2.0, 1.2  # the second, if it starts beside the kernel before it
-_REDUCTION_START = 1.3
+_CLUSTER_START = 0.13
+_REDUCTION_START, _TURNED_REDUCTION_START = 1.3, 3.5
+_SMS_IN_LARGE_CLUSTERS = 10 / 11  # at the least, since a cluster lies within one GPC
 
 
 class _Rates(NamedTuple):
@@ -69,19 +78,27 @@ class Shape(NamedTuple):
     n: int
     k: int
 
+    def oriented(self, kernel: Tiling) -> tuple[int, int]:
+        """The kernel's rows and columns."""
+        is_swapped = kernel.operands.outcome.transposed != kernel.operands.turned
+        return (self.n, self.m) if is_swapped else (self.m, self.n)
+
 
 class Estimate:
     def __init__(self, kernel: Tiling, shape: Shape, capability: int) -> None:
-        self.kernel, operands, (batch, m, n, k) = kernel, kernel.operands, shape
+        self.kernel, operands, batch, k = kernel, kernel.operands, shape.batch, shape.k
         (tile_m, tile_n, depth), (rows, columns) = kernel.tile, kernel.result_tile
-        if operands.outcome.transposed != operands.turned:
-            m, n = n, m
+        m, n = shape.oriented(kernel)
         self.patches = batch * prod(kernel.patch_grid(m, n))
         if operands.grouped:  # each group wastes half a patch, on average
             m = ceil_div(m, max(batch, 1))
             down = max(batch, ceil_div(batch * (m + rows // 2), rows * kernel.cluster[0]))
             self.patches = down * kernel.patch_grid(m, n)[1]
         self._steps = max(ceil_div(k, depth), 1)
+        self._blocks = prod(kernel.cluster)
+        self._usable_sms = _SMS_IN_LARGE_CLUSTERS if self._blocks > 2 else 1
+        self._start = _SHARED_START if kernel.shares_its_sm else _START
+        self._start += _CLUSTER_START * (kernel.narrows and self._blocks > 1)
 
         a_size, b_size = (
             parts * dtype.size
@@ -96,15 +113,16 @@ class Estimate:
             l2_bytes, memory_bytes = rates.l2_bytes, rates.memory_bytes
         else:
             self._mma_step, l2_bytes, memory_bytes = _multiplying(kernel), _L2_BYTES, _MEMORY_BYTES
-        self._feeding_step = _slowest(
-            (a_bytes + b_bytes) / _LOADED_BYTES,
-            _ROUND_TRIP / (kernel.stages - 1) if kernel.stages else 0,
-            _SHORT_STEP if kernel.has_short_steps else _SHORTEST_OTHER_STEP,
+        self._feeding_step, self._one_wave_feeding_step = (
+            _feeding(kernel, a_bytes + b_bytes, stages)
+            for stages in (kernel.stages, kernel.one_wave_stages)
         )
-        self._l2_step = (a_bytes * kernel.cluster[0] + b_bytes * kernel.cluster[1]) / l2_bytes
+        a, b = _traffic(kernel, *kernel.patch_grid(m, n))
+        self._l2_step = (a_bytes * a.from_l2 + b_bytes * b.from_l2) / l2_bytes
         if k * operands.dtype_a.size % (2 * ALIGNMENT) == ALIGNMENT:  # rows straddle L2's sectors
             self._l2_step *= 2
-        moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
+        read = k * (m * a_size * a.from_memory + n * b_size * b.from_memory)
+        moved = batch * (read + m * n * operands.out_dtype.size)
         self._memory_step = moved / memory_bytes / max(self.patches * self._steps, 1)
         results = min(rows, m) * min(columns, n)
         self._finishing = tile_m * tile_n / _FINISHED_SUMS
@@ -114,25 +132,70 @@ class Estimate:
     def split(self, clusters: int, parts: int) -> Split:
         return split(self.patches, self._steps, clusters, parts)
 
+    def clusters(self, target: Target) -> int:
+        """That are sure to run at once."""
+        return int(target.sm_count * self._usable_sms) // self._blocks or 1
+
+    def least_microseconds(self, target: Target) -> float:
+        """As if every wave were full, and cutting cost nothing."""
+        clusters = self.clusters(target)
+        step = self._step(clusters, target, self._one_wave_feeding_step, self._l2_step)
+        return self._start + self.patches / clusters * (self._steps * step + self._finishing)
+
     def microseconds(self, cut: Split, target: Target) -> float:
-        clusters = self.kernel.resident_clusters(target)
-        time = _SHARED_START if self.kernel.shares_its_sm else _START
-        time += self._waves(cut.whole_patches, self._steps, clusters, self._l2_step)
+        clusters = self.clusters(target)
+        feeding = self._one_wave_feeding_step if cut.units <= clusters else self._feeding_step
+
+        def waves(units: int, steps: int, l2_step: float) -> float:
+            def wave(busy: int) -> float:
+                return steps * self._step(busy, target, feeding, l2_step) + self._finishing
+
+            full, rest = divmod(units, clusters)
+            return (full and full * wave(clusters)) + (rest and wave(rest))
+
+        time = self._start + waves(cut.whole_patches, self._steps, self._l2_step)
         if not cut.split_patches:
             return time
         parts = cut.split_patches * cut.parts
-        time += self._waves(parts, cut.part_steps, clusters, self._l2_step / _SPLIT_L2_SHARE)
-        time += _REDUCTION_START
-        return time + parts * prod(self.kernel.cluster) * self._part_bytes / _REDUCED_BYTES
+        time += waves(parts, cut.part_steps, self._l2_step / _SPLIT_L2_SHARE)
+        time += _TURNED_REDUCTION_START if self.kernel.operands.turned else _REDUCTION_START
+        return time + parts * self._blocks * self._part_bytes / _REDUCED_BYTES
 
-    def _waves(self, units: int, steps: int, clusters: int, l2_step: float) -> float:
-        def wave(busy: int) -> float:
-            multiplying = self._mma_step * (1 + _CROWDING * busy / clusters)
-            moving = busy * l2_step, busy * self._memory_step
-            return steps * _slowest(multiplying, self._feeding_step, *moving) + self._finishing
+    def _step(self, busy: int, target: Target, feeding: float, l2_step: float) -> float:
+        crowding = 1 + _CROWDING * busy / (target.sm_count // self._blocks or 1)
+        return _slowest(
+            self._mma_step * crowding, feeding, busy * l2_step, busy * self._memory_step
+        )
 
-        full, rest = divmod(units, clusters)
-        return full * wave(clusters) + (wave(rest) if rest else 0)
+
+class _Traffic(NamedTuple):
+    from_l2: float  # tiles, for a cluster's step
+    from_memory: float  # times the whole operand
+
+
+def _traffic(kernel: Tiling, patch_rows: int, patch_columns: int) -> list[_Traffic]:
+    """Of A and of B."""
+    down, across = kernel.cluster
+    if not kernel.operands.may_narrow or isinstance(kernel, PortableGemm):
+        return [_Traffic(down, 1), _Traffic(across, 1)]
+
+    def of(sharers: int, readers: int, is_along_the_order: bool) -> _Traffic:
+        has_neighbour = is_along_the_order and down * across == 1
+        load = _NEIGHBOURS_LOAD if has_neighbour else _CLUSTER_LOADS[sharers]
+        repeats = _NEAR_REPEATS if has_neighbour or sharers > 1 else _FAR_REPEATS
+        return _Traffic(down * across * load, 1 + repeats * (readers > 1))
+
+    runs_across = kernel.runs_across(patch_rows, patch_columns)
+    return [of(across, patch_columns, runs_across), of(down, patch_rows, not runs_across)]
+
+
+def _feeding(kernel: Tiling, step_bytes: int, stages: int | None) -> float:
+    issuing = _SHORT_STEP if kernel.cluster == (1, 1) else _MULTICASTING_STEP
+    return _slowest(
+        step_bytes / _LOADED_BYTES,
+        _ROUND_TRIP / (stages - 1) if stages else 0,
+        issuing if kernel.has_short_steps else _SHORTEST_OTHER_STEP,
+    )
 
 
 def _multiplying(kernel: Tiling) -> float:
@@ -143,10 +206,11 @@ def _multiplying(kernel: Tiling) -> float:
     rate = _MMA_BYTES
     if operands.promotes:
         rate = _PROMOTED_BY_HALVES_BYTES if tile_n == 256 else _PROMOTED_MMA_BYTES
-    converting = operands.converts * operands.parts[0] * _CONVERTING_STEP
+    besides = operands.converts * operands.parts[0] * _CONVERTING_STEP
+    besides += _NARROWING_STEP * (kernel.narrows and not kernel.has_short_steps)
     # Every strip of 64 rows reads all of B's tile.
     reading = tile_m // MMA_ROWS * (MMA_ROWS + tile_n) / _SHARED_BYTES
-    return depth * operands.dtype_b.size * max(tile_m * tile_n / rate, reading) + converting
+    return depth * operands.dtype_b.size * max(tile_m * tile_n / rate, reading) + besides
 
 
 def _multiplying_in_warps(kernel: PortableGemm, rates: _Rates) -> float:
@@ -161,6 +225,6 @@ def _multiplying_in_warps(kernel: PortableGemm, rates: _Rates) -> float:
     return hypot(prod(kernel.tile) / rate, rows * SLAB_ROW_BYTES / rates.shared_bytes)
 
 
-def _slowest(*times: float) -> float:
+def _slowest(a: float, b: float, c: float, d: float = 0) -> float:
     """A little more where two are close, since they never overlap perfectly."""
-    return float(hypot(*(time**3 for time in times)) ** (1 / 3))
+    return float((a**6 + b**6 + c**6 + d**6) ** (1 / 6))

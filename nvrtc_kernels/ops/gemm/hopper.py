@@ -71,7 +71,7 @@ class HopperGemm(Tiling):
             stages=_MOST_STAGES,
         )
 
-    @property
+    @cached_property
     def narrows(self) -> bool:
         """Then the width, cluster and stages are set at launch, and it takes all of shared memory.
 
@@ -98,7 +98,7 @@ class HopperGemm(Tiling):
     def can_split(self) -> bool:
         return not self.operands.grouped
 
-    @property
+    @cached_property
     def stores_directly(self) -> bool:
         operands = self.operands
         return operands.narrow or operands.is_full_precision or operands.out_dtype is FP64
@@ -152,7 +152,7 @@ class HopperGemm(Tiling):
     def chunk_columns(self) -> int:
         return min(hopper.SLAB_ROW_BYTES // self.operands.out_dtype.size, _CHUNK_COLUMNS)
 
-    @property
+    @cached_property
     def has_short_steps(self) -> bool:
         """Its loop must do nothing else, or one warp could not issue it as fast as it runs."""
         return self.mainloop == "chained" and self.consumers == 1 and self.tile[1] <= 192
@@ -176,7 +176,7 @@ class HopperGemm(Tiling):
         outcome = self.operands.outcome
         return bool(outcome.inputs) or outcome.sum_dtype is INT32 or outcome.out_dtype is FP64
 
-    @property
+    @cached_property
     def shares_its_sm(self) -> bool:
         """With room for two, the next kernel starts to fetch while this one ends."""
         is_light = self.mainloop in ("chained", "promoting") and self.tile[0] < 256
@@ -227,7 +227,7 @@ class HopperGemm(Tiling):
             return min(self.ring_bytes // self.operand_tile_bytes, _MOST_STAGES)
         return (HOPPER.shared_bytes - self.epilogue_bytes) // self.stage_bytes
 
-    @property
+    @cached_property
     def one_wave_stages(self) -> int:
         """A ring that fills its room also takes the epilogue's, if no block has a second tile."""
         if not self.narrows or self.stages < self.most_stages:

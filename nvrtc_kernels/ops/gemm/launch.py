@@ -99,6 +99,8 @@ def add_steps(
 
 def _band_rows(kernel: Tiling, rows: int, columns: int, target: Target) -> int:
     """Small tiles wait for L2, which merges neighbouring blocks' requests for one line."""
+    if kernel.runs_across(rows, columns):
+        return 1
     is_one_wave = rows * columns <= kernel.resident_clusters(target)
     if kernel.has_short_steps and is_one_wave and rows > 2 * _NEIGHBOURS and rows % _NEIGHBOURS:
         return _NEIGHBOURS

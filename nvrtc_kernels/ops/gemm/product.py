@@ -49,13 +49,22 @@ from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.copy.lowering import copy_variant
 from nvrtc_kernels.ops.families import family_for
-from nvrtc_kernels.ops.gemm import choice, cost, lowering, outcome, reference, samples, schemes
+from nvrtc_kernels.ops.gemm import (
+    choice,
+    cost,
+    lowering,
+    menu,
+    outcome,
+    reference,
+    samples,
+    schemes,
+)
 from nvrtc_kernels.ops.gemm.arguments import Options
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.operands import LAYOUTS, WEIGHTS, require_layout
 from nvrtc_kernels.ops.gemm.reduction import reduction_variant
 from nvrtc_kernels.ops.gemm.routes import routes
-from nvrtc_kernels.ops.gemm.tiling import Operands
+from nvrtc_kernels.ops.gemm.tiling import Operands, Tiling
 from nvrtc_kernels.ops.quantize.grid import Grids, read_grids
 from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 from nvrtc_kernels.ops.quantize.samples import typical_scale
@@ -140,12 +149,12 @@ class ProductSpec(Spec):
         one_scale_each = self._is_mx or {self.scale_a, self.scale_b} <= {None, "tensor"}
         for dequantize in (None, "ahead", "on_load") if self._is_mx else (None,):
             try:
-                (ranked,) = self._ranked(GemmConfig(dequantize=dequantize), shape, [target])
+                ranked = self._ranked(GemmConfig(dequantize=dequantize), shape, target)
             except SpecError:  # there is no such route
                 continue
             kernels = [each.kernel for each in ranked]
-            for operands in dict.fromkeys(each.operands for each in kernels):
-                kernels += choice.long_shots(operands, one_scale_each and self._may_split, target)
+            for operands in dict.fromkeys(each.widest.operands for each in kernels):
+                kernels += menu.long_shots(operands, one_scale_each and self._may_split, target)
             whole = {each.kernel for each in ranked[:2] if each.splits > 1}
             for kernel in kernels:
                 when = "on_load" if kernel.operands.converts else "ahead"
@@ -156,12 +165,10 @@ class ProductSpec(Spec):
     def _variants(self, target: Target, config: GemmConfig | None) -> list[Variant]:
         config, shape = config or GemmConfig(), self._typical_shape()
         if all(isinstance(getattr(self, name), int) for name in self._extents):
-            chosen = [
-                each[0] for each in self._ranked(config, shape, [target, *every_card(target)])
-            ]
+            chosen = self._fastest(config, shape, [target, *every_card(target)])
         else:
             ends = (shape._replace(m=m) for m in (shape.m, *bounds(self.m)))
-            chosen = [each for end in ends for each in self._ranked(config, end, [target])[0]]
+            chosen = [each for end in ends for each in self._ranked(config, end, target)]
             splits = config.split_k or 1 + self._may_split
             chosen = [each._replace(splits=splits) for each in chosen]
         kernels = list(dict.fromkeys(each.kernel for each in chosen))
@@ -229,7 +236,7 @@ class ProductSpec(Spec):
         self, tensors: Tensors, options: Options, target: Target, config: GemmConfig | None
     ) -> Program:
         *sizes, count = map(self._extents_of(tensors).__getitem__, self._extents)
-        best = self._ranked(config or GemmConfig(), cost.Shape(count, *sizes), [target])[0][0]
+        (best,) = self._fastest(config or GemmConfig(), cost.Shape(count, *sizes), [target])
         grids = read_scale_grids(tensors, options)
         return lowering.lower(tensors, grids, self._formula, best, target)
 
@@ -262,18 +269,24 @@ class ProductSpec(Spec):
     def _is_mx(self) -> bool:
         return any(map(schemes.is_mx, (self.scale_a, self.scale_b)))
 
-    def _ranked(
+    def _ranked(self, config: GemmConfig, shape: cost.Shape, target: Target) -> list[choice.Choice]:
+        splits = config.split_k if self._may_split else 1
+        return choice.rank(self._menu(config, shape, target), shape, target, splits)
+
+    def _fastest(
         self, config: GemmConfig, shape: cost.Shape, targets: list[Target]
-    ) -> list[list[choice.Choice]]:
-        config = replace(config, family=family_for(config.family, targets[0]))
+    ) -> list[choice.Choice]:
+        splits = config.split_k if self._may_split else 1
+        return choice.fastest(self._menu(config, shape, targets[0]), shape, targets, splits)
+
+    def _menu(self, config: GemmConfig, shape: cost.Shape, target: Target) -> list[Tiling]:
+        config = replace(config, family=family_for(config.family, target))
         if (config.split_k or 1) > 1 and (not self._may_split or config.family == "collective"):
             raise SpecError(
                 f"split_k is {config.split_k}. Leave it out: K is never split for groups, in the "
                 "collective family, or with batch_invariant."
             )
-        menus = (choice.menu(each, config, targets[0]) for each in routes(self, config, shape))
-        kernels = [kernel for menu in menus for kernel in menu]
-        return choice.rank(kernels, shape, targets, config.split_k if self._may_split else 1)
+        return [x for each in routes(self, config, shape) for x in menu.menu(each, config, target)]
 
     def _helpers(self, operands: Operands) -> list[Variant]:
         """The copies and conversions that a call may need."""

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # On load, the weights are converted again for every 128 rows. Ahead, they move 5x the bytes.
 _MOST_ROWS_ON_LOAD = 512
+# Fewer have the narrow kernels, and more lose little by being rounded up to whole tiles.
+_TURNED_ROWS = range(max(NARROW_WIDTHS) + 1, 4096)
 
 
 def routes(spec: "ProductSpec", config: GemmConfig, shape: Shape) -> list[Operands]:
@@ -32,8 +34,9 @@ def routes(spec: "ProductSpec", config: GemmConfig, shape: Shape) -> list[Operan
     if config.turned:
         return [turned]
     is_free = config.turned is None and not config.tile and not config.cluster
-    line_bytes = (shape.m if usual.outcome.transposed else shape.n) * usual.out_dtype.size
-    return [usual, *others, *[turned] * (may_turn and is_free and line_bytes % ALIGNMENT == 0)]
+    rows, columns = (shape.n, shape.m) if usual.outcome.transposed else (shape.m, shape.n)
+    suits = rows in _TURNED_ROWS and columns * usual.out_dtype.size % ALIGNMENT == 0
+    return [usual, *others, *[turned] * (may_turn and is_free and suits)]
 
 
 def _unturned(spec: "ProductSpec", config: GemmConfig, rows: int) -> list[Operands]:

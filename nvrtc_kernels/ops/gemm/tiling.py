@@ -21,6 +21,8 @@ from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 
+_MANY_PATCHES = 8  # along a side of the result
+
 
 class Scaling(Enum):
     """When the sums meet the operands' scales."""
@@ -76,7 +78,7 @@ class Operands:
     def scheduler(self) -> str:
         return "group" if self.grouped else "batch"
 
-    @property
+    @cached_property
     def may_narrow(self) -> bool:
         """Whether a kernel can run at less than its width, so that tiles fill a wave."""
         is_plain = not (self.narrow or self.grouped or self.outcome.paired)
@@ -149,6 +151,15 @@ class Tiling(ABC):
         return not self.operands.turned
 
     @property
+    def narrows(self) -> bool:
+        return False
+
+    @property
+    def one_wave_stages(self) -> int | None:
+        """If no block has a second tile."""
+        return self.stages
+
+    @property
     def has_short_steps(self) -> bool:
         return False
 
@@ -194,10 +205,14 @@ class Tiling(ABC):
             ceil_div(n, self.result_tile[1] * self.cluster[1]),
         )
 
+    def runs_across(self, patch_rows: int, patch_columns: int) -> bool:
+        """Whether neighbouring blocks lie in one row. L2 merges their requests for one line, which
+        matters most for the operand that few blocks read, since that comes from memory."""
+        is_tall = patch_columns < min(patch_rows, _MANY_PATCHES)
+        return is_tall and self.narrows and self.cluster == (1, 1)
+
     def resident_clusters(self, target: Target) -> int:
-        """A cluster lies within one GPC, so those of four may leave an eleventh of the SMs out."""
-        size = prod(self.cluster)
-        return max(1, (target.sm_count if size <= 2 else target.sm_count * 10 // 11) // size)
+        return max(1, target.sm_count // prod(self.cluster))
 
 
 def require_known_cluster(cluster: tuple[int, ...]) -> None:
