@@ -74,6 +74,7 @@ def gemm(
     schedule: Annotated[str | None, Option(help=f"Collective: {', '.join(SCHEDULES)}.")] = None,
     epilogue_schedule: Annotated[str | None, Option(help="Collective: auto, no_smem, tma.")] = None,
     dequantize: Dequantize = None,
+    turned: Annotated[bool | None, Option(help="Swap the tile's M and N.")] = None,
 ) -> Problem:
     """epilogue(alpha * a @ b + beta * c).
 
@@ -89,6 +90,7 @@ def gemm(
         schedule=schedule,
         epilogue_schedule=epilogue_schedule,
         dequantize=dequantize,
+        turned=turned,
     )
     tour = (
         config == WHOLE_COLLECTIVE_FAMILY and context.parent and context.parent.info_name == "check"

@@ -82,12 +82,15 @@ def judge(staged: Staged, launch: Launch, references: dict[str, Reference]) -> C
 
 
 def check_command(spec: Spec, config: Any, **options: Any) -> str:
-    flags = {**spec._table(), **(asdict(config) if config else {}), **options}
+    tiling = asdict(config) if config else {}
+    flags = {**spec._table(), **tiling, **options}
     words = ["nvrtc-kernels", "check", spec._operator.replace("_", "-")]
     for name, value in flags.items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:
             words.append(flag)
+        elif value is False and name in tiling:  # there, unset means that it is chosen
+            words.append(flag.replace("--", "--no-"))
         elif isinstance(value, dict):
             words += [f"{flag.removesuffix('s')}={key}={each}" for key, each in value.items()]
         elif isinstance(value, tuple):

@@ -39,6 +39,13 @@ def test_the_command_in_a_report_asks_for_the_same_problem(spec, options):
     assert problem["kernels"] == [kernel.name for kernel in nk.build(spec, "sm_90a", config)]
 
 
+@pytest.mark.parametrize(("turned", "flag"), [(True, "--turned"), (False, "--no-turned")])
+def test_the_command_in_a_report_keeps_the_way_round(turned, flag):
+    command = check_command(nk.GemmSpec(64, 64, 64), nk.GemmConfig(turned=turned))
+    result = run_command(*shlex.split(command)[1:], "--compile-only", "--json", **NO_GPU)
+    assert flag in json.loads(result.stdout)["problems"][0]["command"].split()
+
+
 def test_render_prints_the_source_or_the_ptx():
     kernel = nk.build(nk.GemmSpec(4096, 4096, 4096), "sm_90a")[0]
     arguments = ("render", "gemm", "--m=4096", "--n=4096", "--k=4096")

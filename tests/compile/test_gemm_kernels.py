@@ -88,7 +88,7 @@ def test_a_large_problem_gets_clusters_and_specialised_warps():
 )
 def test_a_config_reaches_the_kernel(tile, cluster, stages):
     config = nk.GemmConfig(tile=tile, cluster=cluster, stages=stages)
-    kernel = nk.build(nk.GemmSpec(), "sm_90a", config)[0]
+    kernel = nk.build(nk.GemmSpec(layout_a="col"), "sm_90a", config)[0]
     assert_fast_hopper_kernel(kernel)
     assert f"m64n{tile[1]}k16" in kernel.ptx
     assert f".reqnctapercluster {cluster[0] * cluster[1]}, 1, 1" in kernel.ptx

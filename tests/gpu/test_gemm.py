@@ -68,13 +68,36 @@ def test_every_tile_and_cluster(index):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("width", range(48, 192, 16))
+@pytest.mark.parametrize("width", range(48, 256, 16))
 def test_every_narrowed_width(width):
     dtype, out_dtype = DTYPE_PAIRS[width // 16 % len(DTYPE_PAIRS)]
     config = nk.GemmConfig(tile=(64 if width % 48 else 128, width, 64), cluster=(1, 1), split_k=3)
     for n in (2312, 1001):  # rows that end on 16 bytes, and rows that do not
         spec = nk.GemmSpec(1100, n, 1160, dtype=dtype, out_dtype=out_dtype)
         assert_passes(spec, config, beta=width % 32)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("cluster", CLUSTERS, ids=str)
+@pytest.mark.parametrize("tile", [(64, 96), (128, 224), (192, 160), (256, 64)], ids=str)
+def test_every_launch_of_a_kernel_that_narrows(tile, cluster, turned):
+    """K laps the ring, and the last tiles leave some blocks of a cluster nothing to load."""
+    for m, n, splits in ((271, 520, 1), (271, 520, 3), (1544, 2312, 1)):
+        config = nk.GemmConfig(tile=(*tile, 64), cluster=cluster, split_k=splits, turned=turned)
+        assert_passes(nk.GemmSpec(m, n, 1160), config, beta=sum(cluster) % 2, integers=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("layout_c", ["row", "col"])
+@pytest.mark.parametrize(
+    ("m", "n", "layout_d"), [(77, 203, "row"), (200, 75, "col"), (9, 1, "row")]
+)
+def test_a_turned_product_has_any_result(m, n, layout_d, layout_c, splits):
+    spec = nk.GemmSpec(m, n, 200, batch=3, dtype="fp16", layout_d=layout_d)
+    config = nk.GemmConfig(turned=True, split_k=splits)
+    assert_passes(spec, config, alpha=0.5, beta=-2, layout_c=layout_c)
 
 
 def test_a_long_sum_stays_within_tolerance():

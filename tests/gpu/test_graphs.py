@@ -85,6 +85,21 @@ def test_an_update_may_change_scalars_extents_and_kernels(torch, integers, make_
         assert torch.equal(out, alpha * exact_product(a, b))
 
 
+@pytest.mark.hopper
+def test_an_update_may_change_the_cluster_of_one_kernel(torch, integers, make_graph):
+    graph = None
+    for cluster in ((1, 2), (1, 1), (4, 1), (1, 1), (2, 1)):
+        config = nk.GemmConfig(tile=(64, 96, 64), cluster=cluster, split_k=1)
+        a, b, out = integers(320, 64), integers(288, 64).T, integers(320, 288)
+        launch = nk.Plan(nk.GemmSpec(dtype="fp16"), config).bind(a, b, out=out)
+        if graph:
+            graph.update(launch)
+        graph = graph or make_graph(launch)
+        graph.launch()
+        torch.cuda.synchronize()
+        assert torch.equal(out, a @ b)
+
+
 def test_an_update_of_another_shape_raises_and_changes_nothing(torch, integers, make_graph):
     a, b, out = integers(3, 64, 64)
     graph = make_graph(PLAN.bind(a, b, out=out))

@@ -1,7 +1,8 @@
 from dataclasses import replace
+from math import prod
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
@@ -11,7 +12,7 @@ from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.gemm.arguments import Options
 from nvrtc_kernels.ops.gemm.function import implied_specs
 from nvrtc_kernels.plans.validation import checked_results
-from tests.support.cards import cards, usual_card
+from tests.support.cards import cards, hopper_cards, usual_card
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
 from tests.support.interpreter import Interpreter
 
@@ -44,6 +45,20 @@ def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out
     assert set(program.variants) <= set(spec._variants(usual_card(card), config))
 
 
+@settings(max_examples=150)
+@given(call=gemm_calls("bf16", "fp16", largest=72), card=hopper_cards, splits=st.integers(1, 2))
+def test_a_turned_product_takes_any_views(call, card, splits):
+    specs = implied_specs(call.tensors, Options())
+    spec = next((x for x in specs if (x.layout_a, x.layout_b) == ("row", "col")), None)
+    assume(spec)
+    config = nk.GemmConfig(turned=True, split_k=splits)
+    program = spec._lower(call.tensors, Options(), card, config)
+    Interpreter(program, call.operands, call.scalars).run()
+    call.assert_done()
+    assert all(getattr(x, "arguments", {}).get("is_turned", True) for x in program.steps)
+    assert set(program.variants) <= set(spec._variants(HOPPER, config))
+
+
 @given(
     extents=st.tuples(*[st.integers(1, 40_000)] * 3),
     loose=st.sets(st.sampled_from("mnk")),
@@ -66,7 +81,7 @@ def test_an_aligned_call_is_one_persistent_kernel_and_the_first_candidate(extent
     step, *rest = program.steps
     assert [each.variant.name[:12] for each in rest] in ([], ["nk_add_parts"])
     assert list(program.scratch) == ["parts"] * len(rest)
-    assert step.blocks <= max(card.sm_count, step.variant.cluster_size)
+    assert step.blocks <= max(card.sm_count, prod(step.arguments.get("cluster", ())))
     assert step.variant.shared_bytes <= card.shared_bytes
     first = nk.GemmSpec(*extents)._candidates(card)[0]
     assert (
@@ -97,12 +112,20 @@ def test_an_empty_result_launches_nothing(extents):
 @pytest.mark.parametrize("extents", [(1067, 2048, 6144), (401, 2560, 10240), (482, 3072, 9216)])
 def test_narrowed_tiles_fill_one_wave(extents):
     (step,) = lower(linear_layer(*extents)).steps
-    assert 0.8 * HOPPER.sm_count < step.arguments["units"] <= HOPPER.sm_count
+    assert 0.8 * HOPPER.sm_count < step.arguments["units"] * step.cluster[0] <= HOPPER.sm_count
 
 
-def test_a_kernel_serves_all_its_widths_and_stages():
+def test_a_few_hundred_rows_are_not_rounded_up_to_whole_strips():
+    config = nk.candidates(nk.GemmSpec(265, 12288, 4096), "sm_90a")[0]
+    assert config.turned
+    assert -265 % config.tile[1] < 32
+    assert not any(x.turned for x in nk.candidates(nk.GemmSpec(265, 12287, 4096), "sm_90a"))
+
+
+def test_a_kernel_serves_all_its_widths_clusters_and_stages_either_way_round():
     configs = [
-        nk.GemmConfig(tile=(64, n, 64), stages=n // 16, cluster=(1, 1)) for n in (80, 96, 128)
+        nk.GemmConfig(tile=(64, n, 64), stages=n // 16, cluster=cluster, turned=turned)
+        for n, cluster, turned in ((80, (1, 1), True), (96, (4, 1), False), (128, (1, 2), True))
     ]
     assert len({nk.GemmSpec()._variants(HOPPER, config)[0] for config in configs}) == 1
 

@@ -54,7 +54,12 @@ class Interpreter:
 
     def check_launch(self, step):
         assert set(step.arguments) == {field.name for field in step.variant.params.fields}
-        for blocks, cluster in zip(dim3(step.blocks), step.variant.cluster, strict=True):
+        assert 1 in (prod(step.cluster), step.variant.cluster_size)
+        assert prod(step.cluster) * step.variant.cluster_size == prod(
+            step.arguments.get("cluster", step.variant.cluster)
+        )
+        sizes = max(step.cluster, step.variant.cluster)
+        for blocks, cluster in zip(dim3(step.blocks), sizes, strict=True):
             assert blocks > 0
             assert blocks % cluster == 0
         for field in step.variant.params.fields:
@@ -106,12 +111,20 @@ class Interpreter:
         launched = traits
         if traits.narrows:
             assert p["tile_columns"] in (*traits.narrower_widths, traits.tile[1])
-            launched = replace(traits, tile=(traits.tile[0], p["tile_columns"], traits.tile[2]))
+            tile = traits.tile[0], p["tile_columns"], traits.tile[2]
+            launched = replace(traits, tile=tile, cluster=p["cluster"])
             assert p["stages"] * launched.operand_tile_bytes <= traits.ring_bytes
-        assert 2 <= p["stages"] <= traits.stages
-        if not traits.stores_directly:
-            assert (p["c_map"] is None) != p["has_c"]
-            assert p["d_map"] is None or p["columns"] * p["d_map"].itemsize % 16 == 0
+            room = traits.ring_bytes + traits.epilogue_bytes
+            assert p["one_wave_stages"] * launched.operand_tile_bytes <= room
+        assert 2 <= p["stages"] <= p["one_wave_stages"] <= traits.stages
+        if p["is_turned"]:
+            assert traits.turns
+            assert p["d_map"].shape[2:] == (p["columns"], p["rows"])
+            assert p["c_map"] is None or p["c_map"].shape == p["d_map"].shape
+            assert p["rows"] % 8 == 0 or p["d"].buffer in self.program.scratch
+        elif p.get("d_map") is not None:
+            assert p["columns"] * p["d_map"].itemsize % 16 == 0
+        assert traits.stores_directly or (p["c_map"] is None) != p["has_c"]
         self.gemm(launched, p)
 
     def portable_gemm(self, traits, **p):

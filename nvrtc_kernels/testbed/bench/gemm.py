@@ -58,7 +58,7 @@ def sweep() -> Iterator[Row]:
 
 def hardest() -> Iterator[Row]:
     """The worst that a search of such layers has found."""
-    for shape in ((582, 1536, 10752), (265, 12288, 4096), (391, 12544, 3584), (410, 1280, 5120)):
+    for shape in ((410, 1280, 5120), (391, 12544, 3584), (334, 1280, 5120), (932, 2048, 7168)):
         yield race_gemm(*shape)
 
 
