@@ -33,8 +33,8 @@ _SPLIT_L2_SHARE = 0.73  # since fewer of them are
 _MEMORY_BYTES = 2.83e6
 _REDUCED_BYTES = 1.55e6
 
-# For the kernels that narrow: what is left of an operand's load on L2, by how many blocks of a
-# cluster share it, or if two neighbours do.
+# For operands that may narrow: a tile's load on L2, by how many blocks of a cluster share it, or if
+# two neighbours do.
 _CLUSTER_LOADS, _NEIGHBOURS_LOAD = {1: 1.1, 2: 1.0, 4: 0.535}, 0.89
 # And how much of it comes from memory twice, if blocks read it side by side, or far apart.
 _NEAR_REPEATS, _FAR_REPEATS = 0.033, 0.19
@@ -42,8 +42,9 @@ _NEAR_REPEATS, _FAR_REPEATS = 0.033, 0.19
 _CROWDING = 0.35  # how much longer MMAs take when every SM runs them, since power lowers the clock
 _ROUND_TRIP = 1.07  # of a slot, from its release until it is full again
 _SHORT_STEP, _SHORTEST_OTHER_STEP = 0.09, 0.18
-_MULTICASTING_STEP = 0.15
-_CONVERTING_STEP, _NARROWING_STEP = 0.24, 0.031
+_MULTICASTING_STEP = 0.15  # in place of a short one
+_CONVERTING_STEP = 0.24
+_NARROWING_STEP = 0.031  # for picking the MMAs' width in each step
 _START, _SHARED_START = 2.0, 1.2  # the second, if it starts beside the kernel before it
 _CLUSTER_START = 0.13
 _REDUCTION_START, _TURNED_REDUCTION_START = 1.3, 3.5

@@ -40,7 +40,7 @@ _WORKING_REGISTERS = 40  # for addresses and counters, beside the sums and the h
 
 @dataclass(frozen=True)
 class HopperGemm(Tiling):
-    """One kernel, at one of its widths. The template reads the attributes of the widest."""
+    """One way to launch a kernel. The template reads the attributes of the widest."""
 
     stages: int
 
@@ -75,8 +75,7 @@ class HopperGemm(Tiling):
     def narrows(self) -> bool:
         """Then the width, cluster and stages are set at launch, and it takes all of shared memory.
 
-        The widest tiles in a cluster, which large problems get, are built for just that. They would
-        take a third longer to build.
+        Not so the widest tile in a cluster, which large problems get: it would be slower to build.
         """
         operands = self.operands
         is_large = self.tile[1] == _WIDEST and self.cluster != (1, 1) and not operands.turned

@@ -44,7 +44,7 @@ _NARROW = ((64, 16), (64, 32))
 _CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
 _LAUNCH_CLUSTERS = (_ALONE, _DOWN, _ACROSS, (4, 1), (1, 4))
 
-# Beside those, what tuning tries. The model never picks them.
+# Beside those, what tuning tries.
 _LONG_SHOTS: Entries = (
     (128, 192, _DOWN),
     (256, 128, _ACROSS),
