@@ -27,7 +27,7 @@ class KernelCommand:
     node_type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 
     def __init__(self, step: KernelStep, function: Function, inputs: Container[str]) -> None:
-        self._function = function
+        self._function = function = function.for_cluster(step.cluster)
         params = step.variant.params
         self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
         start = round_up(ctypes.addressof(self._block), TENSOR_MAP.alignment)

@@ -86,10 +86,13 @@ def test_an_update_may_change_scalars_extents_and_kernels(torch, integers, make_
 
 
 @pytest.mark.hopper
-def test_an_update_may_change_the_cluster_of_one_kernel(torch, integers, make_graph):
-    graph = None
-    for cluster in ((1, 2), (1, 1), (4, 1), (1, 1), (2, 1)):
-        config = nk.GemmConfig(tile=(64, 96, 64), cluster=cluster, split_k=1)
+def test_an_update_may_change_the_cluster(torch, integers, make_graph):
+    """The largest tile has its cluster built in, and the other is given it at launch."""
+    graph, small, large = None, (64, 96, 64), (128, 256, 64)
+    clusters = [(1, 2), (1, 1), (4, 1), (2, 1), (1, 2), (1, 4), (1, 1)]
+    turns = [(small, x) for x in clusters] + [(large, (2, 1)), (small, (1, 1)), (small, (4, 1))]
+    for tile, cluster in turns:
+        config = nk.GemmConfig(tile=tile, cluster=cluster, split_k=1)
         a, b, out = integers(320, 64), integers(288, 64).T, integers(320, 288)
         launch = nk.Plan(nk.GemmSpec(dtype="fp16"), config).bind(a, b, out=out)
         if graph:
