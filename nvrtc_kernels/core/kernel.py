@@ -10,6 +10,7 @@ from nvrtc_kernels.core.params import Params
 
 Dim3 = tuple[int, int, int]
 
+NO_CLUSTER: Dim3 = (1, 1, 1)
 MOST_BLOCKS = (2**31 - 1, 65_535, 65_535)
 BUILD_BYTES = 400 * 2**20  # the host memory that compiling one of our own mainloops takes
 
@@ -28,7 +29,7 @@ class Variant:
     params: Params
     threads: int | Dim3
     shared_bytes: int = 0
-    cluster: Dim3 = (1, 1, 1)
+    cluster: Dim3 = NO_CLUSTER
     build_bytes: int = BUILD_BYTES
     build_seconds: float = 0.3  # roughly, so that the longest builds can start first
     family: str = "portable"

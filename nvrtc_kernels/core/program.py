@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.extents import round_up
-from nvrtc_kernels.core.kernel import Dim3, Variant
+from nvrtc_kernels.core.kernel import NO_CLUSTER, Dim3, Variant
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
 
 SCRATCH_ALIGNMENT = 256
@@ -67,7 +67,7 @@ class KernelStep:
     variant: Variant
     blocks: int | Dim3
     arguments: Mapping[str, Argument]
-    cluster: Dim3 = (1, 1, 1)  # for a kernel that was built without one
+    cluster: Dim3 = NO_CLUSTER  # for a kernel that was built without one
 
 
 def step_from(variant: Variant, blocks: int, known: Mapping[str, Argument]) -> KernelStep:

@@ -4,11 +4,10 @@ import ctypes
 from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
-from math import prod
 from typing import Any
 
 from nvrtc_kernels.core.extents import round_up
-from nvrtc_kernels.core.kernel import Dim3
+from nvrtc_kernels.core.kernel import NO_CLUSTER
 from nvrtc_kernels.core.params import TENSOR_MAP, ParamType
 from nvrtc_kernels.core.program import KernelStep, MemsetStep, Scalar, Single, TensorMap
 from nvrtc_kernels.core.tensor import Tensor
@@ -19,7 +18,7 @@ from nvrtc_kernels.runtime.tensor_maps import TensorMapSlot
 # Writes a buffer's address, or a scalar, to one place where a step uses it.
 Patch = Callable[[Any], None]
 
-_NODE_CLUSTER = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+NODE_CLUSTER = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 _GEOMETRY = [f"{level}Dim{axis}" for level in ("grid", "block") for axis in "XYZ"]
 
 
@@ -27,7 +26,7 @@ class KernelCommand:
     node_type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 
     def __init__(self, step: KernelStep, function: Function, inputs: Container[str]) -> None:
-        self._function = function = function.for_cluster(step.cluster)
+        self._function = function
         params = step.variant.params
         self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
         start = round_up(ctypes.addressof(self._block), TENSOR_MAP.alignment)
@@ -44,8 +43,7 @@ class KernelCommand:
 
         self.starts_early = step.variant.is_ours and function.gpu_has_clusters
         self._config = function.launch_config(step.blocks, step.cluster, self.starts_early)
-        self._is_given_a_cluster = prod(step.cluster) > 1
-        self._cluster = step.cluster if self._is_given_a_cluster else step.variant.cluster
+        self.cluster = max(step.cluster, step.variant.cluster)  # one of them is all ones
         self.enqueue: Callable[[], tuple[Any, ...]] = partial(
             cu.cuLaunchKernelEx, self._config, function.handle, ctypes.addressof(self._pointers), 0
         )
@@ -69,17 +67,14 @@ class KernelCommand:
     def set_stream(self, stream: int) -> None:
         self._config.hStream = stream
 
-    def add_node(self, graph: int, for_update: bool) -> Any:
+    def add_node(self, graph: int) -> Any:
         node = check(cu.cuGraphAddKernelNode(graph, None, 0, self._node()))
-        # In an update, the driver takes "no cluster" to mean "as before", so size 1 is spelled out.
-        if for_update or self._is_given_a_cluster:
-            self._set_cluster(node, self._cluster)
+        self._set_cluster(node)
         return node
 
     def update_node(self, node: int) -> None:
-        self._set_cluster(node, (0, 0, 0))  # the last launch's may not divide this one's grid
         check(cu.cuGraphKernelNodeSetParams(node, self._node()))
-        self._set_cluster(node, self._cluster)
+        self._set_cluster(node)
 
     def bare_launch(self) -> Callable[[], object]:
         """The least that launching this kernel from Python can cost, for benchmarks."""
@@ -87,11 +82,11 @@ class KernelCommand:
         shape = (config.gridDimX, 1, 1, config.blockDimX, 1, 1, config.sharedMemBytes)
         return lambda: cu.cuLaunchKernel(self._function.handle, *shape, 0, arguments, 0)
 
-    def _set_cluster(self, node: Any, size: Dim3) -> None:
-        if self._function.gpu_has_clusters:
+    def _set_cluster(self, node: Any) -> None:
+        if self.cluster != NO_CLUSTER:
             value = cu.CUkernelNodeAttrValue()
-            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = size
-            check(cu.cuGraphKernelNodeSetAttribute(node, _NODE_CLUSTER, value))
+            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = self.cluster
+            check(cu.cuGraphKernelNodeSetAttribute(node, NODE_CLUSTER, value))
 
     def _node(self) -> Any:
         node = cu.CUDA_KERNEL_NODE_PARAMS()
@@ -104,6 +99,7 @@ class KernelCommand:
 class MemsetCommand:
     node_type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET
     starts_early = False
+    cluster = NO_CLUSTER
 
     def __init__(self, step: MemsetStep, context: int) -> None:
         self._context = context
@@ -117,7 +113,7 @@ class MemsetCommand:
     def enqueue(self) -> Any:
         return cu.cuMemsetD8Async(self._address, 0, self._size, self._stream)
 
-    def add_node(self, graph: int, for_update: bool) -> Any:
+    def add_node(self, graph: int) -> Any:
         return check(cu.cuGraphAddMemsetNode(graph, None, 0, self._node(), self._context))
 
     def update_node(self, node: int) -> None:

@@ -20,8 +20,6 @@ class LoadedKernel:
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         require_driver_for(f"The NVRTC that built {kernel.name}", kernel.nvrtc_version)
-        self._kernel, self._target = kernel, target
-        self._copies: dict[Dim3, LoadedKernel] = {}
         self.gpu_has_clusters = target.has_clusters
         with outside_capture():
             # The cubin if there is one: a driver older than NVRTC cannot read the PTX.
@@ -36,12 +34,6 @@ class LoadedKernel:
             self.most_shared_bytes = target.shared_bytes - self._attribute("SHARED_SIZE_BYTES")
             most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(self.handle, most, self.most_shared_bytes))
-
-    def copy_for(self, cluster: Dim3) -> "LoadedKernel":
-        """Unless a graph's update changes the function, the kernel is told its old cluster size."""
-        if cluster not in self._copies:
-            self._copies[cluster] = LoadedKernel(self._kernel, self._target)
-        return self._copies[cluster]
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -60,13 +52,7 @@ class Function:
                     f"Use at most {most:,}."
                 )
         self.handle, self.gpu_has_clusters = loaded.handle, loaded.gpu_has_clusters
-        self.variant, self._loaded = variant, loaded
-
-    def for_cluster(self, cluster: Dim3) -> "Function":
-        """A user's kernel is never loaded twice, since it may have global variables."""
-        if prod(cluster) == 1 or not self.variant.is_ours:
-            return self
-        return Function(self._loaded.copy_for(cluster), self.variant)
+        self.variant = variant
 
     def launch_config(self, blocks: int | Dim3, cluster: Dim3, starts_early: bool) -> Any:
         """`cluster` is for a kernel that was built without one."""

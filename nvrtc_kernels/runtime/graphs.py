@@ -6,8 +6,9 @@ from itertools import pairwise, starmap
 from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.kernel import NO_CLUSTER, Dim3
 from nvrtc_kernels.runtime import streams
-from nvrtc_kernels.runtime.commands import Command, KernelCommand
+from nvrtc_kernels.runtime.commands import NODE_CLUSTER, Command, KernelCommand
 from nvrtc_kernels.runtime.device import Device
 from nvrtc_kernels.runtime.driver import check, cu, outside_capture, read_handle
 
@@ -23,12 +24,12 @@ def graph_handle(graph: Any) -> int:
     return handle
 
 
-def populate(graph: int, commands: Sequence[Command], for_update: bool = False) -> None:
+def populate(graph: int, commands: Sequence[Command]) -> None:
     if count := check(cu.cuGraphGetNodes(graph))[-1]:
         raise SpecError(
             f"graph already has {count} nodes. Populate an empty one, and add that as a child."
         )
-    steps = [(command, command.add_node(graph, for_update)) for command in commands]
+    steps = [(command, command.add_node(graph)) for command in commands]
     for (first, source), (second, sink) in pairwise(steps):
         edge = cu.CUgraphEdgeData()
         if _overlap(first, second):
@@ -42,6 +43,11 @@ def update(graph: int, commands: Sequence[Command]) -> None:
     chain = _chain(graph)
     kinds = [check(cu.cuGraphNodeGetType(node)) for node in chain]
     _require_shape(list(map(_step_name, kinds, chain.values())), commands)
+    if (have := list(map(_cluster_of, chain))) != (need := _clusters(commands)):
+        raise SpecError(
+            f"The graph's steps have the clusters {have}, but the update's have {need}, and the "
+            "driver cannot change those. Make a new graph, or set the cluster in the plan's config."
+        )
     for node, command in zip(chain, commands, strict=True):
         command.update_node(node)
 
@@ -51,7 +57,7 @@ class ExecutableGraph:
 
     def __init__(self, device: Device, commands: Sequence[Command], owners: object) -> None:
         self._device, self._owners = device, owners
-        self._shape = _shape(commands)
+        self._shape, self._clusters = _shape(commands), _clusters(commands)
         with _populated(commands) as graph:
             self._handle = check(cu.cuGraphInstantiate(graph, 0))
         self._launched = streams.new_event()
@@ -62,18 +68,30 @@ class ExecutableGraph:
 
     def update(self, commands: Sequence[Command], owners: object) -> None:
         _require_shape(self._shape, commands)
-        with _populated(commands, for_update=True) as graph:
-            status, *_ = cu.cuGraphExecUpdate(self._handle, graph)
-        if status == cu.CUresult.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE:
-            raise SpecError("The driver cannot update this graph to these kernels. Make a new one.")
-        check((status,))
+        with _populated(commands) as graph:
+            if _clusters(commands) == self._clusters:
+                self._update_in_place(graph)
+            else:
+                self._replace(graph)
         self._retire_owners()
         self._owners, self._launched = owners, streams.new_event()
+        self._clusters = _clusters(commands)
 
     def destroy(self) -> None:
         with self._device, outside_capture():
             cu.cuGraphExecDestroy(self._handle)
             self._retire_owners()
+
+    def _update_in_place(self, graph: int) -> None:
+        status, *_ = cu.cuGraphExecUpdate(self._handle, graph)
+        if status == cu.CUresult.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE:
+            raise SpecError("The driver cannot update this graph to these kernels. Make a new one.")
+        check((status,))
+
+    def _replace(self, graph: int) -> None:
+        check(cu.cuEventSynchronize(self._launched))  # only one executable's launches keep order
+        old, self._handle = self._handle, check(cu.cuGraphInstantiate(graph, 0))
+        cu.cuGraphExecDestroy(old)
 
     def _retire_owners(self) -> None:
         # An executable's launches run in order, so the last one's event covers them all.
@@ -83,11 +101,11 @@ class ExecutableGraph:
 
 
 @contextmanager
-def _populated(commands: Sequence[Command], for_update: bool = False) -> Iterator[int]:
+def _populated(commands: Sequence[Command]) -> Iterator[int]:
     with outside_capture():
         graph = int(check(cu.cuGraphCreate(0)))
         try:
-            populate(graph, commands, for_update)
+            populate(graph, commands)
             yield graph
         finally:
             cu.cuGraphDestroy(graph)
@@ -108,6 +126,18 @@ def _chain(graph: int) -> dict[int, bool]:
         raise SpecError("graph is not a chain of nodes. Give one that populate_graph filled.")
     early = {int(sink) for sink, edge in zip(sinks, edges, strict=True) if edge.type}
     return {node: node in early for node in chain}
+
+
+def _clusters(commands: Sequence[Command]) -> list[Dim3]:
+    """`cuGraphExecUpdate` regroups the blocks, but still tells a kernel its old cluster's size."""
+    return [command.cluster for command in commands]
+
+
+def _cluster_of(node: int) -> Dim3:
+    status, value = cu.cuGraphKernelNodeGetAttribute(node, NODE_CLUSTER)
+    if status:  # it is a memset, or the GPU has no clusters
+        return NO_CLUSTER
+    return value.clusterDim.x or 1, value.clusterDim.y or 1, value.clusterDim.z or 1
 
 
 def _overlap(first: Command, second: Command) -> bool:

@@ -5,12 +5,16 @@ import pytest
 
 import nvrtc_kernels as nk
 from tests.compile.test_custom_kernels import SCALE
+from tests.support.driver import updated
 from tests.support.processes import run_command
 
 RANKS = """
 extern "C" __global__ void ranks(int* out, int last) {
   extern __shared__ int words[];
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(words[last]));
+  int rank, size;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  words[last] = 10 * size + rank;
   __syncthreads();
   out[blockIdx.y * gridDim.x + blockIdx.x] = static_cast<volatile int*>(words)[last];
 }
@@ -74,14 +78,14 @@ def test_clusters_and_large_shared_memory(torch, make_graph):
         return nk.bind(kernel, out, np.int32(50_000), **geometry)
 
     bound((4, 2), (2, 2))()
-    assert out[:8].tolist() == [0, 1, 0, 1, 2, 3, 2, 3]
+    assert out[:8].tolist() == [40, 41, 40, 41, 42, 43, 42, 43]
     graph = make_graph(bound(12, 4))
     graph.launch()
-    assert out.tolist() == [0, 1, 2, 3] * 3
-    for size, cluster in ((9, 3), (7, None), (12, 2)):
-        graph.update(bound(size, cluster))
+    assert out.tolist() == [40, 41, 42, 43] * 3
+    for size, cluster in ((9, 3), (7, 1), (12, 2)):
+        graph = updated(graph, bound(size, cluster), make_graph, is_same_size=False)
         graph.launch()
-        assert out[:size].tolist() == [i % (cluster or 1) for i in range(size)]
+        assert out[:size].tolist() == [10 * cluster + i % cluster for i in range(size)]
     with pytest.raises(nk.SpecError, match="shared_bytes is 300,000"):
         nk.bind(kernel, out, np.int32(0), grid=1, block=1, shared_bytes=300_000)
 

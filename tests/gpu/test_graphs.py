@@ -1,6 +1,7 @@
 import gc
 import time
 import weakref
+from math import prod
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from nvrtc_kernels.runtime.driver import check, cu
 from nvrtc_kernels.testbed.compare import compare
 from tests.gpu.test_gemm import exact_product
 from tests.gpu.test_launch import PLAN, SLOW
-from tests.support.driver import scratch_in_use
+from tests.support.driver import OwnGraph, scratch_in_use, updated
 from tests.support.processes import run_script
 
 
@@ -78,9 +79,10 @@ def test_a_memset_runs_on_every_replay(torch, make_graph):
 
 def test_an_update_may_change_scalars_extents_and_kernels(torch, integers, make_graph):
     graph = make_graph(PLAN.bind(*integers(2, 64, 64)))
+    plan = nk.Plan(PLAN.spec, nk.GemmConfig(cluster=(1, 1))) if make_graph is OwnGraph else PLAN
     for side, alpha in ((64, 2), (4096, 1), (192, -1), (2048, 1)):
         a, b, out = integers(3, side, side)
-        graph.update(PLAN.bind(a, b, alpha=alpha, out=out))
+        graph.update(plan.bind(a, b, alpha=alpha, out=out))
         graph.launch()
         assert torch.equal(out, alpha * exact_product(a, b))
 
@@ -88,19 +90,17 @@ def test_an_update_may_change_scalars_extents_and_kernels(torch, integers, make_
 @pytest.mark.hopper
 def test_an_update_may_change_the_cluster(torch, integers, make_graph):
     """The largest tile has its cluster built in, and the other is given it at launch."""
-    graph, small, large = None, (64, 96, 64), (128, 256, 64)
+    graph, size, small, large = None, 0, (64, 96, 64), (128, 256, 64)
     clusters = [(1, 2), (1, 1), (4, 1), (2, 1), (1, 2), (1, 4), (1, 1)]
-    turns = [(small, x) for x in clusters] + [(large, (2, 1)), (small, (1, 1)), (small, (4, 1))]
+    turns = [(small, x) for x in clusters] + [(large, (2, 1)), (small, (1, 2)), (large, (2, 1))]
     for tile, cluster in turns:
         config = nk.GemmConfig(tile=tile, cluster=cluster, split_k=1)
-        a, b, out = integers(320, 64), integers(288, 64).T, integers(320, 288)
+        a, b, out = integers(320, 2048), integers(288, 2048).T, integers(320, 288)
         launch = nk.Plan(nk.GemmSpec(dtype="fp16"), config).bind(a, b, out=out)
-        if graph:
-            graph.update(launch)
-        graph = graph or make_graph(launch)
+        graph = updated(graph, launch, make_graph, is_same_size=prod(cluster) == size)
         graph.launch()
-        torch.cuda.synchronize()
-        assert torch.equal(out, a @ b)
+        assert torch.equal(out, exact_product(a, b))
+        size = prod(cluster)
 
 
 def test_an_update_of_another_shape_raises_and_changes_nothing(torch, integers, make_graph):

@@ -1,5 +1,7 @@
 """What a user of the driver would write for themselves."""
 
+import pytest
+
 import nvrtc_kernels as nk
 from nvrtc_kernels.runtime import scratch
 from nvrtc_kernels.runtime.driver import check, cu
@@ -53,3 +55,14 @@ class OurGraph:
 
     def destroy(self):
         del self.graph
+
+
+def updated(graph, launch, make_graph, is_same_size):
+    """A caller's own graph refuses a cluster of another size, so that one is made anew."""
+    if isinstance(graph, OwnGraph) and not is_same_size:
+        with pytest.raises(nk.SpecError, match="the driver cannot change"):
+            graph.update(launch)
+    elif graph:
+        graph.update(launch)
+        return graph
+    return make_graph(launch)
