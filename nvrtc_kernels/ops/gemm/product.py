@@ -153,8 +153,10 @@ class ProductSpec(Spec):
             except SpecError:  # there is no such route
                 continue
             kernels = [each.kernel for each in ranked]
-            for operands in dict.fromkeys(each.widest.operands for each in kernels):
-                kernels += menu.long_shots(operands, one_scale_each and self._may_split, target)
+            listed = [each.widest for each in kernels]
+            for operands in dict.fromkeys(each.operands for each in listed):
+                shots = menu.long_shots(operands, one_scale_each and self._may_split, target)
+                kernels += [each for each in shots if each.widest not in listed]
             whole = {each.kernel for each in ranked[:2] if each.splits > 1}
             for kernel in kernels:
                 when = "on_load" if kernel.operands.converts else "ahead"
