@@ -68,14 +68,15 @@ class ExecutableGraph:
 
     def update(self, commands: Sequence[Command], owners: object) -> None:
         _require_shape(self._shape, commands)
+        clusters = _clusters(commands)
         with _populated(commands) as graph:
-            if _clusters(commands) == self._clusters:
+            if clusters == self._clusters:
                 self._update_in_place(graph)
             else:
                 self._replace(graph)
         self._retire_owners()
         self._owners, self._launched = owners, streams.new_event()
-        self._clusters = _clusters(commands)
+        self._clusters = clusters
 
     def destroy(self) -> None:
         with self._device, outside_capture():

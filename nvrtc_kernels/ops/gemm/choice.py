@@ -8,7 +8,7 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.gemm.cost import Estimate, Shape
 from nvrtc_kernels.ops.gemm.tiling import Tiling
 
-_ROUNDING = 1 + 1e-9
+_ROUNDING = 1 + 1e-9  # may lift a bound just past the time that it equals
 
 
 class Choice(NamedTuple):

@@ -90,11 +90,12 @@ class Estimate:
         self.kernel, operands, batch, k = kernel, kernel.operands, shape.batch, shape.k
         (tile_m, tile_n, depth), (rows, columns) = kernel.tile, kernel.result_tile
         m, n = shape.oriented(kernel)
-        self.patches = batch * prod(kernel.patch_grid(m, n))
+        grid = kernel.patch_grid(m, n)
+        self.patches = batch * prod(grid)
         if operands.grouped:  # each group wastes half a patch, on average
             m = ceil_div(m, max(batch, 1))
             down = max(batch, ceil_div(batch * (m + rows // 2), rows * kernel.cluster[0]))
-            self.patches = down * kernel.patch_grid(m, n)[1]
+            self.patches = down * grid[1]
         self._steps = max(ceil_div(k, depth), 1)
         self._blocks = prod(kernel.cluster)
         self._usable_sms = _SMS_IN_LARGE_CLUSTERS if self._blocks > 2 else 1
@@ -118,7 +119,7 @@ class Estimate:
             _feeding(kernel, a_bytes + b_bytes, stages)
             for stages in (kernel.stages, kernel.one_wave_stages)
         )
-        a, b = _traffic(kernel, *kernel.patch_grid(m, n))
+        a, b = _traffic(kernel, *grid)
         self._l2_step = (a_bytes * a.from_l2 + b_bytes * b.from_l2) / l2_bytes
         if k * operands.dtype_a.size % (2 * ALIGNMENT) == ALIGNMENT:  # rows straddle L2's sectors
             self._l2_step *= 2

@@ -48,10 +48,13 @@ class HopperGemm(Tiling):
 
     @property
     def config(self) -> GemmConfig:
-        usual = GemmConfig(
-            family="hopper", tile=self.tile, stages=self.stages, cluster=self.cluster
+        return GemmConfig(
+            family="hopper",
+            tile=self.tile,
+            stages=self.stages,
+            cluster=self.cluster,
+            turned=self.operands.turned or None,
         )
-        return replace(usual, turned=True) if self.operands.turned else usual
 
     @property
     def variant(self) -> Variant:
