@@ -58,7 +58,9 @@ def sweep() -> Iterator[Row]:
 
 def hardest() -> Iterator[Row]:
     """The worst that a search of such layers has found."""
-    for shape in ((410, 1280, 5120), (391, 12544, 3584), (334, 1280, 5120), (932, 2048, 7168)):
+    for m in (241, 334, 410):
+        yield race_gemm(m, 1280, 5120)
+    for shape in ((67, 4608, 3072), (391, 12544, 3584), (271, 4096, 28672)):
         yield race_gemm(*shape)
 
 
