@@ -60,10 +60,3 @@ class Atom(NamedTuple):
     def immediates(self) -> str:
         """Neither operand is negated, and none that could be is transposed."""
         return "1, 1" + ", 0" * (self.b.size == 2) * (1 + (self.a_from == "S"))
-
-
-def tile_box(rows: int, columns: int, dtype: DType, sharers: int = 1) -> tuple[int, int]:
-    """The TMA box with which each of a tile's sharers loads its part."""
-    slab_columns = SLAB_ROW_BYTES // dtype.size
-    by_slabs = columns // slab_columns % sharers == 0
-    return rows if by_slabs else rows // sharers, slab_columns

@@ -62,27 +62,34 @@ def test_every_tile_and_cluster(index):
     deep = index % 2 and TILES[index // 2] != (192, 192)  # which would not fit
     tile = (*TILES[index // 2], 128 if deep else 64)
     config = nk.GemmConfig(
-        tile=tile, cluster=CLUSTERS[index % 5 + 1], stages=2 if index % 2 else None
+        tile=tile,
+        cluster=CLUSTERS[index % (len(CLUSTERS) - 1) + 1],
+        stages=2 if index % 2 else None,
     )
     assert_passes(spec, config, beta=index % 3)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("width", range(48, 256, 16))
+@pytest.mark.parametrize("width", [*range(40, 192, 8), *range(192, 256, 16)])
 def test_every_narrowed_width(width):
-    dtype, out_dtype = DTYPE_PAIRS[width // 16 % len(DTYPE_PAIRS)]
-    config = nk.GemmConfig(tile=(64 if width % 48 else 128, width, 64), cluster=(1, 1), split_k=3)
+    dtype, out_dtype = DTYPE_PAIRS[width // 8 % len(DTYPE_PAIRS)]
+    config = nk.GemmConfig(tile=(64 if width % 24 else 128, width, 64), cluster=(1, 1), split_k=3)
     for n in (2312, 1001):  # rows that end on 16 bytes, and rows that do not
         spec = nk.GemmSpec(1100, n, 1160, dtype=dtype, out_dtype=out_dtype)
         assert_passes(spec, config, beta=width % 32)
 
 
+@pytest.mark.parametrize("out_dtype", ["fp64", "fp32", "int32", "fp16", "e4m3", "int8"])
+def test_every_result_of_a_shape_that_narrowed_tiles_suit(out_dtype):
+    assert_passes(nk.GemmSpec(1067, 2048, 512, out_dtype=out_dtype), alpha=1 / 16)
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("cluster", CLUSTERS, ids=str)
-@pytest.mark.parametrize("tile", [(64, 96), (128, 224), (192, 160), (256, 64)], ids=str)
+@pytest.mark.parametrize("tile", [(64, 72), (128, 224), (192, 120), (256, 64)], ids=str)
 def test_every_launch_of_a_kernel_that_narrows(tile, cluster, turned):
-    """K laps the ring, and the last tiles leave some blocks of a cluster nothing to load."""
+    """K laps the ring, and some blocks of a cluster lie past the last tile."""
     for m, n, splits in ((271, 520, 1), (271, 520, 3), (1544, 2312, 1)):
         config = nk.GemmConfig(tile=(*tile, 64), cluster=cluster, split_k=splits, turned=turned)
         assert_passes(nk.GemmSpec(m, n, 1160), config, beta=sum(cluster) % 2, integers=True)

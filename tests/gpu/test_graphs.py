@@ -91,7 +91,7 @@ def test_an_update_may_change_scalars_extents_and_kernels(torch, integers, make_
 def test_an_update_may_change_the_cluster(torch, integers, make_graph):
     """The largest tile has its cluster built in, and the other is given it at launch."""
     graph, size, small, large = None, 0, (64, 96, 64), (128, 256, 64)
-    clusters = [(1, 2), (1, 1), (4, 1), (2, 1), (1, 2), (1, 4), (1, 1)]
+    clusters = [(1, 2), (1, 1), (4, 1), (2, 1), (1, 2), (1, 4), (4, 2), (2, 4), (1, 1)]
     turns = [(small, x) for x in clusters] + [(large, (2, 1)), (small, (1, 2)), (large, (2, 1))]
     for tile, cluster in turns:
         config = nk.GemmConfig(tile=tile, cluster=cluster, split_k=1)
@@ -200,6 +200,17 @@ def test_pytorchs_capture(torch, integers, device):
     held = scratch_in_use(device)
     del graph
     assert soon(lambda: torch.cuda.synchronize() or scratch_in_use(device) < held)
+
+
+@pytest.mark.hopper
+def test_a_large_cluster_is_first_launched_inside_a_capture(torch, integers):
+    """That asks the driver how many fit the card."""
+    a, b, graph = integers(1160, 136), integers(1176, 136).T, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = nk.gemm(a, b, config=nk.GemmConfig(tile=(64, 72, 64), cluster=(4, 2)))
+    a.neg_()
+    graph.replay()
+    assert torch.equal(result, exact_product(a, b))
 
 
 def test_cupys_capture(cupy):

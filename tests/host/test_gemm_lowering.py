@@ -1,5 +1,5 @@
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 
 import pytest
 from hypothesis import assume, given, settings
@@ -113,6 +113,24 @@ def test_an_empty_result_launches_nothing(extents):
 def test_narrowed_tiles_fill_one_wave(extents):
     (step,) = lower(linear_layer(*extents)).steps
     assert 0.8 * HOPPER.sm_count < step.arguments["units"] * step.cluster[0] <= HOPPER.sm_count
+
+
+@pytest.mark.parametrize(("out_dtype", "step"), [("bf16", 8), ("e4m3", 16), ("fp64", 64)])
+def test_a_tile_narrows_only_as_far_as_its_results_can_be_stored(out_dtype, step):
+    specs = (nk.GemmSpec(1067, n, 6144, out_dtype=out_dtype) for n in range(1024, 2048, 64))
+    assert gcd(*(x.tile[1] for spec in specs for x in nk.candidates(spec, "sm_90a"))) == step
+
+
+def test_large_clusters_cut_only_the_wave_that_they_surely_leave_over():
+    """An H100 is sure to hold 30 of them, so 2 of these 32 patches are left over."""
+    config = nk.GemmConfig(tile=(64, 64, 64), cluster=(4, 1), split_k=15)
+    step, _ = nk.GemmSpec()._lower(linear_layer(1024, 512, 9600), Options(), HOPPER, config).steps
+    assert (step.arguments["whole_patches"], step.arguments["split_patches"]) == (30, 2)
+
+
+def test_a_turned_reduction_is_not_given_many_parts():
+    for config in nk.candidates(nk.GemmSpec(1161, 3584, 12544), "sm_90a"):
+        assert not config.turned or (config.split_k or 1) <= 16
 
 
 def test_a_few_hundred_rows_are_not_rounded_up_to_whole_strips():

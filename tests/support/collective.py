@@ -16,6 +16,7 @@ OTHERS = [
         nk.GemmConfig(schedule="warp_specialized", tile=(64, 192, 128), cluster=(2, 2), stages=2),
     ),
     ({"layout_b": "row"}, nk.GemmConfig(family="collective", tile=(64, 64, 64), cluster=(1, 2))),
+    ({}, nk.GemmConfig(schedule="pingpong", tile=(64, 64, 64), cluster=(4, 2))),
     (
         {"layout_a": "col", "out_dtype": "fp16"},
         nk.GemmConfig(schedule="cooperative", epilogue_schedule="no_smem", tile=(256, 64, 64)),

@@ -6,15 +6,18 @@
 
 namespace nk::attention {
 
+template <class Traits>
+constexpr Delivery kKeyDelivery = Traits::kReadsKeysOnce ? Delivery::kReadOnce : Delivery::kPlain;
+
 // One thread loads the whole tile by TMA.
 template <class Traits>
 struct BoxedSource {
   template <class Tile, Side Which, class Stages>
   static NK_DEVICE void load(const typename Traits::Params& p, Stages& stages, KeyPlace at) {
     const auto slot = stages.acquire(Tile::kBytes);
-    Tile::template load<Traits::kReadsKeysOnce>(
-        slot.data, p.kv[Which], Which == kKeys ? at.first : 0, Which == kKeys ? 0 : at.first,
-        at.head, at.b, slot.full);
+    Tile::template load<kKeyDelivery<Traits>>(slot.data, p.kv[Which], Which == kKeys ? at.first : 0,
+                                              Which == kKeys ? 0 : at.first, at.head, at.b,
+                                              slot.full);
   }
 };
 
@@ -27,7 +30,7 @@ struct PagedSource {
     const auto slot = stages.wait_until_free();
     if (lane_index() == 0) slot.full.arrive_expecting(Tile::kBytes);
     if (row < Tile::kRows) {
-      Tile::template load<Traits::kReadsKeysOnce>(
+      Tile::template load<kKeyDelivery<Traits>>(
           slot.data + row * kSlabRowBytes, p.kv[Which], Which == kKeys ? within : 0,
           Which == kKeys ? 0 : within, at.head, page, slot.full);
     }

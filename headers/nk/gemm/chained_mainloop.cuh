@@ -12,60 +12,58 @@ class ChainedMainloop {
   using TileA = typename Operands::TileA;
   using TileB = typename Operands::TileB;
   using Stages = typename Operands::Stages;
+  using Slot = typename Stages::Slot;
   using Sums = TileSums<Traits>;
   static constexpr int kSlabDepth = TileA::kSlabColumns;
+  static constexpr int kBusySteps = Traits::kHasShortSteps ? 0 : Traits::kHeldChunks + 1;
 
  public:
-  // `meanwhile(step)` runs under each step's MMAs. Choosing the width in every step spares it
-  // being compiled for each, but would hold up short steps.
+  // `meanwhile(step)` runs under the MMAs of the first kBusySteps, and of the last. The other steps
+  // stay in the inner loop, and so never choose a width.
   template <class Meanwhile>
   NK_DEVICE void multiply(const typename Traits::Params& p, int steps, Stages& stages,
                           HopperScales<Traits>&, int warp, Sums& sums, Meanwhile meanwhile) {
-    if constexpr (Traits::kHasShortSteps) {
+    Slot previous = {};  // were it unset, ptxas might take the present slot for it
+    int step = 0;
+#pragma unroll 1
+    do {
       Traits::with_atom(p, [&](auto atom) {
-        run(steps, stages, warp, sums, meanwhile, [&](auto use) { use(atom); });
+#pragma unroll 1
+        do {
+          const auto slot = stages.take();
+          start_step<decltype(atom)>(slot, previous, step > 0, warp, sums);
+          previous = slot;
+          ++step;
+        } while (step < steps && step > kBusySteps);
       });
-    } else {
-      run(steps, stages, warp, sums, meanwhile, [&](auto use) { Traits::with_atom(p, use); });
-    }
+      meanwhile(step - 1);
+    } while (step < steps);
+    mma_wait<0>();
+    Stages::release(previous);
     sums.pin();
   }
 
  private:
   // One slab's MMAs stay in flight, so a slot is released once the next one's first have started.
-  template <class Meanwhile, class WithAtom>
-  static NK_DEVICE void run(int steps, Stages& stages, int warp, Sums& sums, Meanwhile meanwhile,
-                            WithAtom with_atom) {
-    typename Stages::Slot previous = {};  // were it unset, ptxas might take the present slot for it
-    int step = 0;
-#pragma unroll 1
-    do {
-      const auto slot = stages.take();
-      const uint32_t a = slot.data + Operands::strip_offset(warp, 0);
-      const uint32_t b = slot.data + TileA::kBytes;
-      with_atom([&](auto atom) {
-        mma_begin();
+  template <class Atom>
+  static NK_DEVICE void start_step(Slot slot, Slot previous, bool has_previous, int warp,
+                                   Sums& sums) {
+    const uint32_t a = slot.data + Operands::strip_offset(warp, 0), b = slot.data + TileA::kBytes;
+    mma_begin();
 #pragma unroll
-        for (int k = 0; k < Traits::kTileK; k += Operands::kDepth) {
+    for (int k = 0; k < Traits::kTileK; k += Operands::kDepth) {
 #pragma unroll
-          for (int strip = 0; strip < Sums::kStrips; ++strip) {
-            mma<decltype(atom)>(sums.strips[strip],
-                                TileA::descriptor(a, strip * Sums::kStripRows, k),
-                                TileB::descriptor(b, 0, k), step > 0 || k > 0);
-          }
-          if (k + Operands::kDepth == kSlabDepth) {
-            mma_commit();
-            mma_wait<1>();
-            if (step > 0) Stages::release(previous);
-          }
-        }
-        if constexpr (Traits::kTileK > kSlabDepth) mma_commit();
-      });
-      previous = slot;
-      meanwhile(step);
-    } while (++step < steps);
-    mma_wait<0>();
-    Stages::release(previous);
+      for (int strip = 0; strip < Sums::kStrips; ++strip) {
+        mma<Atom>(sums.strips[strip], TileA::descriptor(a, strip * Sums::kStripRows, k),
+                  TileB::descriptor(b, 0, k), has_previous || k > 0);
+      }
+      if (k + Operands::kDepth == kSlabDepth) {
+        mma_commit();
+        mma_wait<1>();
+        if (has_previous) Stages::release(previous);
+      }
+    }
+    if constexpr (Traits::kTileK > kSlabDepth) mma_commit();
   }
 };
 

@@ -12,6 +12,7 @@ class DirectEpilogue {
   using Out = Outcome<typename Traits::Functor>;
   using Stages = typename HopperOperands<Traits>::Stages;
   using Sums = TileSums<Traits>;
+  static_assert(!Traits::kNarrows, "every column of the widest tile is stored");
 
   // Results are made a batch at a time, since a load of c or of an input cannot pass a store.
   static constexpr int kBatch = Sums::kResults < 16 ? Sums::kResults : 16;

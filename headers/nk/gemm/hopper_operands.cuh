@@ -18,9 +18,11 @@ struct HopperOperands {
   static constexpr int kPartsB = Traits::kTileN / Traits::patch().tile_columns;
 
   using TileA = OperandTile<typename Traits::ElementA, Traits::kMajorA, Traits::kTileM,
-                            Traits::kTileK, kClusterN, kPartsA>;
+                            Traits::kTileK, kPartsA>;
   using TileB = OperandTile<typename Traits::ElementB, Traits::kMajorB, Traits::kTileN,
-                            Traits::kTileK, kClusterM, kPartsB>;
+                            Traits::kTileK, kPartsB>;
+  using SourceA = Source<TileA, Traits::kTrimsA>;
+  using SourceB = Source<TileB, Traits::kTrimsB>;
   using Stages = Ring<Traits::kMostStages, TileA::kBytes + TileB::kBytes, kClusterSize>;
   static_assert(TileA::kBoxRows == Traits::kBoxRowsA && TileB::kBoxRows == Traits::kBoxRowsB);
   static constexpr int kDepth = kMmaDepth<typename Traits::ElementB>;
@@ -47,41 +49,33 @@ struct HopperOperands {
 
   static NK_DEVICE void prefetch_maps(const Params& p) {
     const PatchShape shape = Traits::launched(p);
-    const int box_a = shape.tile_rows >> shape.cluster_columns / 2;
-    const int box_b = shape.tile_columns >> shape.cluster_rows / 2;
-    prefetch_first_maps<kPartsA, Traits::kTrimsA>(p.a, box_a, p.rows);
-    prefetch_first_maps<kPartsB, Traits::kTrimsB>(p.b, box_b, p.columns);
+    SourceA::prefetch_first_maps(p.a, shape.tile_rows, p.rows);
+    SourceB::prefetch_first_maps(p.b, shape.tile_columns, p.columns);
   }
 
   static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, Steps steps) {
     const PatchShape shape = Traits::launched(p);
-    const Side a = {p.a, tile.row, shape.tile_rows, p.rows, sharers_of_a(shape), 0};
-    const int width = shape.tile_columns;
-    const Side b = {p.b, tile.column, width, p.columns, sharers_of_b(shape), TileA::kBytes};
+    const SourceA a(p.a, tile.row, shape.tile_rows, p.rows, sharers_of_a(shape));
+    const SourceB b(p.b, tile.column, shape.tile_columns, p.columns, sharers_of_b(shape));
     if constexpr (!Traits::kNarrows) {
-      fill(stages, tile, steps, FixedSource<TileA, Traits::kTileM, kPartsA, Traits::kTrimsA>(a),
-           FixedSource<TileB, Traits::kTileN, kPartsB, Traits::kTrimsB>(b));
+      fill<(kClusterN > 1), (kClusterM > 1)>(stages, tile, steps, a, b);
     } else {
-      // Small tiles' steps wait for this loop, so the usual cases each get one with no branch.
-      const LaunchedSource from_a(a), from_b(b);
-      const auto fill_if = [&](Share of_a, Share of_b) {
-        if (from_a.share != of_a || from_b.share != of_b) return false;
-        fill(stages, tile, steps, from_a.with(of_a), from_b.with(of_b));
-        return true;
-      };
-      fill_if(Share::kAll, Share::kAll) || fill_if(Share::kSome, Share::kAll) ||
-          fill_if(Share::kAll, Share::kSome) || fill_if(from_a.share, from_b.share);
+      // Small tiles' steps wait for this loop, so each case has its own.
+      if (!a.is_shared() && !b.is_shared()) return fill<false, false>(stages, tile, steps, a, b);
+      if (!a.is_shared()) return fill<false, true>(stages, tile, steps, a, b);
+      if (!b.is_shared()) return fill<true, false>(stages, tile, steps, a, b);
+      fill<true, true>(stages, tile, steps, a, b);
     }
   }
 
  private:
-  template <class SourceA, class SourceB>
+  template <bool SharesA, bool SharesB>
   static NK_DEVICE void fill(Stages& stages, const Tile& tile, Steps steps, SourceA a, SourceB b) {
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
       const auto slot = stages.acquire(a.bytes() + b.bytes());
-      a.load(slot.data, step * Traits::kTileK, tile, slot.full);
-      b.load(slot.data, step * Traits::kTileK, tile, slot.full);
+      a.template load<SharesA>(slot.data, step, tile, slot.full);
+      b.template load<SharesB>(slot.data + TileA::kBytes, step, tile, slot.full);
     }
   }
 };

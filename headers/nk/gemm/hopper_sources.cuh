@@ -1,8 +1,4 @@
 // Where a tile of one operand comes from.
-//
-// TMA takes three times as long to make up a row that an operand lacks as to load one. So a trimmed
-// operand has a second set of maps, whose box is just the last rows. What is left in the slot
-// reaches only sums that are dropped.
 #pragma once
 
 #include "nk/gemm/patches.cuh"
@@ -10,16 +6,17 @@
 
 namespace nk::gemm {
 
-// The blocks of a cluster that need the same tile. Each loads a share, and multicasts it.
+// The blocks of a cluster that need the same tile. Step by step, they take turns to multicast it.
 struct Sharers {
-  int count, own_index;
+  int count, own_turn;
   uint16_t ranks;
 };
 
 // Those in one row share A.
 NK_DEVICE Sharers sharers_of_a(PatchShape shape) {
   const uint32_t rank = shape.own_rank(), all = (1 << shape.blocks()) - 1;
-  const uint32_t first_row = shape.cluster_rows == 1 ? all : shape.cluster_rows == 2 ? all & 5 : 1;
+  const uint32_t spaced = shape.cluster_rows == 1 ? 0xff : shape.cluster_rows == 2 ? 0x55 : 0x11;
+  const uint32_t first_row = all & spaced;
   return {shape.cluster_columns, shape.column_of(rank), uint16_t(first_row << shape.row_of(rank))};
 }
 
@@ -30,100 +27,52 @@ NK_DEVICE Sharers sharers_of_b(PatchShape shape) {
   return {shape.cluster_rows, row, uint16_t(first_column << (rank - row))};
 }
 
-// An operand, and the tile of it that a block needs.
-struct Side {
-  const TensorMap* maps;
-  int first_row, tile_rows, rows;
-  Sharers sharers;
-  int start;  // in a slot
-
-  // A cluster may reach past the last tile.
-  NK_DEVICE int first_within() const {
-    return first_row < rows ? first_row : (rows - 1) / tile_rows * tile_rows;
-  }
-};
-
-template <int Parts, bool Trims>
-NK_DEVICE void prefetch_first_maps(const TensorMap* maps, int box_rows, int rows) {
-  const TensorMap* const of_first_tile = maps + (Trims && rows < box_rows ? Parts : 0);
-#pragma unroll
-  for (int part = 0; part < Parts; ++part) prefetch(of_first_tile[part]);
-}
-
-// For a tile whose size and sharers are built in. If it is shared, it is not trimmed.
-template <class Layout, int Span, int Parts, bool Trims>
-class FixedSource {
-  static constexpr int kBytesPerRow = Layout::kBytes / (Span / Parts);
+// TMA takes three times as long to make up a row that an operand lacks as to load one. So a trimmed
+// operand has a second set of maps, whose box is just the last rows. What is left in the slot
+// reaches only sums that are dropped.
+template <class Layout, bool Trims>
+class Source {
+  static constexpr int kParts = Layout::kParts, kBytesPerRow = Layout::kBytes / Layout::kPartSpan;
 
  public:
-  NK_DEVICE explicit FixedSource(const Side& side)
-      : maps_(side.maps),
-        first_(side.first_row),
-        start_(side.start),
-        bytes_(Layout::kBytes),
-        sharers_(side.sharers) {
+  static NK_DEVICE void prefetch_first_maps(const TensorMap* maps, int tile_rows, int rows) {
+    const TensorMap* const of_first_tile = maps + (Trims && rows < tile_rows ? kParts : 0);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) prefetch(of_first_tile[part]);
+  }
+
+  // The operand has `rows`, and the tile those from `first` on.
+  NK_DEVICE Source(const TensorMap* maps, int first, int tile_rows, int rows, Sharers sharers)
+      : maps_(maps), first_(first), bytes_(kBytesPerRow * tile_rows), sharers_(sharers) {
     if constexpr (Trims) {
-      first_ = side.first_within();
-      if (side.rows - first_ < side.tile_rows) {
-        maps_ += Parts;
-        bytes_ = kBytesPerRow * (side.rows - first_);
+      // A cluster may reach past the last tile.
+      if (first >= rows) first_ = (rows - 1) / tile_rows * tile_rows;
+      if (rows - first_ < tile_rows) {
+        maps_ += kParts;
+        bytes_ = kBytesPerRow * (rows - first_);
       }
     }
   }
 
   NK_DEVICE int bytes() const { return bytes_; }
+  NK_DEVICE bool is_shared() const { return sharers_.count > 1; }
 
-  NK_DEVICE void load(uint32_t slot, int k, const Tile& tile, Barrier landed) const {
+  template <bool IsShared>
+  NK_DEVICE void load(uint32_t to, int step, const Tile& tile, Barrier landed) const {
+    if (IsShared && (step & (sharers_.count - 1)) != sharers_.own_turn) return;
+    constexpr Delivery kDelivery = IsShared ? Delivery::kMulticast : Delivery::kPlain;
 #pragma unroll
-    for (int part = 0; part < Parts; ++part) {
-      Layout::load(slot + start_, maps_[part], first_, k, tile.inner_batch, tile.outer_batch,
-                   landed, sharers_.own_index, sharers_.ranks, part);
+    for (int part = 0; part < kParts; ++part) {
+      Layout::template load<kDelivery>(to, maps_[part], first_, step * Layout::kDepth,
+                                       tile.inner_batch, tile.outer_batch, landed, sharers_.ranks,
+                                       part);
     }
   }
 
  private:
   const TensorMap* maps_;
-  int first_, start_, bytes_;
+  int first_, bytes_;
   Sharers sharers_;
-};
-
-enum class Share { kAll, kSome, kNone };
-
-// For a K-major tile of one slab, whose size and sharers are given at launch. Each share is
-// trimmed, so the last may be empty.
-class LaunchedSource {
- public:
-  Share share;
-
-  NK_DEVICE explicit LaunchedSource(const Side& side) : ranks_(side.sharers.ranks) {
-    const int first = side.first_within(), box_rows = side.tile_rows >> side.sharers.count / 2;
-    start_ = side.start + side.sharers.own_index * box_rows * kSlabRowBytes;
-    first_ = first + side.sharers.own_index * box_rows;
-    map_ = side.maps + (side.rows - first_ < box_rows);
-    bytes_ = min(side.rows - first, side.tile_rows) * kSlabRowBytes;
-    share = side.sharers.count == 1 ? Share::kAll
-            : first_ < side.rows    ? Share::kSome
-                                    : Share::kNone;
-  }
-
-  NK_DEVICE LaunchedSource with(Share known) const {
-    LaunchedSource copy = *this;
-    copy.share = known;
-    return copy;
-  }
-
-  NK_DEVICE int bytes() const { return bytes_; }
-
-  NK_DEVICE void load(uint32_t slot, int k, const Tile& tile, Barrier landed) const {
-    const BoxOrigin at = {k, first_, tile.inner_batch, tile.outer_batch};
-    if (share == Share::kAll) tma_load(slot + start_, *map_, at, landed);
-    if (share == Share::kSome) tma_multicast(slot + start_, *map_, at, landed, ranks_);
-  }
-
- private:
-  const TensorMap* map_;
-  int first_, start_, bytes_;
-  uint16_t ranks_;
 };
 
 }  // namespace nk::gemm

@@ -30,13 +30,13 @@ NK_DEVICE PatchPlace place_patch(uint32_t patch, uint32_t rows, uint32_t columns
   return {band * band_rows + in_band % height, band % 2 ? columns - 1 - across : across};
 }
 
-// The shape of a patch, and of its tiles in the result. A cluster has 1, 2 or 4 blocks, so that no
-// division is needed where its shape is given at launch.
+// The shape of a patch, and of its tiles in the result. A cluster's sides are 1, 2 or 4, so that
+// no division is needed where its shape is given at launch.
 struct PatchShape {
   int tile_rows, tile_columns, cluster_rows, cluster_columns;
 
   NK_DEVICE constexpr int blocks() const { return cluster_rows * cluster_columns; }
-  NK_DEVICE int blocks_log2() const { return blocks() / 2; }
+  NK_DEVICE int blocks_log2() const { return cluster_rows / 2 + cluster_columns / 2; }
   NK_DEVICE uint32_t own_rank() const { return blockIdx.x & (blocks() - 1); }
 
   // A cluster's ranks run down a column first.

@@ -54,10 +54,14 @@ class Reduction {
       results[i] = Finisher::finish(p, tile, places[i].row, places[i].column, p.has_c,
                                     p.is_transposed, totals + i * kProducts);
     }
-    if constexpr (IsTurned) return store_turned(p, tile, places[0], results);
+    if constexpr (IsTurned) {
+      store_turned(p, tile, places[0], results);
+    } else {
 #pragma unroll
-    for (int i = 0; i < Runs; ++i) {
-      if (places[i].is_live) Finisher::store(p, tile, places[i].row, places[i].column, results[i]);
+      for (int i = 0; i < Runs; ++i) {
+        const Place& place = places[i];
+        if (place.is_live) Finisher::store(p, tile, place.row, place.column, results[i]);
+      }
     }
   }
 

@@ -176,7 +176,7 @@ class StagedEpilogue {
     if (Traits::is_turned(p_)) {
       const int share = warp_ % kWarpsPerGroup * kWarpRows;
       const BoxOrigin at = {row - share, column + share, tile.inner_batch, tile.outer_batch};
-      return writer_.send_turned(p_.d_map, at, share < own_columns, warp_);
+      return writer_.send_turned(p_.d_map, at, own_columns - share, warp_);
     }
     // TMA stops at the end of the matrix, but not at the end of a group or of a narrowed tile.
     const bool is_whole = row + kWarpRows <= tile.end_row || tile.end_row == p_.rows;

@@ -114,6 +114,7 @@ template <class Element>
 class ChunkWriter {
   using Values = Chunk<Element>;
   static constexpr int kBufferBytes = kWarpRows * kSlabRowBytes;
+  static constexpr int kTurnedBoxRows = 8;  // since a narrowed tile may end within a warp's rows
 
  public:
   static constexpr int kBytesPerWarp = 2 * kBufferBytes;
@@ -141,11 +142,16 @@ class ChunkWriter {
   }
 
   // After that. Their meeting also tells them that the other buffers are free for the next chunk.
-  NK_DEVICE void send_turned(const TensorMap& map, BoxOrigin at, bool is_wanted, int warp) {
+  NK_DEVICE void send_turned(const TensorMap& map, BoxOrigin at, int rows, int warp) {
     fence_async_proxy();
     tma_store_wait<0>();
     NamedBarrier<kWarpgroupSize>{1 + warp / kWarpsPerGroup}.sync();
-    if (is_wanted && elect_one()) tma_store(map, at, buffers_ + turn_);
+    if (elect_one()) {
+#pragma unroll
+      for (int row = 0; row < kWarpRows; row += kTurnedBoxRows, at.row += kTurnedBoxRows) {
+        if (row < rows) tma_store(map, at, buffers_ + turn_ + row * kSlabRowBytes);
+      }
+    }
     turn_ ^= kBufferBytes;
   }
 

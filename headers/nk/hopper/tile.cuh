@@ -7,11 +7,13 @@
 
 namespace nk {
 
+enum class Delivery { kPlain, kReadOnce, kMulticast };
+
 // An MMA operand of `Span` rows of A, or columns of B, by `Depth` along the summed axis.
-// Its span may be `Parts` equal runs, each from a tensor of its own. `Sharers` blocks of a cluster
-// need the same tile: each loads a share of every part, and multicasts it.
-template <class Element, Major Order, int Span, int Depth, int Sharers = 1, int Parts = 1>
+// Its span may be `Parts` equal runs, each from a tensor of its own.
+template <class Element, Major Order, int Span, int Depth, int Parts = 1>
 struct OperandTile {
+  static constexpr int kDepth = Depth, kParts = Parts, kPartSpan = Span / Parts;
   static constexpr bool kDepthIsContiguous = Order == Major::K;
   static constexpr int kRows = kDepthIsContiguous ? Span : Depth;
   static constexpr int kColumns = kDepthIsContiguous ? Depth : Span;
@@ -20,31 +22,25 @@ struct OperandTile {
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
   static constexpr int kBytes = kSlabs * kSlabBytes;
 
-  // Sharers take whole slabs where those divide evenly, and otherwise some rows of every slab.
-  static constexpr int kPartSlabs = kDepthIsContiguous ? kSlabs : kSlabs / Parts;
-  static constexpr int kPartRows = kDepthIsContiguous ? kRows / Parts : kRows;
-  static constexpr bool kShareBySlabs = kPartSlabs % Sharers == 0;
-  static constexpr int kBoxes = kShareBySlabs ? kPartSlabs / Sharers : kPartSlabs;
-  static constexpr int kBoxRows = kShareBySlabs ? kPartRows : kPartRows / Sharers;
+  // A box is one slab of one part.
+  static constexpr int kBoxes = kDepthIsContiguous ? kSlabs : kSlabs / Parts;
+  static constexpr int kBoxRows = kDepthIsContiguous ? kPartSpan : kRows;
   static_assert(kColumns % kSlabColumns == 0 && kBoxRows % 8 == 0 && kBoxRows <= 256);
 
-  // Loads this block's share of a part. `landed` receives the whole part, from all the sharers.
-  template <bool IsReadOnce = false>
+  // Loads a part. A multicast goes to the cluster's blocks in the mask `ranks`.
+  template <Delivery How = Delivery::kPlain>
   static NK_DEVICE void load(uint32_t tile, const TensorMap& map, int span_start, int depth_start,
-                             int inner_batch, int outer_batch, Barrier landed, int sharer = 0,
-                             uint16_t sharer_mask = 0, int part = 0) {
-    const int row = kShareBySlabs ? 0 : sharer * kBoxRows;
+                             int inner_batch, int outer_batch, Barrier landed, uint16_t ranks = 0,
+                             int part = 0) {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      const int slab = kShareBySlabs ? sharer * kBoxes + box : box;
-      const uint32_t to =
-          tile + offset(part * Span / Parts, 0) + slab * kSlabBytes + row * kSlabRowBytes;
+    for (int slab = 0; slab < kBoxes; ++slab) {
+      const uint32_t to = tile + offset(part * kPartSpan, 0) + slab * kSlabBytes;
       const BoxOrigin at = {(kDepthIsContiguous ? depth_start : span_start) + slab * kSlabColumns,
-                            (kDepthIsContiguous ? span_start : depth_start) + row, inner_batch,
+                            kDepthIsContiguous ? span_start : depth_start, inner_batch,
                             outer_batch};
-      if constexpr (Sharers > 1) {
-        tma_multicast(to, map, at, landed, sharer_mask);
-      } else if constexpr (IsReadOnce) {
+      if constexpr (How == Delivery::kMulticast) {
+        tma_multicast(to, map, at, landed, ranks);
+      } else if constexpr (How == Delivery::kReadOnce) {
         tma_load(to, map, at, landed, evict_first());
       } else {
         tma_load(to, map, at, landed);

@@ -49,22 +49,20 @@ def _fastest(estimates: Sequence[Estimate], target: Target, splits: int | None) 
 
 def _estimates(kernels: Iterable[Tiling], shape: Shape, target: Target) -> Iterable[Estimate]:
     """Less the launches that another one of the same kernel must beat."""
-    seen, launched = set(), set()
+    way = patches = None
     for kernel in kernels:
         rows, columns = shape.oriented(kernel)
-        way = kernel.widest, kernel.operands.turned
-        patches = way, kernel.cluster, kernel.patch_grid(rows, columns)
-        tiles = zip(kernel.result_tile, kernel.cluster, (rows, columns), strict=True)
-        is_too_large = any(size * (count - 1) >= extent for size, count, extent in tiles)
-        if way in launched and (patches in seen or is_too_large):
-            continue
-        seen.add(patches)
-        launched.add(way)
-        yield Estimate(kernel, shape, target.capability)
+        # A kernel's launches come together, and in each cluster from the narrowest to the widest.
+        last_way, way = way, (kernel.operands, kernel.widest.tile, kernel.narrows)
+        last_patches, patches = patches, (kernel.cluster, kernel.patch_grid(rows, columns))
+        (tile_rows, tile_columns), (down, across) = kernel.result_tile, kernel.cluster
+        is_too_large = tile_rows * (down - 1) >= rows or tile_columns * (across - 1) >= columns
+        if not (kernel.narrows and way == last_way and (patches == last_patches or is_too_large)):
+            yield Estimate(kernel, shape, target.capability)
 
 
 def _at_best(estimate: Estimate, target: Target, splits: int | None) -> Choice:
-    kernel, clusters = estimate.kernel, estimate.clusters(target)
+    kernel, clusters = estimate.kernel, estimate.kernel.sure_clusters(target)
     last_wave, counts = estimate.patches % clusters, {splits or 1}
     if splits is None and last_wave and kernel.can_split:
         # Those that fill half a wave, or one, or two.

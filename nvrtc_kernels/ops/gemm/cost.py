@@ -34,21 +34,19 @@ _MEMORY_BYTES = 2.83e6
 _REDUCED_BYTES = 1.55e6
 
 # For operands that may narrow: a tile's load on L2, by how many blocks of a cluster share it, or if
-# two neighbours do.
-_CLUSTER_LOADS, _NEIGHBOURS_LOAD = {1: 1.1, 2: 1.0, 4: 0.535}, 0.89
-# And how much of it comes from memory twice, if blocks read it side by side, or far apart.
-_NEAR_REPEATS, _FAR_REPEATS = 0.033, 0.19
+# two neighbours do. Blocks far apart also miss one line twice, which counts most if few read it.
+_CLUSTER_LOADS, _NEIGHBOURS_LOAD, _FAR_MISSES = {1: 0.77, 2: 0.9, 4: 0.58}, 1.14, 3.3
 
 _CROWDING = 0.35  # how much longer MMAs take when every SM runs them, since power lowers the clock
 _ROUND_TRIP = 1.07  # of a slot, from its release until it is full again
 _SHORT_STEP, _SHORTEST_OTHER_STEP = 0.09, 0.18
-_MULTICASTING_STEP = 0.15  # in place of a short one
 _CONVERTING_STEP = 0.24
-_NARROWING_STEP = 0.031  # for picking the MMAs' width in each step
+_NARROWING_STEP = 0.012  # if it has a choice of widths, and its steps are not short
 _START, _SHARED_START = 2.0, 1.2  # the second, if it starts beside the kernel before it
-_CLUSTER_START = 0.13
-_REDUCTION_START, _TURNED_REDUCTION_START = 1.3, 3.5
-_SMS_IN_LARGE_CLUSTERS = 10 / 11  # at the least, since a cluster lies within one GPC
+_CLUSTER_STARTS = {1: 0, 2: 0.19, 4: 0.3, 8: 0.3}
+_NARROWED_FINISH = 0.225  # since TMA cannot store the last columns
+_REDUCTION_START, _TURNED_REDUCTION_START = 1.3, 1.8
+_TURNED_PART = 0.44  # that reduction has few threads, each of which waits for every part
 
 
 class _Rates(NamedTuple):
@@ -98,9 +96,8 @@ class Estimate:
             self.patches = down * grid[1]
         self._steps = max(ceil_div(k, depth), 1)
         self._blocks = prod(kernel.cluster)
-        self._usable_sms = _SMS_IN_LARGE_CLUSTERS if self._blocks > 2 else 1
         self._start = _SHARED_START if kernel.shares_its_sm else _START
-        self._start += _CLUSTER_START * (kernel.narrows and self._blocks > 1)
+        self._start += _CLUSTER_STARTS[self._blocks] * kernel.narrows
 
         a_size, b_size = (
             parts * dtype.size
@@ -119,33 +116,31 @@ class Estimate:
             _feeding(kernel, a_bytes + b_bytes, stages)
             for stages in (kernel.stages, kernel.one_wave_stages)
         )
-        a, b = _traffic(kernel, *grid)
-        self._l2_step = (a_bytes * a.from_l2 + b_bytes * b.from_l2) / l2_bytes
+        a_loads, b_loads = _l2_loads(kernel, *grid)
+        self._l2_step = (a_bytes * a_loads + b_bytes * b_loads) / l2_bytes
         if k * operands.dtype_a.size % (2 * ALIGNMENT) == ALIGNMENT:  # rows straddle L2's sectors
             self._l2_step *= 2
-        read = k * (m * a_size * a.from_memory + n * b_size * b.from_memory)
-        moved = batch * (read + m * n * operands.out_dtype.size)
+        moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
         self._memory_step = moved / memory_bytes / max(self.patches * self._steps, 1)
         results = min(rows, m) * min(columns, n)
         self._finishing = tile_m * tile_n / _FINISHED_SUMS
         self._finishing += kernel.stores_directly * results / _DIRECT_STORES
+        self._finishing += _NARROWED_FINISH * (
+            tile_n < kernel.widest.tile[1] and not operands.turned
+        )
         self._part_bytes = results * prod(operands.parts) * operands.outcome.sum_dtype.size
 
     def split(self, clusters: int, parts: int) -> Split:
         return split(self.patches, self._steps, clusters, parts)
 
-    def clusters(self, target: Target) -> int:
-        """That are sure to run at once."""
-        return int(target.sm_count * self._usable_sms) // self._blocks or 1
-
     def least_microseconds(self, target: Target) -> float:
         """As if every wave were full, and cutting cost nothing."""
-        clusters = self.clusters(target)
+        clusters = self.kernel.sure_clusters(target)
         step = self._step(clusters, target, self._one_wave_feeding_step, self._l2_step)
         return self._start + self.patches / clusters * (self._steps * step + self._finishing)
 
     def microseconds(self, cut: Split, target: Target) -> float:
-        clusters = self.clusters(target)
+        clusters = self.kernel.sure_clusters(target)
         feeding = self._one_wave_feeding_step if cut.units <= clusters else self._feeding_step
 
         def waves(units: int, steps: int, l2_step: float) -> float:
@@ -160,7 +155,10 @@ class Estimate:
             return time
         parts = cut.split_patches * cut.parts
         time += waves(parts, cut.part_steps, self._l2_step / _SPLIT_L2_SHARE)
-        time += _TURNED_REDUCTION_START if self.kernel.operands.turned else _REDUCTION_START
+        is_turned = self.kernel.operands.turned
+        time += (
+            _TURNED_REDUCTION_START + cut.parts * _TURNED_PART if is_turned else _REDUCTION_START
+        )
         return time + parts * self._blocks * self._part_bytes / _REDUCED_BYTES
 
     def _step(self, busy: int, target: Target, feeding: float, l2_step: float) -> float:
@@ -170,33 +168,27 @@ class Estimate:
         )
 
 
-class _Traffic(NamedTuple):
-    from_l2: float  # tiles, for a cluster's step
-    from_memory: float  # times the whole operand
-
-
-def _traffic(kernel: Tiling, patch_rows: int, patch_columns: int) -> list[_Traffic]:
-    """Of A and of B."""
+def _l2_loads(kernel: Tiling, patch_rows: int, patch_columns: int) -> tuple[float, float]:
+    """How many tiles of A, and of B, a cluster's step counts for."""
     down, across = kernel.cluster
     if not kernel.operands.may_narrow or isinstance(kernel, PortableGemm):
-        return [_Traffic(down, 1), _Traffic(across, 1)]
+        return down, across
 
-    def of(sharers: int, readers: int, is_along_the_order: bool) -> _Traffic:
-        has_neighbour = is_along_the_order and down * across == 1
-        load = _NEIGHBOURS_LOAD if has_neighbour else _CLUSTER_LOADS[sharers]
-        repeats = _NEAR_REPEATS if has_neighbour or sharers > 1 else _FAR_REPEATS
-        return _Traffic(down * across * load, 1 + repeats * (readers > 1))
+    def of(sharers: int, readers: int, is_along_the_order: bool) -> float:
+        if is_along_the_order and down * across == 1:
+            return _NEIGHBOURS_LOAD
+        misses = _FAR_MISSES / readers if sharers == 1 and readers > 1 else 0
+        return down * across * (_CLUSTER_LOADS[sharers] + misses)
 
     runs_across = kernel.runs_across(patch_rows, patch_columns)
-    return [of(across, patch_columns, runs_across), of(down, patch_rows, not runs_across)]
+    return of(across, patch_columns, runs_across), of(down, patch_rows, not runs_across)
 
 
 def _feeding(kernel: Tiling, step_bytes: int, stages: int | None) -> float:
-    issuing = _SHORT_STEP if kernel.cluster == (1, 1) else _MULTICASTING_STEP
     return _slowest(
         step_bytes / _LOADED_BYTES,
         _ROUND_TRIP / (stages - 1) if stages else 0,
-        issuing if kernel.has_short_steps else _SHORTEST_OTHER_STEP,
+        _SHORT_STEP if kernel.has_short_steps else _SHORTEST_OTHER_STEP,
     )
 
 

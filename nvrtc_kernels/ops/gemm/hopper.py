@@ -23,7 +23,7 @@ TILE_WIDTHS = {
     192: (64, 128, 192),
     256: (64, 128),
 }
-_WIDTHS_APART, _WIDTH_STEP = 64, 16  # of those, and of the narrower ones that their kernels run
+_WIDTHS_APART = 64  # a kernel may also run the widths down to the next
 _WIDEST = 256
 NARROW_WIDTHS = (16, 32)
 _CONVERTING_WIDTHS = (*NARROW_WIDTHS, 64, 128)
@@ -90,8 +90,11 @@ class HopperGemm(Tiling):
 
     @property
     def narrower_widths(self) -> range:
-        least = max(self.tile[1] - _WIDTHS_APART, *NARROW_WIDTHS) + _WIDTH_STEP
-        return range(least, self.tile[1], _WIDTH_STEP) if self.narrows else range(0)
+        # A row of results must start on 16 bytes, and the widest kernel would be slow to build.
+        is_coarse = self.operands.out_dtype.size == 1 or self.tile[1] == _WIDEST
+        step = 16 if is_coarse else 8
+        least = max(self.tile[1] - _WIDTHS_APART, *NARROW_WIDTHS) + step
+        return range(least, self.tile[1], step) if self.narrows else range(0)
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
         hopper_launch.add_steps(program, self, views, splits, target)
@@ -102,8 +105,7 @@ class HopperGemm(Tiling):
 
     @cached_property
     def stores_directly(self) -> bool:
-        operands = self.operands
-        return operands.narrow or operands.is_full_precision or operands.out_dtype is FP64
+        return self.operands.stores_directly
 
     @property
     def mainloop(self) -> str:
@@ -186,21 +188,18 @@ class HopperGemm(Tiling):
 
     @cached_property
     def boxes(self) -> list[tuple[int, int]]:
-        """With which a block loads its share of A, and of B."""
+        """With which A, and B, is loaded."""
         operands, (rows, columns) = self.operands, self.result_tile
         return [
-            self._box(rows, operands.dtype_a, operands.a_is_k_major, self.cluster[1]),
-            self._box(columns, operands.dtype_b, operands.b_is_k_major, self.cluster[0]),
+            self._box(rows, operands.dtype_a, operands.a_is_k_major),
+            self._box(columns, operands.dtype_b, operands.b_is_k_major),
         ]
 
     @cached_property
     def trims(self) -> tuple[bool, bool]:
         """Whether the last tile of A, and of B, is loaded with a box of just its own rows."""
-        operands, (down, across) = self.operands, self.widest.cluster
-        return (
-            operands.a_is_k_major and across == 1 and not operands.grouped,
-            operands.b_is_k_major and down == 1,
-        )
+        operands = self.operands
+        return operands.a_is_k_major and not operands.grouped, operands.b_is_k_major
 
     @property
     def stage_bytes(self) -> int:
@@ -251,9 +250,8 @@ class HopperGemm(Tiling):
         words = self.tile[0] + round_up(ceil_div(self.tile[1], group) if group else 0, 2)
         return 4 * words + 2 * hopper.BARRIER_BYTES if self.operands.scaling is when else 0
 
-    def _box(self, span: int, dtype: DType, k_major: bool, sharers: int) -> tuple[int, int]:
-        rows, columns = (span, self.tile[2]) if k_major else (self.tile[2], span)
-        return hopper.tile_box(rows, columns, dtype, sharers)
+    def _box(self, span: int, dtype: DType, k_major: bool) -> tuple[int, int]:
+        return span if k_major else self.tile[2], hopper.SLAB_ROW_BYTES // dtype.size
 
 
 def tile_shapes(operands: Operands) -> list[tuple[int, int]]:
@@ -283,7 +281,10 @@ def configure(
     is_narrowed = tile[1] in bare.widest.narrower_widths
     if (bare.widest.tile if is_narrowed else tile)[:2] not in shapes or tile[2] not in depths:
         listed = ", ".join(f"{m}x{n}" for m, n in shapes)
-        narrower = f" With K = {depths[0]}, N may be any smaller multiple of {_WIDTH_STEP} from 48."
+        narrower = (
+            f" With K = {depths[0]}, N may be any smaller multiple of 16 above 32, and of 8 below "
+            "192 unless the result has 8 bits."
+        )
         raise SpecError(
             f"tile is {tile}, which has no kernel for these operands. Use K in {depths}, and M x N "
             f"in {listed}." + narrower * operands.may_narrow
@@ -293,8 +294,6 @@ def configure(
     if operands.narrow and cluster != (1, 1):
         raise SpecError(f"cluster is {cluster}. With tile {tile} here, leave it out.")
     require_known_cluster(cluster)
-    if any(rows % 8 for rows, _ in bare.boxes):
-        raise SpecError(f"cluster is {cluster}, too large to share tile {tile}. Use a smaller one.")
     if (most := bare.most_stages) < 2:  # a slot is released only once the next one is in use
         raise SpecError(f"tile is {tile}, and shared memory cannot hold two. Use a smaller one.")
     if stages and stages > most:

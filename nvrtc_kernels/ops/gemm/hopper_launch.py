@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nvrtc_kernels.ops.gemm.hopper import HopperGemm
 
 _FEW_PATCHES = 4  # along a side of the result; then most loads come from memory, not L2
+_TURNED_BOX_ROWS = 8
 
 
 def declare(kernel: "HopperGemm") -> Params:
@@ -69,7 +70,10 @@ def _staging(kernel: "HopperGemm", views: Views) -> dict[str, Argument]:
     if kernel.stores_directly:
         return {}
     c, d = views.c, views.d
-    d_box = hopper.MMA_ROWS // 4, kernel.chunk_columns
+    d_box = (
+        _TURNED_BOX_ROWS if kernel.operands.turned else hopper.MMA_ROWS // 4,
+        kernel.chunk_columns,
+    )
     c_rows = hopper.MMA_ROWS if kernel.operands.turned else kernel.result_tile[0]
     has_d_map = tma_can_write(d) or not kernel.writes_any_view  # then it may be padded scratch
     return {

@@ -76,14 +76,14 @@ def add_steps(
         **views.inputs,
     }
     arguments = own | finishing | _scales(kernel, views) | {"k_steps": k_steps}
-    clusters, later = kernel.resident_clusters(target), []
+    later = []
     if offsets:
         groups = offsets.shape[0]
         arguments |= {"offsets": offsets, "offsets_stride": offsets.strides[0], "groups": groups}
         units = (patch_rows + groups) * patch_columns  # at the most
     else:
         patches = outer_batches * inner_batches * patch_rows * patch_columns
-        cut, parts = split(patches, k_steps, clusters, splits), None
+        cut, parts = split(patches, k_steps, kernel.sure_clusters(target), splits), None
         if cut.split_patches:
             tiles = cut.parts * cut.split_patches * prod(kernel.cluster)
             size = tiles * prod(kernel.widest.tile[:2])
@@ -92,7 +92,7 @@ def add_steps(
         units = cut.units
         arguments |= {"parts": parts, "part_steps": cut.part_steps, "units": units}
         arguments |= {"whole_patches": cut.whole_patches, "split_patches": cut.split_patches}
-    blocks = min(units, clusters) * prod(kernel.cluster)
+    blocks = min(units, kernel.resident_clusters(target)) * prod(kernel.cluster)
     cluster = prod(kernel.cluster) // kernel.variant.cluster_size
     program.steps += [KernelStep(kernel.variant, blocks, arguments, (cluster, 1, 1)), *later]
 

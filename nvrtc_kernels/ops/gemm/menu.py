@@ -42,7 +42,7 @@ _FP64: Entries = (
 )
 _NARROW = ((64, 16), (64, 32))
 _CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
-_LAUNCH_CLUSTERS = (_ALONE, _DOWN, _ACROSS, (4, 1), (1, 4))
+_LAUNCH_CLUSTERS = (_ALONE, _DOWN, _ACROSS, (4, 1), (4, 2), (2, 4))
 
 # Beside those, what tuning tries.
 _LONG_SHOTS: Entries = (
@@ -102,10 +102,9 @@ def _launches(kernel: HopperGemm, config: GemmConfig) -> Iterator[HopperGemm]:
     tile_m, tile_n, depth = kernel.tile
     widths = [tile_n] if config.tile else [*kernel.narrower_widths, tile_n]
     for cluster, width in product([config.cluster] if config.cluster else _LAUNCH_CLUSTERS, widths):
-        with suppress(SpecError):  # the cluster may not divide that width
-            launch = configure(kernel.operands, (tile_m, width, depth), cluster, config.stages)
-            if launch.narrows:
-                yield launch
+        launch = configure(kernel.operands, (tile_m, width, depth), cluster, config.stages)
+        if launch.narrows:
+            yield launch
 
 
 def _entries(operands: Operands) -> Entries:

@@ -5,7 +5,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
 from nvrtc_kernels.core.program import Argument, KernelStep
@@ -14,6 +14,7 @@ from nvrtc_kernels.ops.gemm.outcome import COMPILE_OPTIONS, Outcome
 from nvrtc_kernels.ops.gemm.tiling import Tiling
 
 _THREADS = 128
+_TURNED_COLUMNS = 16  # that a warp takes
 _RESIDENT_BLOCKS = 600  # about; past one wave, a thread's start costs more than its loads
 
 
@@ -60,8 +61,9 @@ def reduction_step(
 ) -> KernelStep:
     (tile_m, tile_n, _), (rows, columns) = kernel.widest.tile, kernel.result_tile
     tiles = cut.split_patches * prod(kernel.cluster)
-    blocks_per_tile = ceil_div(rows * columns * parts.dtype.size, ALIGNMENT * _THREADS)
     is_turned = kernel.operands.turned
+    sums = rows * round_up(columns, _TURNED_COLUMNS if is_turned else 1)
+    blocks_per_tile = ceil_div(sums * parts.dtype.size, ALIGNMENT * _THREADS)
     runs = 4 if is_turned or tiles * blocks_per_tile > _RESIDENT_BLOCKS else 1
     arguments: dict[str, Argument] = {
         **finishing,

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import prod
 from typing import ClassVar, NamedTuple
 
-from nvrtc_kernels.core.dtypes import FP8, DType
+from nvrtc_kernels.core.dtypes import FP8, FP64, DType
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
@@ -19,9 +19,10 @@ from nvrtc_kernels.ops.gemm.outcome import Outcome
 from nvrtc_kernels.ops.hopper import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 
-CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 
 _MANY_PATCHES = 8  # along a side of the result
+_SMS_IN_LARGE_CLUSTERS = 10 / 11
 
 
 class Scaling(Enum):
@@ -75,13 +76,18 @@ class Operands:
         return self.dtype_a.size >= 4 and self.precision != "tf32"
 
     @property
+    def stores_directly(self) -> bool:
+        """In the `hopper` family: without TMA."""
+        return self.narrow or self.is_full_precision or self.out_dtype is FP64
+
+    @property
     def scheduler(self) -> str:
         return "group" if self.grouped else "batch"
 
     @cached_property
     def may_narrow(self) -> bool:
         """Whether a kernel can run at less than its width, so that tiles fill a wave."""
-        is_plain = not (self.narrow or self.grouped or self.outcome.paired)
+        is_plain = not (self.stores_directly or self.grouped or self.outcome.paired)
         return is_plain and self.a_is_k_major and self.b_is_k_major and self.dtype_a.size == 2
 
     @property
@@ -212,7 +218,15 @@ class Tiling(ABC):
         return is_tall and self.narrows and self.cluster == (1, 1)
 
     def resident_clusters(self, target: Target) -> int:
+        """At the most."""
         return max(1, target.sm_count // prod(self.cluster))
+
+    def sure_clusters(self, target: Target) -> int:
+        """That run at once on any such card. A cluster lies within one GPC, and those differ."""
+        blocks = prod(self.cluster)
+        return max(
+            1, int(target.sm_count * (_SMS_IN_LARGE_CLUSTERS if blocks > 2 else 1)) // blocks
+        )
 
 
 def require_known_cluster(cluster: tuple[int, ...]) -> None:
