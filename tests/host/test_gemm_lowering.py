@@ -140,6 +140,25 @@ def test_a_few_hundred_rows_are_not_rounded_up_to_whole_strips():
     assert not any(x.turned for x in nk.candidates(nk.GemmSpec(265, 12287, 4096), "sm_90a"))
 
 
+@pytest.mark.parametrize("rows", [271, 295])
+def test_a_long_product_of_few_tiles_is_cut_rather_than_given_short_tiles(rows):
+    """Those would load half as much again from L2."""
+    step, _ = lower(linear_layer(rows, 4096, 28672)).steps
+    assert step.variant.traits.tile[0] == 128
+    assert step.arguments["units"] == 2 * step.arguments["split_patches"]
+
+
+@pytest.mark.parametrize("extents", [(82, 10240, 2560), (97, 10752, 3584), (75, 10752, 3072)])
+def test_a_product_bound_by_memory_keeps_most_sms_loading(extents):
+    (step,) = lower(linear_layer(*extents)).steps
+    assert step.arguments["units"] * step.cluster[0] > 0.8 * HOPPER.sm_count
+
+
+@pytest.mark.parametrize("extents", [(1, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096)])
+def test_a_few_rows_get_a_narrow_tile(extents):
+    assert nk.candidates(nk.GemmSpec(*extents), "sm_90a")[0].tile[1] == 16
+
+
 def test_a_kernel_serves_all_its_widths_clusters_and_stages_either_way_round():
     configs = [
         nk.GemmConfig(tile=(64, n, 64), stages=n // 16, cluster=cluster, turned=turned)

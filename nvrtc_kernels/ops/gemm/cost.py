@@ -1,16 +1,18 @@
 """A model of the machine, which says how long a GEMM kernel will take.
 
 A wave of tiles waits for the slowest of the SM, L2 and memory. Hopper's rates are fitted to timings
-of every kernel and split on random shapes, on an H100. The portable family's are estimates from
-datasheets. Times are in microseconds.
+of every kernel and split on random shapes, on an H100. A fit is judged by what its choices lose to
+the best on shapes that it has not seen. The portable family's rates are estimates from datasheets.
+Times are in microseconds.
 """
 
-from math import hypot, prod
+from math import hypot, inf, prod
 from typing import NamedTuple
 
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import ALIGNMENT
+from nvrtc_kernels.ops.gemm.hopper import NARROW_WIDTHS
 from nvrtc_kernels.ops.gemm.portable import PortableGemm
 from nvrtc_kernels.ops.gemm.reduction import Split, split
 from nvrtc_kernels.ops.gemm.tiling import Tiling
@@ -35,18 +37,42 @@ _REDUCED_BYTES = 1.55e6
 
 # For operands that may narrow: a tile's load on L2, by how many blocks of a cluster share it, or if
 # two neighbours do. Blocks far apart also miss one line twice, which counts most if few read it.
-_CLUSTER_LOADS, _NEIGHBOURS_LOAD, _FAR_MISSES = {1: 0.77, 2: 0.9, 4: 0.58}, 1.14, 3.3
+_CLUSTER_LOADS, _FAR_MISSES = {1: 0.76, 2: 0.988, 4: 0.415}, 3.52
+_NEIGHBOURS_LOAD, _NEIGHBOURS_MISSES = 0.824, 1.12
 
 _CROWDING = 0.35  # how much longer MMAs take when every SM runs them, since power lowers the clock
 _ROUND_TRIP = 1.07  # of a slot, from its release until it is full again
 _SHORT_STEP, _SHORTEST_OTHER_STEP = 0.09, 0.18
 _CONVERTING_STEP = 0.24
-_NARROWING_STEP = 0.012  # if it has a choice of widths, and its steps are not short
+_NARROWING_STEP = 0.0051  # if it has a choice of widths, and its steps are not short
 _START, _SHARED_START = 2.0, 1.2  # the second, if it starts beside the kernel before it
-_CLUSTER_STARTS = {1: 0, 2: 0.19, 4: 0.3, 8: 0.3}
-_NARROWED_FINISH = 0.225  # since TMA cannot store the last columns
-_REDUCTION_START, _TURNED_REDUCTION_START = 1.3, 1.8
-_TURNED_PART = 0.44  # that reduction has few threads, each of which waits for every part
+_CLUSTER_STARTS = {1: 0, 2: 0.068, 4: 0.394, 8: 0.635}
+_TURNED_FINISHING = 1.35  # times as long
+_REDUCTION_START, _TURNED_REDUCTION_START = 1.3, 1.62
+_TURNED_PART = 0.58  # that reduction has few threads, each of which waits for every part
+
+
+class _Traffic(NamedTuple):
+    """How fast operands reach the SMs, and results leave them."""
+
+    l2_bytes: float
+    memory_bytes: float
+    split_l2_share: float = _SPLIT_L2_SHARE  # for clusters, which rely less on merged requests
+    idle_memory: float = 0  # how much longer memory takes as the busy SMs fall to none
+    powered_bytes: float = inf  # that cost a microsecond, in lower clocks, if each SM loads them
+    narrowed_finish: float = 0.225  # since TMA cannot store the last columns
+
+
+_USUAL_TRAFFIC = _Traffic(_L2_BYTES, _MEMORY_BYTES)
+# Operands that may narrow have many more launches to choose between, so their fit is finer.
+_NARROWING_TRAFFIC = _Traffic(
+    _L2_BYTES,
+    memory_bytes=3.1e6,
+    split_l2_share=0.93,
+    idle_memory=0.157,
+    powered_bytes=1.67e6,
+    narrowed_finish=0.362,
+)
 
 
 class _Rates(NamedTuple):
@@ -109,23 +135,27 @@ class Estimate:
         if isinstance(kernel, PortableGemm):
             rates = _PORTABLE_RATES[capability]
             self._mma_step = _multiplying_in_warps(kernel, rates)
-            l2_bytes, memory_bytes = rates.l2_bytes, rates.memory_bytes
+            traffic = _Traffic(rates.l2_bytes, rates.memory_bytes)
         else:
-            self._mma_step, l2_bytes, memory_bytes = _multiplying(kernel), _L2_BYTES, _MEMORY_BYTES
+            self._mma_step = _multiplying(kernel)
+            # With fewer rows, it vies with the narrow tiles, and must be judged as they are.
+            is_finer = operands.may_narrow and shape.m > max(NARROW_WIDTHS)
+            traffic = _NARROWING_TRAFFIC if is_finer else _USUAL_TRAFFIC
+        self._traffic, self._powered_step = traffic, (a_bytes + b_bytes) / traffic.powered_bytes
         self._feeding_step, self._one_wave_feeding_step = (
             _feeding(kernel, a_bytes + b_bytes, stages)
             for stages in (kernel.stages, kernel.one_wave_stages)
         )
-        a_loads, b_loads = _l2_loads(kernel, *grid)
-        self._l2_step = (a_bytes * a_loads + b_bytes * b_loads) / l2_bytes
+        a_loads, b_loads = _l2_loads(kernel, m, n, grid)
+        self._l2_step = (a_bytes * a_loads + b_bytes * b_loads) / traffic.l2_bytes
         if k * operands.dtype_a.size % (2 * ALIGNMENT) == ALIGNMENT:  # rows straddle L2's sectors
             self._l2_step *= 2
         moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
-        self._memory_step = moved / memory_bytes / max(self.patches * self._steps, 1)
+        self._memory_step = moved / traffic.memory_bytes / max(self.patches * self._steps, 1)
         results = min(rows, m) * min(columns, n)
-        self._finishing = tile_m * tile_n / _FINISHED_SUMS
+        self._finishing = tile_m * tile_n / _FINISHED_SUMS * _TURNED_FINISHING**operands.turned
         self._finishing += kernel.stores_directly * results / _DIRECT_STORES
-        self._finishing += _NARROWED_FINISH * (
+        self._finishing += traffic.narrowed_finish * (
             tile_n < kernel.widest.tile[1] and not operands.turned
         )
         self._part_bytes = results * prod(operands.parts) * operands.outcome.sum_dtype.size
@@ -154,7 +184,8 @@ class Estimate:
         if not cut.split_patches:
             return time
         parts = cut.split_patches * cut.parts
-        time += waves(parts, cut.part_steps, self._l2_step / _SPLIT_L2_SHARE)
+        share = self._traffic.split_l2_share if self._blocks > 1 else _SPLIT_L2_SHARE
+        time += waves(parts, cut.part_steps, self._l2_step / share)
         is_turned = self.kernel.operands.turned
         time += (
             _TURNED_REDUCTION_START + cut.parts * _TURNED_PART if is_turned else _REDUCTION_START
@@ -162,26 +193,32 @@ class Estimate:
         return time + parts * self._blocks * self._part_bytes / _REDUCED_BYTES
 
     def _step(self, busy: int, target: Target, feeding: float, l2_step: float) -> float:
-        crowding = 1 + _CROWDING * busy / (target.sm_count // self._blocks or 1)
-        return _slowest(
-            self._mma_step * crowding, feeding, busy * l2_step, busy * self._memory_step
-        )
+        share = busy / (target.sm_count // self._blocks or 1)
+        mmas = self._mma_step * (1 + _CROWDING * share)
+        memory = busy * self._memory_step * (1 + self._traffic.idle_memory * (1 - share))
+        return _slowest(mmas, feeding, busy * l2_step, memory) + share * self._powered_step
 
 
-def _l2_loads(kernel: Tiling, patch_rows: int, patch_columns: int) -> tuple[float, float]:
+def _l2_loads(kernel: Tiling, m: int, n: int, grid: tuple[int, int]) -> tuple[float, float]:
     """How many tiles of A, and of B, a cluster's step counts for."""
-    down, across = kernel.cluster
+    (down, across), (patch_rows, patch_columns) = kernel.cluster, grid
     if not kernel.operands.may_narrow or isinstance(kernel, PortableGemm):
         return down, across
 
     def of(sharers: int, readers: int, is_along_the_order: bool) -> float:
         if is_along_the_order and down * across == 1:
-            return _NEIGHBOURS_LOAD
+            return _NEIGHBOURS_LOAD + _NEIGHBOURS_MISSES / max(readers, 1)
         misses = _FAR_MISSES / readers if sharers == 1 and readers > 1 else 0
         return down * across * (_CLUSTER_LOADS[sharers] + misses)
 
     runs_across = kernel.runs_across(patch_rows, patch_columns)
-    return of(across, patch_columns, runs_across), of(down, patch_rows, not runs_across)
+    # The last tile of each is loaded only as far as it has rows.
+    a_share = m / (patch_rows * down * min(kernel.tile[0], m) or 1)
+    b_share = n / (patch_columns * across * min(kernel.tile[1], n) or 1)
+    return (
+        a_share * of(across, patch_columns, runs_across),
+        b_share * of(down, patch_rows, not runs_across),
+    )
 
 
 def _feeding(kernel: Tiling, step_bytes: int, stages: int | None) -> float:

@@ -57,10 +57,12 @@ def sweep() -> Iterator[Row]:
 
 
 def hardest() -> Iterator[Row]:
-    """The worst that a search of such layers has found."""
+    """Such layers that a search has found hard, with the worst among them."""
     for m in (241, 334, 410):
         yield race_gemm(m, 1280, 5120)
-    for shape in ((67, 4608, 3072), (391, 12544, 3584), (271, 4096, 28672)):
+    for shape in ((67, 4608, 3072), (184, 1792, 7168), (318, 6144, 4096), (391, 12544, 3584)):
+        yield race_gemm(*shape)
+    for shape in ((271, 4096, 28672), (769, 3584, 25088)):
         yield race_gemm(*shape)
 
 
