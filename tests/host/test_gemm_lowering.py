@@ -109,7 +109,18 @@ def test_an_empty_result_launches_nothing(extents):
     assert lower(linear_layer(*extents)).steps == []
 
 
-@pytest.mark.parametrize("extents", [(1067, 2048, 6144), (401, 2560, 10240), (482, 3072, 9216)])
+@pytest.mark.parametrize(
+    "extents",
+    [
+        (1067, 2048, 6144),
+        (401, 2560, 10240),
+        (482, 3072, 9216),
+        # Bound by memory, which needs most SMs loading.
+        (82, 10240, 2560),
+        (97, 10752, 3584),
+        (75, 10752, 3072),
+    ],
+)
 def test_narrowed_tiles_fill_one_wave(extents):
     (step,) = lower(linear_layer(*extents)).steps
     assert 0.8 * HOPPER.sm_count < step.arguments["units"] * step.cluster[0] <= HOPPER.sm_count
@@ -146,12 +157,6 @@ def test_a_long_product_of_few_tiles_is_cut_rather_than_given_short_tiles(rows):
     step, _ = lower(linear_layer(rows, 4096, 28672)).steps
     assert step.variant.traits.tile[0] == 128
     assert step.arguments["units"] == 2 * step.arguments["split_patches"]
-
-
-@pytest.mark.parametrize("extents", [(82, 10240, 2560), (97, 10752, 3584), (75, 10752, 3072)])
-def test_a_product_bound_by_memory_keeps_most_sms_loading(extents):
-    (step,) = lower(linear_layer(*extents)).steps
-    assert step.arguments["units"] * step.cluster[0] > 0.8 * HOPPER.sm_count
 
 
 @pytest.mark.parametrize("extents", [(1, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096)])

@@ -20,6 +20,17 @@ _USUAL_LAYOUTS = "row col row"  # of a, b and the result, in x @ w.T
 _HIDDEN_SIZES = (768, 1024, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192)
 _WIDENINGS = (0.25, 1, 1.5, 2.6875, 3, 3.5, 4, 7)  # of projections and feed-forward layers
 _SWEPT_SHAPES = 60
+_HARD_SHAPES = (
+    (241, 1280, 5120),
+    (334, 1280, 5120),
+    (410, 1280, 5120),
+    (67, 4608, 3072),
+    (184, 1792, 7168),
+    (318, 6144, 4096),
+    (391, 12544, 3584),
+    (271, 4096, 28672),
+    (769, 3584, 25088),
+)
 
 
 def large() -> Iterator[Row]:
@@ -58,11 +69,7 @@ def sweep() -> Iterator[Row]:
 
 def hardest() -> Iterator[Row]:
     """Such layers that a search has found hard, with the worst among them."""
-    for m in (241, 334, 410):
-        yield race_gemm(m, 1280, 5120)
-    for shape in ((67, 4608, 3072), (184, 1792, 7168), (318, 6144, 4096), (391, 12544, 3584)):
-        yield race_gemm(*shape)
-    for shape in ((271, 4096, 28672), (769, 3584, 25088)):
+    for shape in _HARD_SHAPES:
         yield race_gemm(*shape)
 
 
