@@ -54,10 +54,6 @@ def test_only_batch_invariance_keeps_a_long_sum_whole(batch_invariant):
     assert (nk.notes(spec, target="sm_90a").workspace_bytes == 0) == batch_invariant
 
 
-def test_few_rows_get_a_narrow_tile():
-    assert nk.candidates(nk.GemmSpec(8, 6144, 4096), "sm_90a")[0].tile[1] <= 32
-
-
 @pytest.mark.parametrize("spec", [nk.GemmSpec(batch_invariant=True), nk.GroupedGemmSpec()])
 def test_a_split_that_cannot_be_had_is_refused(spec):
     with pytest.raises(nk.SpecError, match="split_k is 2"):

@@ -34,6 +34,7 @@ _L2_BYTES = 1.38e7  # as the SMs see it: neighbours' requests for one line are m
 _SPLIT_L2_SHARE = 0.73  # since fewer of them are
 _MEMORY_BYTES = 2.83e6
 _REDUCED_BYTES = 1.55e6
+_REREAD_WEIGHTS = 1.1  # times as long, if a few rows take two narrow tiles
 
 # For operands that may narrow: a tile's load on L2, by how many blocks of a cluster share it, or if
 # two neighbours do. Blocks far apart also miss one line twice, which counts most if few read it.
@@ -42,10 +43,10 @@ _NEIGHBOURS_LOAD, _NEIGHBOURS_MISSES = 0.824, 1.12
 
 _CROWDING = 0.35  # how much longer MMAs take when every SM runs them, since power lowers the clock
 _ROUND_TRIP = 1.07  # of a slot, from its release until it is full again
-_SHORT_STEP, _SHORTEST_OTHER_STEP = 0.09, 0.18
+_SHORT_STEP, _SHORTEST_NARROW_STEP, _SHORTEST_OTHER_STEP = 0.09, 0.14, 0.18
 _CONVERTING_STEP = 0.24
 _NARROWING_STEP = 0.0051  # if it has a choice of widths, and its steps are not short
-_START, _SHARED_START = 2.0, 1.2  # the second, if it starts beside the kernel before it
+_START = 2.0
 _CLUSTER_STARTS = {1: 0, 2: 0.068, 4: 0.394, 8: 0.635}
 _TURNED_FINISHING = 1.35  # times as long
 _REDUCTION_START, _TURNED_REDUCTION_START = 1.3, 1.62
@@ -59,17 +60,20 @@ class _Traffic(NamedTuple):
     memory_bytes: float
     split_l2_share: float = _SPLIT_L2_SHARE  # for clusters, which rely less on merged requests
     idle_memory: float = 0  # how much longer memory takes as the busy SMs fall to none
+    uneven_memory: float = 0  # as much again past half of them, when some share a TPC
     powered_bytes: float = inf  # that cost a microsecond, in lower clocks, if each SM loads them
     narrowed_finish: float = 0.225  # since TMA cannot store the last columns
 
 
 _USUAL_TRAFFIC = _Traffic(_L2_BYTES, _MEMORY_BYTES)
+_FEW_ROWS_TRAFFIC = _USUAL_TRAFFIC._replace(uneven_memory=0.1)  # for tiles that are not narrow
 # Operands that may narrow have many more launches to choose between, so their fit is finer.
 _NARROWING_TRAFFIC = _Traffic(
     _L2_BYTES,
     memory_bytes=3.1e6,
     split_l2_share=0.93,
     idle_memory=0.157,
+    uneven_memory=0.1,
     powered_bytes=1.67e6,
     narrowed_finish=0.362,
 )
@@ -122,8 +126,7 @@ class Estimate:
             self.patches = down * grid[1]
         self._steps = max(ceil_div(k, depth), 1)
         self._blocks = prod(kernel.cluster)
-        self._start = _SHARED_START if kernel.shares_its_sm else _START
-        self._start += _CLUSTER_STARTS[self._blocks] * kernel.narrows
+        self._start = _START + _CLUSTER_STARTS[self._blocks] * kernel.narrows
 
         a_size, b_size = (
             parts * dtype.size
@@ -138,9 +141,7 @@ class Estimate:
             traffic = _Traffic(rates.l2_bytes, rates.memory_bytes)
         else:
             self._mma_step = _multiplying(kernel)
-            # With fewer rows, it vies with the narrow tiles, and must be judged as they are.
-            is_finer = operands.may_narrow and shape.m > max(NARROW_WIDTHS)
-            traffic = _NARROWING_TRAFFIC if is_finer else _USUAL_TRAFFIC
+            traffic = _hopper_traffic(kernel, shape.m)
         self._traffic, self._powered_step = traffic, (a_bytes + b_bytes) / traffic.powered_bytes
         self._feeding_step, self._one_wave_feeding_step = (
             _feeding(kernel, a_bytes + b_bytes, stages)
@@ -152,6 +153,8 @@ class Estimate:
             self._l2_step *= 2
         moved = batch * (k * (m * a_size + n * b_size) + m * n * operands.out_dtype.size)
         self._memory_step = moved / traffic.memory_bytes / max(self.patches * self._steps, 1)
+        if kernel.shares_its_sm and grid[1] > 1:
+            self._memory_step *= _REREAD_WEIGHTS
         results = min(rows, m) * min(columns, n)
         self._finishing = tile_m * tile_n / _FINISHED_SUMS * _TURNED_FINISHING**operands.turned
         self._finishing += kernel.stores_directly * results / _DIRECT_STORES
@@ -195,8 +198,16 @@ class Estimate:
     def _step(self, busy: int, target: Target, feeding: float, l2_step: float) -> float:
         share = busy / (target.sm_count // self._blocks or 1)
         mmas = self._mma_step * (1 + _CROWDING * share)
-        memory = busy * self._memory_step * (1 + self._traffic.idle_memory * (1 - share))
+        idle = self._traffic.idle_memory + (share > 0.5) * self._traffic.uneven_memory
+        memory = busy * self._memory_step * (1 + idle * (1 - share))
         return _slowest(mmas, feeding, busy * l2_step, memory) + share * self._powered_step
+
+
+def _hopper_traffic(kernel: Tiling, rows: int) -> _Traffic:
+    if kernel.operands.may_narrow:
+        return _NARROWING_TRAFFIC
+    is_mostly_empty = rows <= max(NARROW_WIDTHS) and not kernel.operands.narrow
+    return _FEW_ROWS_TRAFFIC if is_mostly_empty else _USUAL_TRAFFIC
 
 
 def _l2_loads(kernel: Tiling, m: int, n: int, grid: tuple[int, int]) -> tuple[float, float]:
@@ -222,10 +233,11 @@ def _l2_loads(kernel: Tiling, m: int, n: int, grid: tuple[int, int]) -> tuple[fl
 
 
 def _feeding(kernel: Tiling, step_bytes: int, stages: int | None) -> float:
+    shortest = _SHORTEST_NARROW_STEP if kernel.shares_its_sm else _SHORTEST_OTHER_STEP
     return _slowest(
         step_bytes / _LOADED_BYTES,
         _ROUND_TRIP / (stages - 1) if stages else 0,
-        _SHORT_STEP if kernel.has_short_steps else _SHORTEST_OTHER_STEP,
+        _SHORT_STEP if kernel.has_short_steps else shortest,
     )
 
 
