@@ -60,7 +60,7 @@ class _Traffic(NamedTuple):
     memory_bytes: float
     split_l2_share: float = _SPLIT_L2_SHARE  # for clusters, which rely less on merged requests
     idle_memory: float = 0  # how much longer memory takes as the busy SMs fall to none
-    uneven_memory: float = 0  # as much again past half of them, when some share a TPC
+    uneven_memory: float = 0  # added to that past half of them, when some must share a TPC
     powered_bytes: float = inf  # that cost a microsecond, in lower clocks, if each SM loads them
     narrowed_finish: float = 0.225  # since TMA cannot store the last columns
 
