@@ -1,12 +1,14 @@
 """The `nvrtc-kernels` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from nvrtc_kernels.cli import bench, cache, check, demo, doctor, precompile, render, tune
 from nvrtc_kernels.cli.output import Exit, complain
 from nvrtc_kernels.core.errors import BundleError, Error, NoDeviceError, SpecError, UnsupportedError
+from nvrtc_kernels.jit.toolchain import RELEASE
 
 app = typer.Typer(
     help="GPU kernels generated from a problem spec. "
@@ -24,6 +26,24 @@ app.add_typer(tune.app, name="tune")
 app.command()(bench.bench)
 app.add_typer(cache.app, name="cache")
 app.command()(doctor.doctor)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"nvrtc-kernels {RELEASE}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the release."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

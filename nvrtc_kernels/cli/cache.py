@@ -1,6 +1,5 @@
 """`cache`: looks into the kernel cache, and tidies it."""
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +14,10 @@ from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import Error, SpecError
 from nvrtc_kernels.core.fields import parse_size
-from nvrtc_kernels.deploy.manifest import SPEC_TYPES, read_manifest
+from nvrtc_kernels.deploy.manifest import read_manifest
 from nvrtc_kernels.jit import upkeep
 from nvrtc_kernels.jit.bundle import open_bundle
-from nvrtc_kernels.jit.entries import read_entry, read_label
+from nvrtc_kernels.jit.entries import is_damaged, read_entry, read_label
 from nvrtc_kernels.jit.upkeep import Stored
 from nvrtc_kernels.plans import tuning
 
@@ -85,8 +84,8 @@ def verify(
     else:
         with _cache() as cache:
             entries, records = upkeep.list_entries(cache), tuning.list_records(cache)
-        damaged += (entry.folder for entry in entries if not read_entry(entry.folder))
-        damaged += (path for path in records if not _is_sound_record(path))
+            damaged += (entry.folder for entry in entries if is_damaged(entry.folder))
+            damaged += (path for path in records if tuning.is_damaged(path.read_bytes()))
         checked = len(entries) + len(records)
     if as_json:
         print_json({"checked": checked, "damaged": damaged})
@@ -112,10 +111,12 @@ def prune(
     oldest = -1 if unused_days is None else time.time() - unused_days * _DAY_SECONDS
     with _cache() as cache:
         entries = upkeep.list_entries(cache)
-        useless = {each for each in entries if each.used < oldest or not read_entry(each.folder)}
+        useless = {each for each in entries if each.used < oldest or is_damaged(each.folder)}
         rest = [each for each in entries if each not in useless]
         useless.update([] if limit is None else upkeep.beyond(rest, limit))
-        records = [path for path in tuning.list_records(cache) if not _is_sound_record(path)]
+        records = [
+            path for path in tuning.list_records(cache) if tuning.is_damaged(path.read_bytes())
+        ]
         _remove([each for each in entries if each in useless], records, dry_run, as_json)
 
 
@@ -164,15 +165,6 @@ def _find(entries: list[Stored], text: str) -> Stored:
         shown = "".join(f"\n{x.key[:8]}  {x.name}" for x in matches[:_MATCHES_SHOWN])
         raise SpecError(f"{len(matches)} kernels match {text!r}. Give a key, such as:{shown}")
     return matches[0]
-
-
-def _is_sound_record(path: Path) -> bool:
-    try:
-        content = path.read_bytes()
-        spec_type = SPEC_TYPES[json.loads(content)["operator"]]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return False
-    return tuning.read_record(path.name, content, spec_type) is not None
 
 
 def _remove(entries: list[Stored], records: list[Path], dry_run: bool, as_json: bool) -> None:

@@ -1,9 +1,10 @@
 """`demo`: the whole pipeline on one problem."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
 from nvrtc_kernels.cli.gpu import usable_device
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
@@ -23,7 +24,10 @@ _SIDE = 4096
 _SPEC = GemmSpec(_SIDE, _SIDE, _SIDE)
 
 
-def demo(as_json: JsonFlag = False) -> None:
+def demo(
+    with_source: Annotated[bool, typer.Option("--source", help="Print the CUDA C++ too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Generate, compile, cache, launch and check one GEMM. With no GPU, stop before the launch."""
     report: dict[str, Any] = {}
 
@@ -34,14 +38,18 @@ def demo(as_json: JsonFlag = False) -> None:
 
     target = target_or_default(None)
     config: GemmConfig = candidates(_SPEC, target.name)[0]
-    step("Spec", repr(_SPEC), spec=_SPEC._table())
-    step("Config", repr(config), config=config_table(config))
+    step("Spec", _written(_SPEC, _SPEC._table()), spec=_SPEC._table())
+    step("Config", _written(config, config_table(config)), config=config_table(config))
 
     compiles, started = stats().compiles, time.perf_counter()
     kernel = build_variant(_SPEC._variants(target, config)[0], _SPEC, target, config)
     seconds, cached = time.perf_counter() - started, stats().compiles == compiles
-    source = "".join(f"\n    {line}".rstrip(" ") for line in kernel.source.splitlines())
-    step("Source", f"{kernel.name}\n{source}\n", kernel=kernel.name)
+    lines = kernel.source.splitlines()
+    source = f", {len(lines)} lines of CUDA C++, which --source prints"
+    if with_source:
+        source = "\n" + "".join(f"\n    {line}".rstrip(" ") for line in lines) + "\n"
+        report["source"] = kernel.source
+    step("Source", kernel.name + source, kernel=kernel.name)
     how = (
         "found in the cache" if cached else "compiled by NVRTC {}.{}".format(*kernel.nvrtc_version)
     )
@@ -69,3 +77,8 @@ def demo(as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(report)
     finish(report.get("passed", True))
+
+
+def _written(value: object, fields: dict[str, Any]) -> str:
+    """As a user would write it, with only these fields."""
+    return f"{type(value).__name__}({', '.join(f'{k}={v!r}' for k, v in fields.items())})"

@@ -8,7 +8,7 @@ import typer
 from nvrtc_kernels.core.errors import NoDeviceError
 from nvrtc_kernels.jit.toolchain import nvrtc_version
 from nvrtc_kernels.runtime.device import Device, current_device
-from nvrtc_kernels.runtime.driver import bindings_version, require_driver_for
+from nvrtc_kernels.runtime.driver import require_driver_for
 
 TargetOption = Annotated[
     str | None, typer.Option(help="The architecture to build for: else the GPU's, or sm_90a.")
@@ -20,7 +20,6 @@ def usable_device() -> Device:
     """Raises NoDeviceError unless our kernels can run here."""
     device = current_device()
     device.require_ampere()
-    require_driver_for("cuda-bindings", bindings_version())
     require_driver_for("NVRTC", nvrtc_version())
     return device
 

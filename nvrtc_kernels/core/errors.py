@@ -41,9 +41,18 @@ class NoDeviceError(DeviceError):
     """There is no usable GPU."""
 
 
+def shown(given: object) -> str:
+    try:
+        return repr(given)
+    except ValueError:  # Python refuses to print a number of thousands of digits
+        return "a number too long to print"
+
+
 def suggest(given: object, known: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest known one, then all of them."""
     names = list(known)
-    nearest = get_close_matches(str(given)[:100].lower(), names, n=1)
+    nearest = get_close_matches(
+        (given if isinstance(given, str) else shown(given))[:100].lower(), names, n=1
+    )
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Use one of: {', '.join(names)}."

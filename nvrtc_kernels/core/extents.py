@@ -4,7 +4,7 @@ import operator
 import re
 from typing import Any
 
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.errors import SpecError, shown
 
 Extent = int | range | None
 
@@ -26,12 +26,13 @@ def parse_extent(given: Any, field: str, limit: int = MAX_EXTENT) -> Extent:
         least = most = operator.index(given)
     else:
         raise SpecError(
-            f"{field} is {given!r}. Give a whole number, a range with a step of 1, or None for any."
+            f"{field} is {shown(given)}. Give a whole number, a range with a step of 1, or None "
+            "for any."
         )
     if least > most:
-        raise SpecError(f"{field} is {given!r}, which is empty. Put the smaller end first.")
+        raise SpecError(f"{field} is {shown(given)}, which is empty. Put the smaller end first.")
     if least < 0 or most > limit:
-        raise SpecError(f"{field} is {given!r}. Keep it between 0 and {limit:,}.")
+        raise SpecError(f"{field} is {shown(given)}. Keep it between 0 and {limit:,}.")
     return least if least == most else range(least, most + 1)
 
 

@@ -1,6 +1,7 @@
 """Every environment variable that the package reads. Each is read when it is needed."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from nvrtc_kernels.core.errors import SpecError
@@ -19,12 +20,16 @@ _SWITCH_VALUES = {
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
 }
 
+# For each variable, its last value and the absolute path that this was first seen to mean.
+_anchors: dict[str, tuple[str, Path]] = {}
+
 
 def cache_folder() -> Path | None:
     """Where kernels are kept, or None if that is in a home folder and there is none."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        return Path(os.environ.get(CACHE) or f"{user_cache}/nvrtc-kernels").expanduser().absolute()
+        given = os.environ.get(CACHE) or f"{user_cache}/nvrtc-kernels"
+        return _anchored(CACHE, Path(given).expanduser())
     except RuntimeError:
         return None
 
@@ -38,11 +43,13 @@ def cache_limit() -> int | None:
 
 
 def bundle_file() -> Path | None:
-    return _file(BUNDLE)
+    return _file(BUNDLE, os.environ.get(BUNDLE))
 
 
 def shared_cache_url() -> str | None:
-    return os.environ.get(SHARED_CACHE, "").strip() or None
+    given = os.environ.get(SHARED_CACHE, "").strip()
+    is_folder = given and "://" not in given and "::" not in given and not given.startswith("file:")
+    return str(_file(SHARED_CACHE, given)) if is_folder else given or None
 
 
 def compiling_is_off() -> bool:
@@ -60,9 +67,21 @@ def stand_in() -> str | None:
 
 def record_file() -> Path | None:
     """The manifest to which a run adds the specs that it uses."""
-    return _file(RECORD)
+    return _file(RECORD, os.environ.get(RECORD))
 
 
-def _file(variable: str) -> Path | None:
-    given = os.environ.get(variable)
-    return Path(os.path.expanduser(given)) if given else None  # noqa: PTH111 (this never raises)
+def _file(variable: str, given: str | None) -> Path | None:
+    # Unlike Path's, this expanduser never raises.
+    return _anchored(variable, Path(os.path.expanduser(given))) if given else None  # noqa: PTH111
+
+
+def _anchored(variable: str, path: Path) -> Path:
+    """A relative path keeps its meaning when the program changes its working folder."""
+    if _anchors.get(variable, ("",))[0] != str(path):
+        _anchors[variable] = str(path), path.absolute()
+    return _anchors[variable][1]
+
+
+# What the program was started with is anchored now, before it can move.
+with suppress(OSError):  # the working folder is gone
+    cache_folder(), bundle_file(), shared_cache_url(), record_file()

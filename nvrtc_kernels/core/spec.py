@@ -174,6 +174,11 @@ def manifest_heading(targets: list[str]) -> str:
     return f"format = {MANIFEST_FORMAT}\ntarget = {json.dumps(targets)}\n"
 
 
+def operator_names(base: type[Spec] = Spec) -> list[str]:
+    own = [base._operator] if "_operator" in vars(base) else []
+    return own + [name for each in base.__subclasses__() for name in operator_names(each)]
+
+
 def require_spec(spec: object) -> None:
     if not isinstance(spec, Spec):
         raise SpecError(f"spec is {spec!r}. Give a spec, such as a GemmSpec.")

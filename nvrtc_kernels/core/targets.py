@@ -19,6 +19,7 @@ class Target:
     name: str
     shared_bytes: int  # the most that one block may use
     sm_count: int
+    is_partition: bool = False  # of a card. Its SMs may then lie in no groups larger than pairs.
 
     @property
     def capability(self) -> int:
@@ -55,6 +56,7 @@ TARGETS = {
     for target in (
         Target("sm_80", shared_bytes=163 * 1024, sm_count=108),
         Target("sm_86", shared_bytes=99 * 1024, sm_count=82),
+        Target("sm_87", shared_bytes=163 * 1024, sm_count=16),
         Target("sm_89", shared_bytes=99 * 1024, sm_count=128),
         HOPPER,
         Target("sm_100", shared_bytes=227 * 1024, sm_count=148),
@@ -63,9 +65,11 @@ TARGETS = {
     )
 }
 
-# Compute capabilities that run a target's cubins. Any later one has the driver compile PTX.
+# Compute capabilities that run a target's kernels. Any later one has the driver compile PTX.
 _BY_CAPABILITY = {x.capability: x for x in TARGETS.values() if x is not _ANY_GPU}
 _BY_CAPABILITY |= {103: TARGETS["sm_100"], 121: TARGETS["sm_120"]}
+# Jetson Thor is sm_101 to CUDA 12 and sm_110 to CUDA 13, so no one cubin is built by every NVRTC.
+_BY_CAPABILITY |= dict.fromkeys((88, 101, 110), _ANY_GPU)
 
 
 def every_card(target: Target) -> list[Target]:

@@ -1,6 +1,5 @@
 """Reads and writes a manifest: a TOML file of the specs that a program uses."""
 
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nvrtc_kernels.core.errors import Error, SpecError, UnsupportedError
-from nvrtc_kernels.core.spec import MANIFEST_FORMAT, Spec, manifest_heading, require_known_keys
+from nvrtc_kernels.core.manifest_text import MOST_BYTES, parse_manifest
+from nvrtc_kernels.core.spec import Spec, manifest_heading, require_known_keys
 from nvrtc_kernels.jit.bundle import open_bundle
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
@@ -18,7 +18,6 @@ from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 
 MOST_SPECS = 100_000
-_MOST_BYTES = 32 * 2**20
 _ZIP_MARK = b"PK\3\4"
 SPEC_TYPES: dict[str, type[Spec]] = {
     each._operator: each
@@ -47,11 +46,11 @@ def read_manifest(path: Path) -> Manifest:
     """From a file of its own, or from a bundle."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(MOST_BYTES + 1)
         if not content.startswith(_ZIP_MARK):
-            return _interpret(_parse(content))
+            return _interpret(parse_manifest(content))
         bundle = open_bundle(path)
-        return replace(_interpret(_parse(bundle.manifest())), tuning=bundle.tuning)
+        return replace(_interpret(parse_manifest(bundle.manifest())), tuning=bundle.tuning)
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}. Give the path of a manifest.") from None
     except SpecError as error:
@@ -63,24 +62,7 @@ def manifest_text(entries: list[tuple[Spec, Any]], targets: list[str]) -> str:
     return manifest_heading(targets) + "".join(tables)
 
 
-def _parse(content: bytes) -> Table:
-    if len(content) > _MOST_BYTES:
-        raise SpecError(f"It is over {_MOST_BYTES >> 20} MiB. Use ranges, or split it.")
-    try:
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise SpecError("It is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise SpecError(
-            f'It is not valid TOML: {error}. Words and ranges take quotes, as in m = "1..4096".'
-        ) from None
-
-
 def _interpret(document: Table) -> Manifest:
-    if (version := document.get("format", MANIFEST_FORMAT)) != MANIFEST_FORMAT:
-        raise SpecError(
-            f"format is {version!r}, and this release reads {MANIFEST_FORMAT}. Upgrade."
-        )
     require_known_keys(document, ["format", "target", *SPEC_TYPES], "A manifest")
     tables = [
         (f"[[{operator}]] number {number}", spec_type, table)

@@ -85,7 +85,8 @@ class Warming:
             self._require_stored(built)
         elif not self.failures:
             text = manifest_text(self.manifest.entries, [each.name for each in self.targets])
-            records = {record.name: record.content for record in self.records}
+            # A bundle's own records are all kept, even those that this release cannot read.
+            records = self.manifest.tuning | {x.name: x.content for x in self.records}
             write_bundle(self.bundle, list(built.values()), text, records)
 
     def _find_records(self) -> list[tuning.Record]:

@@ -24,6 +24,12 @@ def compile_unit(unit: Unit, call: Callable[..., Reply] = call_nvrtc) -> Kernel:
         unit.expression and unit.expression.encode(),
     )
     log = _text(reply["log"])
+    if "BUILTIN" in reply["status"]:
+        raise CompileError(
+            f"NVRTC, in {toolchain.nvrtc_library()}, could not load its builtins: {log.strip()} "
+            "Install it again, or put its folder on LD_LIBRARY_PATH.",
+            log,
+        )
     if "ptx" not in reply:
         raise _rejection(unit, log or reply["status"])
     return Kernel(

@@ -9,6 +9,7 @@ that is half written, or damaged later, reads as absent. Its time is that of the
 import hashlib
 import json
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ FORMAT_VERSION = 1
 
 RECORD = "entry.json"
 FILES = (_SOURCE, _PTX, _CUBIN, _) = ("kernel.cu", "kernel.ptx", "kernel.cubin", RECORD)
+_FIELDS = {"format", "name", "id", "target", "toolchain", "sha256", "log"}
 
 
 class Entry(NamedTuple):
@@ -64,6 +66,14 @@ def read_entry(folder: Path) -> Entry | None:
         return Entry(kernel, versions) if is_sound else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
+
+
+def is_damaged(folder: Path) -> bool:
+    """An entry that has all of today's fields and more is not: a later release wrote it."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        if set(json.loads((folder / RECORD).read_bytes())) > _FIELDS:
+            return False
+    return read_entry(folder) is None
 
 
 def read_label(folder: Path) -> dict[str, Any]:

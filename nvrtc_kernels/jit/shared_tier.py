@@ -5,7 +5,6 @@
 It only saves work, so whatever goes wrong here costs a bounded wait and one warning.
 """
 
-import re
 import threading
 import time
 import warnings
@@ -26,7 +25,7 @@ REQUEST_SECONDS = 2.0  # about a compile, so a tier that is always slower is of 
 PATIENCE_SECONDS = 10.0  # beyond that, over all of a process's requests
 
 _MOST_BYTES = 32 * 2**20
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\S*")
+_SECRET_MARKS = "@?#"  # what ends a URL's user and password, or starts its query
 
 _Answer = TypeVar("_Answer")
 _lock = threading.Lock()
@@ -36,6 +35,9 @@ _tiers: dict[str, "SharedTier"] = {}
 class SharedTier:
     def __init__(self, url: str) -> None:
         self._url = url
+        # A password may hold any character, so no part of such a URL is safe to show. Errors may
+        # quote any part of it too.
+        self._is_secret = any(mark in url for mark in _SECRET_MARKS)
         self._patience = PATIENCE_SECONDS
         self._is_up = self._is_writable = True
         self._has_warned = False
@@ -53,7 +55,7 @@ class SharedTier:
             kernel = None
         except Exception as error:  # each file system has errors of its own
             self._is_up = False
-            self._warn(f"cannot be read, and this process goes on without it ({_why(error)})")
+            self._warn(f"cannot be read, and this process goes on without it ({self._why(error)})")
             return None
         self._holds[unit.id] = kernel is not None
         return kernel and replace(kernel, path=None)
@@ -70,7 +72,7 @@ class SharedTier:
             self._holds[unit.id] = True
         except Exception as error:
             self._is_writable = False
-            self._warn(f"cannot be written, so this process only reads it ({_why(error)})")
+            self._warn(f"cannot be written, so this process only reads it ({self._why(error)})")
 
     def _ask(self, request: Callable[[Any, str], _Answer]) -> _Answer | None:
         if not self._is_up:
@@ -98,8 +100,14 @@ class SharedTier:
         with _lock:
             is_first, self._has_warned = not self._has_warned, True
         if is_first:
-            message = f"The shared cache {self._url} {trouble}. It is {settings.SHARED_CACHE}."
-            warnings.warn(_SECRETS.sub("", message), RuntimeWarning, stacklevel=2)
+            where = "" if self._is_secret else f" {self._url}"
+            message = f"The shared cache{where} {trouble}. It is {settings.SHARED_CACHE}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _why(self, error: Exception) -> str:
+        detail = "" if self._is_secret else f": {error}"
+        remedy = "; install nvrtc-kernels with its shared or s3 extra"
+        return type(error).__name__ + detail + remedy * isinstance(error, ImportError)
 
 
 def given_tier() -> SharedTier | None:
@@ -122,13 +130,13 @@ def _download(files: Any, path: str) -> bytes | None:
 
 
 def _upload(files: Any, path: str, content: bytes) -> None:
-    if "file" in files.protocol:  # where, unlike in an object store, a reader could see half of it
+    from fsspec.implementations.cached import CachingFileSystem
+    from fsspec.implementations.local import LocalFileSystem
+
+    while isinstance(files, CachingFileSystem):  # such as filecache::, which only helps reads
+        files = files.fs
+    if isinstance(files, LocalFileSystem):  # where, unlike in a bucket, a reader could see half
         make_folder(Path(path).parent, Path(path).parent)
         write_file(Path(path), content)
     else:
         files.pipe_file(path, content)
-
-
-def _why(error: Exception) -> str:
-    remedy = "; install nvrtc-kernels with its shared or s3 extra" * isinstance(error, ImportError)
-    return f"{type(error).__name__}: {error}{remedy}"

@@ -30,13 +30,21 @@ class HeaderPackage:
 
 @cache
 def nvrtc_version() -> tuple[int, int]:
-    remedy = "Run: pip install --upgrade nvidia-cuda-nvrtc-cu12"
     try:
+        path = load_nvidia_dynamic_lib("nvrtc").abs_path
         _, major, minor = nvrtc.nvrtcVersion()
     except (OSError, RuntimeError) as error:
-        raise CompileError(f"NVRTC could not be loaded. {remedy}", log=str(error)) from error
+        # The loader's message has the file that it tried, or the places where it looked.
+        raise CompileError(
+            f"NVRTC could not be loaded: {str(error).strip()}\nRepair or remove any file named "
+            "there, or run: pip install --force-reinstall nvidia-cuda-nvrtc-cu12",
+            log=str(error),
+        ) from error
     if (major, minor) < OLDEST_NVRTC:
-        raise CompileError(f"NVRTC is {major}.{minor}, and 12.8 or later is needed. {remedy}")
+        raise CompileError(
+            f"NVRTC is {major}.{minor}, in {path}, and 12.8 or later is needed. "
+            "Run: pip install --upgrade nvidia-cuda-nvrtc-cu12"
+        )
     return major, minor
 
 

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from nvrtc_kernels.core import settings
-from nvrtc_kernels.core.spec import Spec, manifest_heading
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.manifest_text import MOST_BYTES, parse_manifest
+from nvrtc_kernels.core.spec import Spec, manifest_heading, operator_names, require_known_keys
 from nvrtc_kernels.core.targets import Target
 
 _unwritable: set[Path] = set()
+_checked: set[tuple[Path, str]] = set()  # a file, and an operator whose tables may be added to it
 
 
 def record(spec: Spec, config: Any, target: Target) -> None:
@@ -18,17 +21,34 @@ def record(spec: Spec, config: Any, target: Target) -> None:
     path = settings.record_file()
     if path is None or path in _unwritable:
         return
-    entry = f"\n{spec._manifest_entry(config)}\n"
+    entry = f"\n{spec._manifest_entry(config)}\n".encode()
     try:
-        with path.open("a+", encoding="utf-8", errors="replace") as file:
+        with path.open("ab+") as file:
             with suppress(OSError):  # without locks an entry may be repeated, which is harmless
                 fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(0)
-            text = file.read()
-            heading = "" if text else manifest_heading([target.name])
-            if f"{entry}\n" not in f"{text}\n":
+            content = file.read(MOST_BYTES + 1)
+            if (path, spec._operator) not in _checked:
+                _require_manifest(path, content, entry)
+                _checked.add((path, spec._operator))
+            heading = b"" if content else manifest_heading([target.name]).encode()
+            if entry + b"\n" not in content.replace(b"\r\n", b"\n") + b"\n":
                 file.write(heading + entry)
-    except OSError as error:
+    except (OSError, SpecError) as error:
         _unwritable.add(path)
-        message = f"Nothing is recorded: {error}. Set {settings.RECORD} to a writable file."
+        message = (
+            f"Nothing is recorded in {str(path)!r}: {str(error).rstrip('.')}. "
+            f"Set {settings.RECORD} to a manifest, or a new file."
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _require_manifest(path: Path, content: bytes, entry: bytes) -> None:
+    try:
+        document = parse_manifest(content)
+        require_known_keys(document, ["format", "target", *operator_names()], "A manifest")
+        if content.strip() and not document and path.suffix != ".toml":
+            raise SpecError("It holds only comments.")
+        parse_manifest(content + entry)
+    except SpecError as error:
+        raise SpecError(f"it is not a manifest to add to, and is left as it is. {error}") from None

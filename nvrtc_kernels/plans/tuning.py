@@ -18,14 +18,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nvrtc_kernels.core import settings
-from nvrtc_kernels.core.errors import Error
+from nvrtc_kernels.core.errors import Error, SpecError
 from nvrtc_kernels.core.extents import bounds
-from nvrtc_kernels.core.spec import Spec, Tensors, config_table
+from nvrtc_kernels.core.spec import Spec, Tensors, config_table, require_known_keys
 from nvrtc_kernels.jit.bundle import given_bundle
 from nvrtc_kernels.jit.entries import make_folder, write_file
 
 FORMAT_VERSION = 1
 
+_FIELDS: dict[str, Any] = {
+    "format": int,
+    "gpu": str,
+    "operator": str,
+    "spec": dict,
+    "config": dict | None,
+    "seconds": int | float,
+}
 _OWN_NAME = re.compile(r"[\w-]+-[0-9a-f]{16}/[0-9a-f]{16}\.json")
 
 _log = logging.getLogger("nvrtc_kernels")
@@ -89,13 +97,30 @@ def records_like(
 
 @lru_cache(maxsize=4096)
 def read_record(name: str, content: bytes, spec_type: type[Spec]) -> Record | None:
+    if is_damaged(content):
+        _log.warning("Ignoring the damaged tuning record %s.", name)
+        return None
+    record = json.loads(content)
     try:
-        record = json.loads(content)
+        require_known_keys(record, list(_FIELDS), "A record")
+        if record["format"] != FORMAT_VERSION:
+            raise SpecError(f"Its format is {record['format']}.")
         config = record["config"] and spec_type._config_from_table(record["config"])
         return Record(name, content, spec_type._from_table(record["spec"]), config)
-    except (ValueError, KeyError, TypeError, RecursionError, Error) as error:
-        _log.warning("Ignoring the damaged tuning record %s: %s", name, error)
+    except (ValueError, TypeError, Error) as error:
+        _log.warning("Skipping the tuning record %s, of a later release: %s", name, error)
         return None
+
+
+def is_damaged(content: bytes) -> bool:
+    """One that is whole but not understood is not damaged: a later release may have written it."""
+    try:
+        record = json.loads(content)
+        if record["format"] > FORMAT_VERSION:
+            return False
+        return not all(isinstance(record[name], kind) for name, kind in _FIELDS.items())
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return True
 
 
 def overlaps(tuned: Spec, spec: Spec) -> bool:

@@ -124,6 +124,30 @@ def test_verify_finds_damage_and_prune_removes_just_that(monkeypatch):
     assert [path.exists() for path in paths] == [True, True, True, False, False]
 
 
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"spec": {"sparsity": "2:4"}},
+        {"spec": {"dtype": "fp4"}},
+        {"config": {"family": "blackwell"}},
+        {"operator": "moe"},
+        {"driver": 600},
+        {"format": 2, "config": "elsewhere"},
+    ],
+    ids=str,
+)
+def test_what_a_later_release_stored_is_kept_and_skipped(later):
+    spec, entry = nk.GemmSpec(8, 8, 8), tiny().path / "entry.json"
+    record = tuning.store(spec, "GPU", nk.GemmConfig(stages=2), 1e-6)
+    for path, fields in ((record, later), (entry, {"driver": 600})):
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    assert report("verify")["damaged"] == []
+    report("prune")
+    assert record.exists()
+    assert entry.exists()
+    assert "operator" in later or tuning.look_up(spec, spec._typical_call()[0], "GPU") is None
+
+
 def test_prune_by_size_and_by_age():
     kernels = [last_used(tiny(days), days) for days in (9, 5, 3, 1)]
     names = [str(kernel.path) for kernel in kernels]

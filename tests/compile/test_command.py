@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.targets import target_of_gpu
 from nvrtc_kernels.testbed.check import check_command
-from tests.support.processes import NO_GPU, run_command
+from tests.support.processes import NO_GPU, run_command, run_script
 
 
 def test_demo_without_a_gpu_builds_caches_and_says_so(empty_cache):
@@ -14,6 +15,8 @@ def test_demo_without_a_gpu_builds_caches_and_says_so(empty_cache):
     assert first.returncode == 0
     assert "compiled by NVRTC" in first.stdout
     assert "Nothing was launched" in first.stdout
+    assert len(first.stdout.splitlines()) < 12
+    assert "struct Traits" in run_command("demo", "--source", **NO_GPU).stdout
     second = json.loads(run_command("demo", "--json", **NO_GPU).stdout)
     assert (second["from_cache"], second["launched"]) == (True, False)
     assert Path(second["path"]).is_relative_to(empty_cache)
@@ -51,3 +54,26 @@ def test_render_prints_the_source_or_the_ptx():
     arguments = ("render", "gemm", "--m=4096", "--n=4096", "--k=4096")
     assert run_command(*arguments, **NO_GPU).stdout == kernel.source
     assert run_command(*arguments, "--ptx", **NO_GPU).stdout.strip() == kernel.ptx.strip()
+
+
+def test_an_nvrtc_that_cannot_load_is_named(tmp_path):
+    broken = tmp_path / "nvidia" / "cu13" / "lib" / "libnvrtc.so.13"
+    broken.parent.mkdir(parents=True)
+    broken.write_text("not a library")
+    script = f"""
+        import site
+        site.getsitepackages = lambda: [{str(tmp_path)!r}]
+        import nvrtc_kernels as nk
+        try:
+            nk.build(nk.GemmSpec(), "sm_90a")
+        except nk.CompileError as error:
+            print(error)
+    """
+    assert str(broken) in run_script(script)
+
+
+@pytest.mark.parametrize("target", ["sm_87", "sm_110"])
+def test_a_bundle_for_a_jetson(tmp_path, target):
+    spec = nk.GemmSpec(1, 64, 64)
+    kernels = nk.precompile([spec], target, bundle=tmp_path / "jetson.bundle")
+    assert {each.target for each in kernels} == {target_of_gpu(int(target[3:]), 0, 16).name}

@@ -170,9 +170,28 @@ def test_a_slow_tier_runs_out_of_patience(machine, tmp_path, monkeypatch):
     compile_with_one_warning("no answer")
 
 
-def test_a_bad_url_is_reported_without_its_secrets(machine, monkeypatch):
-    monkeypatch.setenv("NVRTC_KERNELS_SHARED_CACHE", "nowhere://me:secret@host/a?token=secret")
-    assert "secret" not in compile_with_one_warning("nowhere://host/a")
+@pytest.mark.parametrize(
+    "url",
+    [
+        "nowhere://me:hunter2@localhost/a?token=hunter2",
+        "nowhere://localhost/a?token=hun@ter2",
+        "ftp://me:hun/ter2@localhost:1/x",
+        "ftp://me:hun ter2@localhost:1/x",
+        "ftp://me:hun?ter2@localhost:1/x",
+    ],
+)
+def test_a_bad_url_is_reported_without_its_secrets(machine, monkeypatch, url):
+    monkeypatch.setenv("NVRTC_KERNELS_SHARED_CACHE", url)
+    message = compile_with_one_warning("NVRTC_KERNELS_SHARED_CACHE")
+    assert "hun" not in message
+    assert "ter2" not in message
+
+
+def test_kernels_go_through_a_caching_layer_to_what_is_behind_it(machine, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVRTC_KERNELS_SHARED_CACHE", f"filecache::memory:/{tmp_path}/tier")
+    tiny()
+    assert len(fsspec.filesystem("memory").ls(f"{tmp_path}/tier")) == 1
+    assert not (tmp_path / "tier").exists()
 
 
 def test_without_fsspec_the_warning_names_the_extra(machine, tmp_path, monkeypatch):

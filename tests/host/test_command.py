@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from nvrtc_kernels.jit.toolchain import RELEASE
 from tests.support.processes import NO_GPU, run_command, run_script
 
 
@@ -61,3 +62,8 @@ def test_a_call_without_a_gpu_raises_and_imports_no_framework():
             print("refused", {"torch", "cupy", "jax"} & set(sys.modules))
     """
     assert run_script(script, **NO_GPU) == "refused set()"
+
+
+def test_the_version():
+    result = run_command("--version")
+    assert (result.returncode, result.stdout) == (0, f"nvrtc-kernels {RELEASE}\n")

@@ -7,7 +7,7 @@ from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.deploy.manifest import read_manifest
 from nvrtc_kernels.deploy.precompile import Warming
 from nvrtc_kernels.plans.recorder import record
-from tests.support.processes import ROOT, run_command
+from tests.support.processes import ROOT, run_command, run_script
 from tests.support.scaled_calls import GEMM_KINDS, QUANTIZE_KINDS
 
 CLEAN = (ROOT / "examples" / "kernels.toml").read_text()
@@ -139,3 +139,65 @@ def test_scaled_specs_come_back_from_a_recording(path, monkeypatch):
 def test_a_block_typed_as_a_list_is_told_its_name(path):
     with pytest.raises(nk.SpecError, match='such as "1x32"'):
         read(path, "[[quantize]]\nblock = [1, 32]")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"print('my script')\n",
+        b"# My notes\n",
+        b'[project]\nname = "mine"\n',
+        b"gemm = [{ m = 1 }]\n",
+        b"format = 2\n",
+        b"PK\3\4\xff\xfe",
+    ],
+)
+def test_a_recording_leaves_a_file_that_is_no_manifest_as_it_was(tmp_path, monkeypatch, content):
+    (other := tmp_path / "other").write_bytes(content)
+    monkeypatch.setenv("NVRTC_KERNELS_RECORD", str(other))
+    with pytest.warns(RuntimeWarning, match="not a manifest to add to"):
+        record(nk.GemmSpec(), None, HOPPER)
+    assert other.read_bytes() == content
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", "[[gemm]]\nconfig = {{ {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a", ' "a.b" ', "'a'"])
+def test_a_key_of_very_many_parts_is_refused(path, form, part):
+    with pytest.raises(nk.SpecError, match="over 32 parts"):
+        read(path, form.format(".".join([part] * 30_000)))
+
+
+@pytest.mark.parametrize("form", ["m = {}", "m = [1, {}]", "config = {{ stages = {} }}"])
+def test_a_number_too_long_to_print_is_refused(path, form):
+    path.write_text("[[gemm]]\n" + form.format("0x" + "f" * 5000))
+    result = run_command("precompile", path)
+    assert result.returncode == 2
+    assert "20,000 bits" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: nk.GemmSpec(m=x),
+        lambda x: nk.GemmSpec(layout_a=x),
+        lambda x: nk.GemmConfig(stages=x),
+        lambda x: nk.AttentionSpec(x),
+        lambda x: nk.AttentionSpec(64, causal=x),
+    ],
+)
+def test_such_a_number_is_refused_from_python_too(make):
+    with pytest.raises(nk.SpecError):
+        make(16**5000)
+
+
+def test_relative_paths_in_the_settings_outlast_a_change_of_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = """
+        import os
+        from nvrtc_kernels.core import settings as s
+        os.chdir("/")
+        print(s.bundle_file(), s.cache_folder(), s.record_file(), s.shared_cache_url())
+    """
+    names = [f"NVRTC_KERNELS_{x}" for x in ("BUNDLE", "CACHE", "RECORD", "SHARED_CACHE")]
+    printed = run_script(script, **{name: name for name in names})
+    assert printed.split() == [str(tmp_path / name) for name in names]

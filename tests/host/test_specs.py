@@ -1,5 +1,6 @@
 import dataclasses
 import pickle
+import struct
 import tomllib
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.fields import parse_fp32
 
 SPECS = [
     nk.GemmSpec(),
@@ -55,3 +57,9 @@ def test_errors_share_a_base():
     kinds = (nk.SpecError, nk.UnsupportedError, nk.CompileError, nk.CacheMissError, nk.DeviceError)
     assert all(issubclass(kind, nk.Error) for kind in kinds)
     assert issubclass(nk.SpecError, ValueError)
+
+
+def test_a_negative_zero_is_another_launch_argument_than_zero():
+    negative = parse_fp32(-0.0, "s")
+    assert [0.0] != [negative] != [0.0]
+    assert struct.pack("f", negative) == struct.pack("f", -0.0)

@@ -1,10 +1,11 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.errors import NoDeviceError
-from nvrtc_kernels.core.targets import TARGETS, target_of_gpu
+from nvrtc_kernels.core.targets import HOPPER, TARGETS, parse_target, target_of_gpu
 from nvrtc_kernels.runtime.device import Device
 from tests.support.cards import PORTABLE_TARGETS
 
@@ -16,11 +17,12 @@ SPECS = [nk.GemmSpec(), nk.GroupedGemmSpec(), nk.AttentionSpec(128), nk.Quantize
     [
         (80, "sm_80"),
         (86, "sm_86"),
-        (87, "compute_80"),
+        (87, "sm_87"),
         (89, "sm_89"),
         (90, "sm_90a"),
         (100, "sm_100"),
         (103, "sm_100"),
+        (110, "compute_80"),
         (120, "sm_120"),
         (121, "sm_120"),
         (130, "compute_80"),
@@ -30,6 +32,17 @@ def test_a_gpu_gets_the_target_whose_kernels_it_runs(capability, name):
     target = target_of_gpu(capability, 200_000, sm_count=50)
     assert (target.name, target.architecture, target.sm_count) == (name, name, 50)
     assert target.shared_bytes == TARGETS[name].shared_bytes
+    assert capability > 121 or parse_target(f"sm_{capability}") == TARGETS[name]
+
+
+def test_a_partition_gets_the_same_kernels_in_clusters_of_at_most_two():
+    spec, config = nk.GemmSpec(320, 288, 2048), nk.GemmConfig(tile=(64, 96, 64), cluster=(4, 2))
+    whole, part = (
+        spec._lower(*spec._typical_call(), replace(HOPPER, is_partition=each), config)
+        for each in (False, True)
+    )
+    assert [each.steps[0].cluster for each in (whole, part)] == [(8, 1, 1), (2, 1, 1)]
+    assert part.variants == whole.variants
 
 
 def test_an_older_gpu_is_named_with_the_minimum():
