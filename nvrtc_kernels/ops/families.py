@@ -24,7 +24,7 @@ class SoleConfig:
 def settle_tiling(config: Any, families: tuple[str, ...], sides: int, *counts: str) -> None:
     """Parses the family, the tile and the stages. There, and in `counts`, "auto" is unset."""
     for name in ("tile", "stages", *counts):
-        if str(getattr(config, name)).strip().lower() == "auto":
+        if isinstance(given := getattr(config, name), str) and given.strip().lower() == "auto":
             settle(config, **{name: None})
     if config.family is not None:
         settle(config, family=parse_choice(config.family, "family", families))

@@ -57,3 +57,8 @@ def test_masks_and_scores_are_printed_into_the_source():
     assert "j < nk::minimum(at.len_kv, (i + at.delta) + 1)" in staged.source
     assert "s = s + staged;" in staged.source
     assert "nk::element<float>(p.bias" in direct.source
+
+
+def test_a_bias_that_no_tile_has_room_to_stage_is_read_directly():
+    spec = nk.AttentionSpec(256, bias="bf16", mask_tensor=True, seq_q=304)
+    assert "_direct_mask" in nk.build(spec, "sm_90a")[0].name

@@ -47,6 +47,10 @@ def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
         ),
         ({"m": range(1, 65), "dtype_b": "e4m3", "scale_b": "32x1"}, "k16.f32.bf16.bf16"),
         ({"dtype": "int8"}, "k32.s32.s8.s8"),
+        (
+            {"dtype": "int8", "epilogue": "acc * 100", "m": 4096, "n": 4096, "k": 4096},
+            "k32.s32.s8.s8",
+        ),
         ({"dtype": "fp32", "precision": "tf32"}, "k8.f32.tf32.tf32"),
         ({"epilogue": "gelu(acc + bias)", "inputs": {"bias": "bf16[n]"}}, "k16.f32.bf16.bf16"),
         ({"epilogue": "silu(acc0) * acc1", "out_dtype": "e4m3"}, "k16.f32.bf16.bf16"),

@@ -45,7 +45,7 @@ def test_more_tiles_of_keys_than_a_warp_has_lanes():
         "abs(i - j) < 200 or j >= 900",
         "max(i, j) <= min(i, j) + 130",
         "~(i + 40 > j) | (i // 300 != j // 300)",
-        "(i + 2147483000) + j > 0",  # which wraps
+        "(i + 2147483000) + j > 2147484000",  # past int32
         "doc[j] == doc[i] and (doc[i] < j) | keep[j] | (j // 400 > i % 2)",
         "i / 2 > j",
     ],
@@ -55,7 +55,7 @@ def test_bounds_on_a_mask_never_misjudge_a_tile(mask):
     inputs = {"doc": np.arange(1100) // 290 << 33, "keep": rng.random(1100) < 0.5}
     inputs["doc"] -= 2**34
     inputs = inputs if "doc" in mask else {}
-    i, j = np.indices((1000, 1000), np.int32)
+    i, j = np.indices((1000, 1000), np.int64)
     names = {"i": i, "j": j, "max": np.maximum, "min": np.minimum} | inputs
     visible = eval("(" + mask.replace(" or ", ") | (").replace(" and ", ") & (") + ")", names)
     operands = random_operands(1000, 1000)

@@ -58,8 +58,8 @@ def test_every_bf16_value_as_a_blocks_largest(dtype, block, scale_dtype):
 def test_every_code_under_every_scale(dtype):
     codes = np.arange(256, dtype=np.uint8)
     scaled = nk.Scaled(np.tile(codes, (256, 1)).view(parse_dtype(dtype).numpy), codes[:, None])
-    with np.errstate(over="ignore"):
-        expected = values_of(scaled).astype(np.float32)
+    exact, largest = values_of(scaled), np.finfo(np.float32).max
+    expected = np.where(np.isinf(exact), exact, exact.clip(-largest, largest)).astype(np.float32)
     np.testing.assert_array_equal(nk.dequantize(scaled, "fp32"), expected)
 
 

@@ -139,7 +139,7 @@ def test_a_page_outside_the_pool_holds_zeros(torch, cache, dtype):
 
 def test_bad_offsets_only_make_sequences_empty(torch, cache):
     q = cache[1][:20].transpose(1, 2).flatten(0, 1)
-    bad, clean = cache[3].new_tensor([[7, 200, -5, 100, 2**31 - 1], [0, 200, 200, 200, 320]])
+    bad, clean = cache[3].new_tensor([[7, 200, -5, 100, 2**31 - 1], [7, 200, 200, 200, 320]])
     assert torch.equal(nk.attention_varlen(q, q, q, bad), nk.attention_varlen(q, q, q, clean))
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.expressions.tree import bounds_of
 from nvrtc_kernels.core.spec import Sample
 from tests.support.expressions import (
     CASES,
@@ -137,3 +138,55 @@ def test_an_epilogue_may_be_typed_over_several_lines():
 def test_bad_groups_are_refused(b, offsets, words):
     with pytest.raises(nk.SpecError, match=words):
         nk.grouped_gemm(A, b, offsets)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["(m + 50000) * (n + 50000)", "(m - 8) ** 15 + n", "-(m * 2 ** 28) // -1", "m * 2 ** 40 * n"],
+)
+def test_integers_do_not_wrap(text):
+    expected = [[eval(text, {"m": m, "n": n}) for n in range(16)] for m in range(16)]
+    np.testing.assert_allclose(reference(text), expected, rtol=2**-23)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_whole_number_lies_within_its_bounds(seed):
+    text = random_whole(np.random.default_rng(seed), 4)
+    low, high = bounds_of(case_spec(text)._formula.tree)
+    ends = [0, 1, 2, 7, 2**15]
+    assert all(low <= eval(text, {"m": m, "n": n, "g": m}) <= high for m in ends for n in ends)
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "words"),
+    [
+        ("t[g, n]", (2, 4), "g takes 3 values. Give axis 0 that size, or 1"),
+        ("t[g, n]", (3, 1), "n takes 4 values. Give axis 1 that size."),
+        ("t[0, m]", (1, 3), "m takes 4 values"),
+    ],
+)
+def test_an_axis_that_is_too_short_for_its_coordinate_is_refused(text, shape, words):
+    options = {"epilogue": text, "inputs": {"t": np.ones(shape, "float32")}}
+    b = np.stack([A.T] * 3)
+    with pytest.raises(nk.SpecError, match=words):
+        nk.gemm(A, b, **options)
+    with pytest.raises(nk.SpecError, match=words):
+        nk.grouped_gemm(A, b, np.int32([1, 2, 4]), **options)
+
+
+@pytest.mark.parametrize(("shape", "words"), [((2, 16), "b takes 3"), ((3, 15), "i takes 16")])
+def test_a_mask_that_would_run_off_its_tensor_is_refused(shape, words):
+    q, doc = np.ones((3, 1, 16, 64), "float16"), np.zeros(shape, "int32")
+    with pytest.raises(nk.SpecError, match=words):
+        nk.attention(q, q, q, mask="doc[b, i] == doc[b, j]", inputs={"doc": doc})
+
+
+def test_groups_of_int8_that_could_overflow_are_refused():
+    a = np.zeros((1, 131_072), "int8")
+    with pytest.raises(nk.UnsupportedError, match="Keep K within 131,071"):
+        nk.grouped_gemm(a, a.T[None], np.int32([1]))
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(nk.UnsupportedError, match="b is a masked array"):
+        nk.gemm(A, np.ma.masked_equal(A.T, 1))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
-from nvrtc_kernels.core.expressions.samples import random_input
+from nvrtc_kernels.core.expressions.samples import input_shapes, random_inputs
 from nvrtc_kernels.ops.attention.modifiers import COORDINATES
 from nvrtc_kernels.ops.attention.operands import MX_SCHEMES
 from nvrtc_kernels.ops.attention.reference import attention_reference
@@ -156,11 +156,11 @@ def _add_modifiers(draw, call, rng, scores):
         i, j = np.indices(shape[2:])
         shares = rng.choice([0, 0.5, 1], (*shape[:2], 4, 14))[..., i // 150, j // 150]
         operands["mask"] = place(draw, rng.random(shape) < shares)
-    for name, declared in spec._input_types.items():
-        values = random_input(rng, declared, scores, COORDINATES)
+    shapes = input_shapes(spec._input_types, spec._formulas.given, scores, COORDINATES)
+    for name, values in random_inputs(rng, spec._input_types, shapes).items():
         if name == "doc":
             values = np.sort(values)
-        call.inputs[name] = values if declared.axes is None else place(draw, values)
+        call.inputs[name] = place(draw, values) if isinstance(values, np.ndarray) else values
 
 
 def _poison(call, batch, seq_q, seq_kv):

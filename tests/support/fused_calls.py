@@ -49,7 +49,7 @@ GATED = "relu(acc0) * acc1 + n", lambda acc0, acc1, n, **_: acc0.clip(0) * acc1 
 DIFFERENCE = "acc0 - 2 * acc1", lambda acc0, acc1, **_: acc0 - 2 * acc1
 LOOKED_UP = (
     "acc + table[g, n - 1]",
-    lambda acc, table, g, n, **_: acc + read_or_zero(table, g, n - 1),
+    lambda acc, table, g, n, **_: acc + read_or_zero(table, g * (len(table) > 1), n - 1),
 )
 
 KINDS = [
@@ -168,7 +168,9 @@ def fused_calls(draw, kind, largest):
             inputs[name] = names[name] = float(rng.integers(-9, 9))
             continue
         own = (*batch * ("g" in axes), m if "m" in axes else 1, n if "n" in axes else 1)
-        inputs[name] = integers(rng.integers(1, largest, 2).tolist() if ":" in axes else own, dtype)
+        if ":" in axes:  # by g, which broadcasts, and by a column that may lie outside it
+            own = int(rng.choice([1, prod(groups) + 1])), int(rng.integers(1, largest))
+        inputs[name] = integers(own, dtype)
         names[name] = wide(inputs[name])
 
     expected = np.where(live, kind.finish(**names), np.zeros(shape))

@@ -12,7 +12,8 @@ namespace nk::attention {
 // take turns to start the softmax. Each waits for its next operand while an MMA runs.
 //
 // The MMA keeps only about 14 bits of a running sum. Unless the fast sum is asked for, each step's
-// product starts from zero, and is added to the sums as they are rescaled.
+// product starts from zero, and is added to the sums as they are rescaled. The scores of the
+// widest heads are summed in two parts, for the same reason.
 template <class Traits>
 class Fp8Mainloop {
   using Params = typename Traits::Params;
@@ -23,6 +24,7 @@ class Fp8Mainloop {
   using Part = Accumulator<Traits::kPartWidth>;
   using Weights = uint32_t[Scores::kSize / 4];
   static constexpr int kTileN = Traits::kTileN, kDepth = kMmaDepth<e4m3>;
+  static constexpr int kFirstDepth = Traits::kPromotesScores ? 128 : Traits::kDepthQk;
 
  public:
   NK_DEVICE Fp8Mainloop(const Params& p, int warp)
@@ -53,7 +55,7 @@ class Fp8Mainloop {
   NK_DEVICE void attend(const Work& work, KeyRange keys) {
     const KeyRange unmasked = {uniform(work.unmasked.first), uniform(work.unmasked.end)};
     const bool rescores = uniform(scoring_.rescores(work));
-    EagerSoftmax softmax;
+    EagerSoftmax<Traits::kPromotes> softmax;
     softmax.set_scale(scoring_.softmax_scale(work));
     Sums sums = {};
     const auto queries = queries_.take();
@@ -63,6 +65,8 @@ class Fp8Mainloop {
     do {
       Scores scores = {};
       start_scores(scores, queries.data, key_slot.data);
+      if constexpr (Traits::kPromotesScores)
+        add_other_channels(scores, queries.data, key_slot.data);
       const auto values = stages_.take();
       const KeyTile tile = find_keys<Traits>(work, unmasked, place);
       const auto mask_terms = scoring_.read_mask_terms(work, tile);
@@ -77,7 +81,7 @@ class Fp8Mainloop {
       }
 
       float shrink[2];
-      softmax.weigh<Traits::kTurnLength>(scores, shrink, turns_);
+      softmax.template weigh<Traits::kTurnLength>(scores, shrink, turns_);
       Weights weights;
       round_weights(weights, scores);
       add_values(sums, shrink, weights, values, [&] {
@@ -93,11 +97,33 @@ class Fp8Mainloop {
   static NK_DEVICE void start_scores(Scores& scores, uint32_t queries, uint32_t keys) {
     mma_begin();
 #pragma unroll
-    for (int d = 0; d < Traits::kDepthQk; d += kDepth) {
+    for (int d = 0; d < kFirstDepth; d += kDepth) {
       mma<typename Traits::ScoreAtom>(scores, Memory::TileQ::descriptor(queries, 0, d),
                                       Memory::TileK::descriptor(keys, 0, d), d > 0);
     }
     mma_commit();
+  }
+
+  // These start from zero too. Registers leave room for half of the keys at a time.
+  static NK_DEVICE void add_other_channels(Scores& scores, uint32_t queries, uint32_t keys) {
+    using Half = Accumulator<kTileN / 2>;
+    Half rest = {};
+#pragma unroll
+    for (int key = 0; key < kTileN; key += kTileN / 2) {
+      mma_begin();
+#pragma unroll
+      for (int d = kFirstDepth; d < Traits::kDepthQk; d += kDepth) {
+        mma<typename Traits::HalfScoreAtom>(rest, Memory::TileQ::descriptor(queries, 0, d),
+                                            Memory::TileK::descriptor(keys, key, d),
+                                            d > kFirstDepth);
+      }
+      mma_commit();
+      mma_wait<0>();
+      scores.pin();
+      rest.pin();
+#pragma unroll
+      for (int i = 0; i < Half::kSize; ++i) scores[key / 2 + i] += rest[i];
+    }
   }
 
   // A word holds a row's weights from two blocks of 8 keys. V's keys are stored in that order.

@@ -1,6 +1,7 @@
 // After attention over split keys: joins each row's parts by their stats, always in one order.
 #pragma once
 
+#include "nk/attention/exp_sum.cuh"
 #include "nk/attention/plan.cuh"
 #include "nk/primitives/functions.cuh"
 #include "nk/primitives/grid.cuh"
@@ -14,10 +15,6 @@ class PartMerger {
 
   template <class Element>
   using Run = AlignedRun<Element, kRun>;
-
-  struct Total {
-    float top, weight;  // the parts' largest stats, and their weights beside that one's
-  };
 
  public:
   static NK_DEVICE void run(const Params& p) {
@@ -38,7 +35,7 @@ class PartMerger {
  private:
   static NK_DEVICE void merge_row(const Params& p, const PartPlace& place, uint32_t first,
                                   int row) {
-    Total total = {};
+    ExpSum total = {};
     const int h = place.h + row % p.group_heads, token = place.first_token + row / p.group_heads;
     const auto offset = [&](const int64_t (&strides)[3]) {
       return place.b * strides[0] + h * strides[1] + token * strides[2];
@@ -59,33 +56,33 @@ class PartMerger {
     }
     amax = __reduce_max_sync(kAllLanes, amax);
     if (lane_index() > 0) return;
-    if (p.stats) p.stats[offset(p.stats_strides)] = total.top + __logf(total.weight);
+    if (p.stats) p.stats[offset(p.stats_strides)] = total.log();
     if (p.amax) atomicMax(p.amax, amax);
   }
 
-  static NK_DEVICE Total add_up(const Params& p, int parts, uint32_t first_row, int column,
-                                Run<float>& sums) {
-    Total total = {-kInfinity, 0};
+  static NK_DEVICE ExpSum add_up(const Params& p, int parts, uint32_t first_row, int column,
+                                 Run<float>& sums) {
+    ExpSum total = {-kInfinity, 0};
 #pragma unroll 1
     for (int first = 0; first < parts; first += kBatch) {
-      float logs[kBatch], top = total.top;
+      ExpSum stats[kBatch];
       Run<float> runs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const uint32_t row = first_row + min(first + i, parts - 1) * p.slot_rows;
-        logs[i] = p.part_stats[row];
+        stats[i] = p.part_stats[row];
         runs[i] = *reinterpret_cast<const Run<float>*>(p.parts + row * p.head_dim_v + column);
       }
+      float top = total.reference;
 #pragma unroll
-      for (const float log : logs) top = fmaxf(top, log);
-      const auto weigh = [&](float log) { return log == -kInfinity ? 0 : __expf(log - top); };
-      const float shrink = weigh(total.top);
+      for (const ExpSum& part : stats) top = fmaxf(top, part.reference);
+      const float shrink = ExpSum{total.reference, 1}.beside(top);
       total = {top, total.weight * shrink};
 #pragma unroll
       for (float& sum : sums.values) sum *= shrink;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const float weight = first + i < parts ? weigh(logs[i]) : 0;
+        const float weight = first + i < parts ? stats[i].beside(top) : 0;
         total.weight += weight;
 #pragma unroll
         for (int j = 0; j < kRun; ++j) sums.values[j] += weight * runs[i].values[j];

@@ -22,14 +22,14 @@ class Output {
                                    const Softmax& softmax, float scale, float (&shares)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const RowTotal total = softmax.total(half, scale);
+      const ExpSum of_keys = softmax.total(half, scale);
       const Row row = own_row(p, work, first_row, half);
-      const bool live = row.query < work.sequence.len_q && total.sum != 0;
-      float log_sum = live ? total.log_sum_exp : -kInfinity;
-      float kept = Traits::kHasScales ? work.scales.of_values : 1;
-      if constexpr (Traits::kHasSinks) kept *= add_sink(log_sum, sink(p, work, row));
-      if (exists(p, work, row) && lane_index() % 4 == 0) store_stat(p, work, row, log_sum);
-      shares[half] = live ? __fdividef(kept, total.sum) : 0;
+      const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
+      ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
+      float kept = (Traits::kHasScales ? work.scales.of_values : 1) / Softmax::kUnit;
+      if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
+      if (exists(p, work, row) && lane_index() % 4 == 0) store_stat(p, work, row, total);
+      shares[half] = live ? __fdividef(kept, total.weight) : 0;
     }
   }
 
@@ -92,22 +92,22 @@ class Output {
     return Traits::sink(p, Rows<Traits>::sequence(work, row));
   }
 
-  static NK_DEVICE void store_stat(const Params& p, const Work& work, Row row, float log_sum) {
+  static NK_DEVICE void store_stat(const Params& p, const Work& work, Row row, ExpSum total) {
     if constexpr (Traits::kIsPlanned) {
       if (work.slot != Work::kWhole) {
-        p.part_stats[row_in_slots(p, work, row)] = log_sum;
+        p.part_stats[row_in_slots(p, work, row)] = total;
         return;
       }
     }
-    if (p.stats) p.stats[offset(p.stats_strides, work, row)] = log_sum;
+    if (p.stats) p.stats[offset(p.stats_strides, work, row)] = total.log();
   }
 
-  // Returns the share of the weight that the keys keep.
-  static NK_DEVICE float add_sink(float& log_sum, float sink) {
-    const float lesser = sink == -kInfinity ? 0 : __expf(-fabsf(log_sum - sink));
-    const float kept = __fdividef(log_sum >= sink ? 1 : lesser, 1 + lesser);
-    log_sum = fmaxf(log_sum, sink) + __logf(1 + lesser);
-    return kept;
+  // Returns the factor by which the keys' weights shrink.
+  static NK_DEVICE float add_sink(ExpSum& total, float sink) {
+    const float top = fmaxf(total.reference, sink);
+    const float shrink = ExpSum{total.reference, 1}.beside(top);
+    total = {top, total.weight * shrink + ExpSum{sink, 1}.beside(top)};
+    return shrink;
   }
 
   // As integers, magnitudes keep their order and NaN comes above them all.

@@ -29,27 +29,31 @@ class Planner {
 
  private:
   // A sequence ends at the largest offset so far, within the tokens, so bad offsets only make
-  // sequences empty. One more sequence holds the queries past the last offset.
+  // sequences empty. Two more hold the padding: the queries past the last offset, and then those
+  // before the first.
   static NK_DEVICE void read_sequences(const Params& p) {
-    uint32_t end_q = 0, end_kv = 0;
+    const auto offset = [&](int side, uint32_t index, int most) -> uint32_t {
+      return max(0, min(p.offsets[side][index * p.offset_strides[side]], most));
+    };
+    const uint32_t leading = p.offsets[0] ? offset(0, 0, p.seq_q) : 0;
+    uint32_t end_q = leading, end_kv = p.offsets[1] ? offset(1, 0, p.seq_kv) : 0;
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
       const bool is_real = b < p.batch;
-      const auto offset = [&](int side, int most) -> uint32_t {
-        if (!p.offsets[side] || !is_real) return most;
-        return max(0, min(p.offsets[side][(b + 1) * p.offset_strides[side]], most));
-      };
-      const uint32_t last_q = offset(0, p.seq_q), last_kv = offset(1, p.seq_kv);
+      const uint32_t last_q = is_real && p.offsets[0] ? offset(0, b + 1, p.seq_q) : p.seq_q;
+      const uint32_t last_kv = is_real && p.offsets[1] ? offset(1, b + 1, p.seq_kv) : p.seq_kv;
       const uint32_t first_q = p.offsets[0] ? scan(last_q, end_q, Larger()) : 0;
       const uint32_t first_kv = p.offsets[1] ? scan(last_kv, end_kv, Larger()) : 0;
       if (b >= p.sequences) continue;
 
       PlanEntry& entry = p.plan->entries[b];
-      const int queries = max(last_q, first_q) - first_q, keys = max(last_kv, first_kv) - first_kv;
+      const bool leads = b > p.batch;
+      const int queries = leads ? leading : max(last_q, first_q) - first_q;
+      const int keys = max(last_kv, first_kv) - first_kv;
       // Spelled out, since in a conditional NVRTC leaves omitted members unset.
       const Sequence at =
           is_real ? read_sequence(p, b, 0, queries, keys) : Sequence{int(b), 0, 0, 0, 0, 0};
       entry.sequence = at;
-      entry.tokens = {int(first_q), int(first_kv), queries};
+      entry.tokens = {leads ? 0 : int(first_q), int(first_kv), queries};
       entry.tiles = divide_up(queries, p.tile_queries);
       entry.steps = count_steps(p, at);
     }

@@ -7,12 +7,8 @@ namespace nk::attention {
 
 // Holds every value that an integer or a bool takes, and maybe more.
 struct Range {
-  static constexpr int64_t kMost = 0x7fffffffffffffff, kMostInt = 0x7fffffff;
   int64_t low, high;
 
-  static NK_DEVICE Range any_bool() { return {0, 1}; }
-  static NK_DEVICE Range any_int() { return {-kMostInt - 1, kMostInt}; }
-  static NK_DEVICE Range any_long() { return {-kMost - 1, kMost}; }
   static NK_DEVICE Range only(int64_t value) { return {value, value}; }
 
   // Exactly, by a whole warp.
@@ -34,13 +30,11 @@ struct Range {
     }
   }
 
-  // These three are for int32, which wraps.
-  static NK_DEVICE Range add(Range a, Range b) { return wrapped(a.low + b.low, a.high + b.high); }
-  static NK_DEVICE Range subtract(Range a, Range b) {
-    return wrapped(a.low - b.high, a.high - b.low);
-  }
+  // These three are only used where they cannot overflow.
+  static NK_DEVICE Range add(Range a, Range b) { return {a.low + b.low, a.high + b.high}; }
+  static NK_DEVICE Range subtract(Range a, Range b) { return {a.low - b.high, a.high - b.low}; }
   static NK_DEVICE Range magnitude(Range a) {
-    return wrapped(::max(::max(a.low, -a.high), int64_t{0}), ::max(-a.low, a.high));
+    return {::max(::max(a.low, -a.high), int64_t{0}), ::max(-a.low, a.high)};
   }
 
   static NK_DEVICE Range least(Range a, Range b) {
@@ -52,11 +46,6 @@ struct Range {
   static NK_DEVICE Range opposite(Range a) { return {!a.high, !a.low}; }
   static NK_DEVICE Range less(Range a, Range b) { return {a.high < b.low, a.low < b.high}; }
   static NK_DEVICE Range equal(Range a, Range b) { return opposite(most(less(a, b), less(b, a))); }
-
- private:
-  static NK_DEVICE Range wrapped(int64_t low, int64_t high) {
-    return low < any_int().low || high > any_int().high ? any_int() : Range{low, high};
-  }
 };
 
 }  // namespace nk::attention

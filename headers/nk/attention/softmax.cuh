@@ -1,15 +1,10 @@
 // The online softmax of a thread's two rows. The four lanes of a quad share each row.
 #pragma once
 
-#include "nk/primitives/numeric.cuh"
+#include "nk/attention/exp_sum.cuh"
 #include "nk/primitives/warp.cuh"
 
 namespace nk::attention {
-
-struct RowTotal {
-  float sum;  // of the weights
-  float log_sum_exp;
-};
 
 // A score's weight is 2^Lift * exp(scale * (score - reference)). The two classes below differ in
 // when a row's reference moves. Each row decides for itself, so its bits never depend on another's.
@@ -23,9 +18,10 @@ class Softmax {
   // `scale` is positive.
   NK_DEVICE void set_scale(float scale) { rate_ = scale * kLog2E; }
 
-  NK_DEVICE RowTotal total(int half, float scale) const {
-    const float sum = join_lanes<kQuad>(rows_[half].sum, Add());
-    return {sum, fmaf(rows_[half].reference, scale, __logf(sum / (1 << Lift)))};
+  static constexpr float kUnit = 1 << Lift;  // the weight of a score that equals the reference
+
+  NK_DEVICE ExpSum total(int half, float scale) const {
+    return {rows_[half].reference * scale, join_lanes<kQuad>(rows_[half].sum, Add()) / kUnit};
   }
 
  protected:
@@ -127,21 +123,40 @@ class LazySoftmax : public Softmax<0> {
   }
 };
 
-// For FP8 weights. A row's largest is exactly 256, which e4m3 holds, and small ones do not vanish.
-// Most steps then move some row of a warp, so all rows follow their maximum, with no branch.
+// For FP8 weights, whose range is only 2^18. With `FollowsTiles` the reference is each tile's
+// largest score, so that many small weights still count beside a large one elsewhere in the row.
+// The fast sum would lose them anyway, so there it is the largest so far. That score's weight is
+// exactly 256.
+template <bool FollowsTiles>
 class EagerSoftmax : public Softmax<8> {
+  // Powers of two below the row's maximum, past which even 2^28 keys count for nothing.
+  static constexpr int kLowest = 48;
+
  public:
-  // Turns scores into weights, and earlier weights must shrink by `shrink`. A turn covers only the
+  NK_DEVICE void set_scale(float scale) {
+    Softmax::set_scale(scale);
+    reach_ = __fdividef(kLowest, fmaxf(rate_, 0x1p-120f));
+  }
+
+  // Turns scores into weights, and earlier weights must be scaled by `shrink`. A turn covers the
   // first `InTurn` exponentials, since one warp cannot keep their unit busy.
   template <int InTurn, class Scores, class Turns>
   NK_DEVICE void weigh(Scores& scores, float (&shrink)[2], Turns turns) {
     float top[2], offset[2], fall[2];
     find_tops(scores, top);
+    if constexpr (FollowsTiles) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        // Rounded up, so that huge scores cannot put the floor any lower.
+        floors_[half] = fmaxf(floors_[half], __fsub_ru(top[half], reach_));
+        top[half] = fmaxf(top[half], floors_[half]);
+      }
+    }
     turns.await();
     bool any_far = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      top[half] = fmaxf(top[half], rows_[half].reference);
+      if constexpr (!FollowsTiles) top[half] = fmaxf(top[half], rows_[half].reference);
       any_far |= is_far(top[half] * rate_);
     }
     any_far = __any_sync(kAllLanes, any_far);
@@ -171,6 +186,10 @@ class EagerSoftmax : public Softmax<8> {
       if (i == InTurn - 1) turns.pass_after(sum);
     });
   }
+
+ private:
+  float reach_;
+  float floors_[2] = {-kInfinity, -kInfinity};  // of the reference, from this lane's scores
 };
 
 }  // namespace nk::attention

@@ -15,10 +15,20 @@ struct Outcome : Functor {
   using Result = typename Functor::Result;
   using Real = decltype(Params::alpha);
 
-  static NK_DEVICE Acc scaled(const Params& p, Sum sum) { return round_to<Acc>(p.alpha * sum); }
+  // As in BLAS, an alpha of 0 leaves the product out, even if that is NaN.
+  template <class Total>
+  static NK_DEVICE Real counted(const Params& p, Total sum) {
+    return kIsReal<Total> && p.alpha == 0 ? 0 : static_cast<Real>(sum);
+  }
 
-  static NK_DEVICE Acc scaled(const Params& p, Sum sum, Addend c) {
-    return round_to<Acc>(fma(p.alpha, static_cast<Real>(sum), p.beta * widen<Real>(c)));
+  template <class Total>
+  static NK_DEVICE Acc scaled(const Params& p, Total sum) {
+    return round_to<Acc>(p.alpha * counted(p, sum));
+  }
+
+  template <class Total>
+  static NK_DEVICE Acc scaled(const Params& p, Total sum, Addend c) {
+    return round_to<Acc>(fma(p.alpha, counted(p, sum), p.beta * widen<Real>(c)));
   }
 
   // Not yet rounded. The place may lie past the edge, where the value is dropped.

@@ -13,6 +13,7 @@ template <class Functor, int Runs, bool IsTurned = false>
 class Reduction {
   using Params = typename Functor::Params;
   using Sum = typename Functor::Sum;
+  using Total = Conditional<kIsReal<Sum>, Sum, int64_t>;  // only each part fits int32
   using Result = typename Functor::Result;
   using Finisher = RunFinisher<Functor>;
   static constexpr int kWidth = Finisher::kWidth, kProducts = Finisher::kProducts;
@@ -45,7 +46,7 @@ class Reduction {
     }
     wait_for_previous_kernel();
 
-    Run<Sum> totals[kLoads] = {};
+    Run<Total> totals[kLoads] = {};
     add_up(p, p.parts + slot * p.part_size, places, totals);
     Run<Result> results[Runs] = {};
 #pragma unroll
@@ -100,7 +101,7 @@ class Reduction {
   }
 
   static NK_DEVICE void add_up(const Params& p, const Sum* part, const Place (&places)[Runs],
-                               Run<Sum> (&totals)[kLoads]) {
+                               Run<Total> (&totals)[kLoads]) {
 #pragma unroll 1
     for (int first = 0; first < p.splits; first += kBatch) {
       Run<Sum> loaded[kBatch][kLoads];

@@ -17,13 +17,14 @@ struct RunFinisher {
   using Run = AlignedRun<Element, kWidth>;
 
   // `is_transposed` is for a functor that serves a product and its transpose.
+  template <class Total>
   static NK_DEVICE Run<Result> finish(const Params& p, const Tile& tile, int row, int first_column,
-                                      bool has_c, bool is_transposed, const Run<Sum>* totals) {
+                                      bool has_c, bool is_transposed, const Run<Total>* totals) {
     Run<Result> results;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const int column = first_column + i;
-      const auto acc = [&](Sum sum) {
+      const auto acc = [&](Total sum) {
         return has_c && column < p.columns
                    ? Out::scaled(p, sum, *Out::locate(p.c, p.c_strides, tile, row, column))
                    : Out::scaled(p, sum);

@@ -48,7 +48,7 @@ struct OperandTile {
     }
   }
 
-  // The byte offset of an MMA's operand. `span` is a multiple of 64, and `depth` of an MMA's.
+  // The byte offset of an MMA's operand. `span` is a multiple of 64, or of 8 if it is K-major.
   static NK_DEVICE int offset(uint32_t span, uint32_t depth) {
     const uint32_t row = kDepthIsContiguous ? span : depth;
     const uint32_t column = kDepthIsContiguous ? depth : span;

@@ -27,6 +27,17 @@ constexpr bool kSame<A, A> = true;
 template <class Number>
 constexpr bool kIsReal = kSame<Number, float> || kSame<Number, double>;
 
+template <bool Condition, class Then, class Else>
+struct Choice {
+  using type = Then;
+};
+template <class Then, class Else>
+struct Choice<false, Then, Else> {
+  using type = Else;
+};
+template <bool Condition, class Then, class Else>
+using Conditional = typename Choice<Condition, Then, Else>::type;
+
 // Unpacks a register array into an instruction's operands.
 template <int... I>
 struct Indices {};

@@ -2,8 +2,13 @@
 #pragma once
 
 #include "nk/primitives/numeric.cuh"
+#include "nk/primitives/saturating.cuh"
 
 namespace nk {
+
+// An expression is int32 only where that cannot overflow.
+NK_DEVICE int times(int a, int b) { return static_cast<uint32_t>(a) * b; }
+NK_DEVICE int64_t times(int64_t a, int64_t b) { return saturating::multiply(a, b); }
 
 // An integer divided by zero gives 0.
 template <class Number>
@@ -25,7 +30,7 @@ NK_DEVICE Number floor_divide(Number a, Number b) {
     const Number rest = fmod(a, b);
     return rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
   } else {
-    if (b == 0 || b == -1) return a * b;
+    if (b == 0 || b == -1) return times(a, b);
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
   }
 }
@@ -38,8 +43,8 @@ NK_DEVICE Number power(Number base, Number exponent) {
     return exponent == 3 ? base * base * base : pow(base, exponent);
   } else {
     Number result = 1;
-    for (; exponent > 0; exponent /= 2, base *= base) {
-      if (exponent % 2) result *= base;
+    for (; exponent > 0; exponent /= 2, base = times(base, base)) {
+      if (exponent % 2) result = times(result, base);
     }
     return result;
   }

@@ -22,6 +22,10 @@ struct e8m0 {
 };
 
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
+template <class Real>
+constexpr float kLargestFinite = kSame<Real, fp16>   ? 65504
+                                 : kSame<Real, bf16> ? 0x1.fep127f
+                                                     : 0x1.fffffep127f;
 constexpr float kLog2E = 1.4426950408889634f;
 
 // One instruction, good to 2 ulp. Subnormal results become 0.
@@ -163,6 +167,8 @@ NK_DEVICE Element round_to(Number value) {
     return {static_cast<decltype(Element::bits)>(pack<Element>(value, 0))};
   } else if constexpr (kSame<Element, int8_t>) {
     return max(-128, min(round_to<int>(value), 127));
+  } else if constexpr (kSame<Element, int64_t>) {
+    return __double2ll_rn(value);
   } else if constexpr (kSame<Number, float>) {
     return __float2int_rn(value);
   } else if constexpr (kSame<Number, double>) {

@@ -1,9 +1,18 @@
-// Multiplies FP8 data by its scales, in fp32, and rounds.
+// Multiplies FP8 data by its scales, in fp32, and rounds. Finite factors give a finite result.
 #pragma once
 
+#include "nk/primitives/functions.cuh"
 #include "nk/quantize/patch.cuh"
 
 namespace nk::quantize {
+
+// Quantising may round a dtype's largest values up, to just past its range.
+template <class Traits>
+NK_DEVICE float saturated_product(float value, float scale) {
+  float limit = fabsf(scale) == kInfinity ? kInfinity : kLargestFinite<typename Traits::To>;
+  if constexpr (kSame<typename Traits::From, e5m2>) limit = fmaxf(limit, fabsf(value));
+  return clip(value * scale, -limit, limit);
+}
 
 template <class Traits>
 NK_DEVICE void dequantize(const typename Traits::Params& p) {
@@ -28,7 +37,10 @@ NK_DEVICE void dequantize(const typename Traits::Params& p) {
 #pragma unroll
     for (int i = 0; i < kPatchSide; ++i) {
 #pragma unroll
-      for (int j = 0; j < kPatchSide; ++j) patch.values[i][j] *= by_column ? scales[j] : scales[i];
+      for (int j = 0; j < kPatchSide; ++j) {
+        float& value = patch.values[i][j];
+        value = saturated_product<Traits>(value, by_column ? scales[j] : scales[i]);
+      }
     }
     patch.store();
   }

@@ -16,7 +16,7 @@ from nvrtc_kernels.core.expressions.inputs import (
     identifier,
     parse_type,
 )
-from nvrtc_kernels.core.expressions.parse import Formula
+from nvrtc_kernels.core.expressions.parse import BROADCASTING, Formula
 from nvrtc_kernels.core.expressions.text import Text
 from nvrtc_kernels.core.extents import MAX_EXTENT
 from nvrtc_kernels.core.params import DOUBLE, FLOAT, INT, LONG, ParamType, pointer_to
@@ -90,7 +90,7 @@ def require_declared(
 def require_shapes(
     formula: Formula, tensors: Mapping[str, Tensor], shape: Shape, coordinates: Coordinates
 ) -> None:
-    for _, name, (_, axes), place in formula.uses:
+    for _, name, (_, axes), place, _ in formula.uses:
         if axes is None:
             continue
         tensor = tensors[argument_name(name)]
@@ -105,6 +105,25 @@ def require_shapes(
         elif extra := set(_varying(tensor, shape, coordinates)) - set(axes):
             problem = f"{has}, so it varies along {', '.join(sorted(extra))}. Declare that too."
             raise formula.text.error(place, problem)
+
+
+def extents_of(shape: Shape, coordinates: Coordinates) -> dict[str, int]:
+    return {name: prod(shape[axes]) for name, axes in coordinates.items()}
+
+
+def require_reach(
+    formula: Formula, tensors: Mapping[str, Tensor], extents: Mapping[str, int]
+) -> None:
+    """An axis that a coordinate runs off is a mistake, and would silently read zeros."""
+    for name, axis, place in formula.plain_indices:
+        tensor, extent = tensors[argument_name(name)], extents.get(place.id, 0)
+        may_broadcast = place.id in BROADCASTING
+        if tensor.shape[axis] < extent and not (may_broadcast and tensor.shape[axis] == 1):
+            raise formula.text.error(
+                place,
+                f"{tensor.buffer} has shape {tensor.shape}, but {place.id} takes {extent} values. "
+                f"Give axis {axis} that size{', or 1' * may_broadcast}.",
+            )
 
 
 def declare_input(param: str, used: InputType, real: DType) -> dict[str, ParamType]:

@@ -24,6 +24,8 @@ _CALLS = {
     "%": "nk::modulo",
     "**": "nk::power",
 }
+# In int64, `power` and `floor_divide` always saturate.
+_SATURATING = {"+": "add", "-": "subtract", "*": "multiply", "negate": "negate", "abs": "abs"}
 _FORMS = {"negate": "-{}", "~": "~{}", "where": "{} ? {} : {}"}
 # No operation can trap, and && would put a branch on every element of a tile.
 _BOOL_FORMS = {"~": "!{}", "&": "bool({} & {})", "|": "bool({} | {})"}
@@ -47,16 +49,22 @@ def to_cpp(node: Expression, real: DType = FP32) -> str:
             tensor = (f"p.{node.param}{part}" for part in ("", "_shape", "_strides"))
             arguments = ", ".join((*tensor, *(to_cpp(each, real) for each in node.indices)))
             return f"nk::{'bare_' * node.is_bare}element<{type_name}>({arguments})"
-        case Applied(operation=operation) if operation in _CALLS:
-            return f"{_CALLS[operation]}({', '.join(to_cpp(x, real) for x in node.operands)})"
+        case Applied() if function := _function(node):
+            return f"{function}({', '.join(to_cpp(x, real) for x in node.operands)})"
     forms = _FORMS | _BOOL_FORMS if node.kind is Kind.BOOL else _FORMS
     form = forms.get(node.operation, f"{{}} {node.operation} {{}}")
     return form.format(*(_enclosed(each, real) for each in node.operands))
 
 
+def _function(node: Applied) -> str | None:
+    if node.saturates and node.operation in _SATURATING:
+        return f"nk::saturating::{_SATURATING[node.operation]}"
+    return _CALLS.get(node.operation)
+
+
 def _enclosed(node: Expression, real: DType) -> str:
     text = to_cpp(node, real)
-    is_operator = isinstance(node, Applied) and node.operation not in _CALLS
+    is_operator = isinstance(node, Applied) and not _function(node)
     return f"({text})" if is_operator or text.startswith("-") else text
 
 

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import DType
-from nvrtc_kernels.core.expressions.binding import Coordinates
+from nvrtc_kernels.core.expressions.binding import Coordinates, extents_of
 from nvrtc_kernels.core.expressions.inputs import INDEXED
+from nvrtc_kernels.core.expressions.intervals import INT64_RANGE
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.expressions.tree import (
     Applied,
@@ -89,8 +91,11 @@ def known_inputs(
 ) -> dict[str, Bounded]:
     """As `evaluate` takes them. A bare tensor gets an axis for each coordinate it varies along."""
     known = {}
-    for param, name, (_, axes), _ in formula.uses:
-        values = np.asarray(given[name])
+    for use in formula.uses:
+        param, axes, values = use.param, use.type.axes, np.asarray(given[use.name])
+        if use.broadcasts:
+            wanted = use.broadcast_shape(values.shape, extents_of(shape, coordinates))
+            values = np.broadcast_to(values, wanted)
         if axes is not None and INDEXED not in axes:
             spans, picks = [coordinates[axis] for axis in axes], [slice(1)] * len(shape)
             for span in spans:
@@ -118,6 +123,8 @@ def _evaluate(node: Expression, given: Mapping[str, Bounded], real: np.finfo[Any
         case Element():
             tensor = given[node.param].value
             value, error = _spread(lambda *at: _element(tensor, at), operands(*node.indices))
+        case Applied(operation=name) if node.saturates:
+            value, error = _spread(partial(_saturated, name), operands(*node.operands))
         case Applied(operation=name) if name in _ROUNDED or node.kind is not Kind.FLOAT:
             value, error = _spread((_ROUNDED | _APPROXIMATE)[name], operands(*node.operands))
         case Applied(operation=name):
@@ -131,6 +138,14 @@ def _evaluate(node: Expression, given: Mapping[str, Bounded], real: np.finfo[Any
     rounding = float(real.eps) * np.maximum(np.abs(value), float(real.smallest_normal))
     error = np.where((error == 0) | np.isinf(rounded), 0, error + rounding)
     return Bounded(rounded, np.where(may_overflow, np.inf, error))
+
+
+def _saturated(name: str, *operands: Array) -> Array:
+    """In int64, which is exact unless float64 shows the value to be out of range."""
+    function = (_ROUNDED | _APPROXIMATE)[name]
+    wrapped, near = function(*operands), function(*(x.astype(np.float64) for x in operands))
+    has_wrapped = (np.abs(near - wrapped) > 2.0**62) & ((name != "//") | (operands[-1] != 0))
+    return np.where(has_wrapped, np.where(near < 0, *INT64_RANGE), wrapped)
 
 
 def _approximate(name: str, operands: list[Bounded], real: np.finfo[Any]) -> Bounded:

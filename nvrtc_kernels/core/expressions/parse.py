@@ -1,7 +1,7 @@
 """Turns an expression's syntax into a typed tree. Inputs become numbered parameters."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
@@ -23,7 +23,9 @@ from nvrtc_kernels.core.expressions.tree import (
     convert,
     walk,
 )
+from nvrtc_kernels.core.tensor import Shape
 
+BROADCASTING = ("b", "h", "g")  # an axis of size 1 that one of these indexes serves all its values
 MOST_DEPTH = 64
 _MOST_NODES = 8192  # once chained comparisons, `and` and `or` have repeated their operands
 
@@ -61,6 +63,19 @@ class Use(NamedTuple):
     name: str
     type: InputType  # with a colon for each index, if it is indexed here
     place: ast.expr
+    broadcasts: tuple[tuple[int, str], ...] = ()  # each axis under one of BROADCASTING, and which
+
+    def broadcast_shape(self, shape: Shape, extents: Mapping[str, int]) -> Shape:
+        wide = {axis: extents[name] for axis, name in self.broadcasts if shape[axis] == 1}
+        return tuple(wide.get(axis, size) for axis, size in enumerate(shape))
+
+
+class PlainIndex(NamedTuple):
+    """An index that is just a name of the operator's, as both are in `doc[b, i]`."""
+
+    input: str
+    axis: int
+    place: ast.Name
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,7 @@ class Formula:
     text: Text
     tree: Expression
     uses: tuple[Use, ...]
+    plain_indices: tuple[PlainIndex, ...]
 
 
 def parse(
@@ -79,7 +95,8 @@ def parse(
     """`names` are the operator's own, among them the coordinates. Unless `strided`, the operator
     gives each bare tensor dense rows."""
     parser = _Parser(text, names, inputs, strided)
-    return Formula(text, parser.read(text.syntax, depth=1), tuple(parser.uses.values()))
+    tree = parser.read(text.syntax, depth=1)
+    return Formula(text, tree, tuple(parser.uses.values()), tuple(parser.plain_indices))
 
 
 class _Parser:
@@ -99,7 +116,8 @@ class _Parser:
                     f"{text.field}. Rename it."
                 )
             self._inputs[identifier(name)] = name, declared
-        self.uses: dict[tuple[str, InputType], Use] = {}
+        self.uses: dict[Hashable, Use] = {}
+        self.plain_indices: list[PlainIndex] = []
 
     def read(self, node: ast.expr, depth: int) -> Expression:
         if depth > MOST_DEPTH:
@@ -112,7 +130,7 @@ class _Parser:
                 return self._name(node)
             case ast.Subscript(value=ast.Name() as tensor, slice=index):
                 indices = index.elts if isinstance(index, ast.Tuple) else [index]
-                return self._element(node, tensor, [self._index(x, depth + 1) for x in indices])
+                return self._element(node, tensor, indices, depth)
             case ast.BinOp(left, op, right):
                 return self._apply(node, self._operator(node, op), [left, right], depth)
             case ast.UnaryOp(ast.UAdd(), operand):
@@ -197,14 +215,24 @@ class _Parser:
         param = self._param(name, declared, node)
         return Element(param, declared.dtype, indices, is_bare=not self._strided)
 
-    def _element(self, node: ast.expr, tensor: ast.Name, indices: list[Expression]) -> Element:
+    def _element(
+        self, node: ast.expr, tensor: ast.Name, given: list[ast.expr], depth: int
+    ) -> Element:
+        indices = [self._index(each, depth + 1) for each in given]
         if tensor.id in self._names or self._input(tensor)[1].axes is None:
             raise self._text.error(node, f"{tensor.id} is a number. Remove the index.")
         name, declared = self._input(tensor)
         used = InputType(declared.dtype, (INDEXED,) * len(indices))
         if not indices or (INDEXED in (declared.axes or ()) and used != declared):
             raise self._text.error(node, f"{name} is {declared}. Give one index for each axis.")
-        return Element(self._param(name, used, node), declared.dtype, tuple(indices))
+        plain = [
+            PlainIndex(name, axis, each)
+            for axis, each in enumerate(given)
+            if isinstance(each, ast.Name) and each.id in self._names
+        ]
+        self.plain_indices += plain
+        broadcasts = [(x.axis, x.place.id) for x in plain if x.place.id in BROADCASTING]
+        return Element(self._param(name, used, node, *broadcasts), declared.dtype, tuple(indices))
 
     def _index(self, node: ast.expr, depth: int) -> Expression:
         index = self.read(node, depth)
@@ -220,6 +248,8 @@ class _Parser:
             )
         return self._inputs[node.id]
 
-    def _param(self, name: str, used: InputType, place: ast.expr) -> str:
-        use = Use(f"{self._text.field}_input{len(self.uses)}", name, used, place)
-        return self.uses.setdefault((name, used), use).param
+    def _param(
+        self, name: str, used: InputType, place: ast.expr, *broadcasts: tuple[int, str]
+    ) -> str:
+        use = Use(f"{self._text.field}_input{len(self.uses)}", name, used, place, broadcasts)
+        return self.uses.setdefault((name, used, broadcasts), use).param

@@ -1,13 +1,16 @@
 """Random values of any dtype, and random inputs for an expression."""
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import BOOL, E8M0, INT8, UINT8, DType
-from nvrtc_kernels.core.expressions.binding import Coordinates
+from nvrtc_kernels.core.expressions.binding import Coordinates, extents_of
 from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType
+from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.tensor import Shape
 
 LARGEST_INTEGER = 2
@@ -29,18 +32,36 @@ def random_values(
     return np.asarray(values).astype(dtype.numpy)
 
 
-def random_input(
+def random_inputs(
     rng: np.random.Generator,
-    declared: InputType,
+    declared: Mapping[str, InputType],
+    shapes: Mapping[str, Shape],
+    exact: bool = False,
+) -> dict[str, Any]:
+    values = {
+        name: random_values(rng, shapes[name], x.dtype, exact) for name, x in declared.items()
+    }
+    return {name: x.item() if declared[name].axes is None else x for name, x in values.items()}
+
+
+def input_shapes(
+    declared: Mapping[str, InputType],
+    formulas: Sequence[Formula],
     whole: Shape,
     coordinates: Coordinates,
-    exact: bool = False,
-) -> Any:
-    values = random_values(rng, input_shape(declared, whole, coordinates), declared.dtype, exact)
-    return values.item() if declared.axes is None else values
+) -> dict[str, Shape]:
+    """An axis that a coordinate indexes has that one's extent. Others are a little short."""
+    extents, needed = extents_of(whole, coordinates), defaultdict[tuple[str, int], int](int)
+    for name, axis, place in (each for formula in formulas for each in formula.plain_indices):
+        needed[name, axis] = max(needed[name, axis], extents.get(place.id, 0))
+    shapes = {name: _shape(each, whole, coordinates) for name, each in declared.items()}
+    return {
+        name: tuple(needed[name, axis] or size for axis, size in enumerate(shape))
+        for name, shape in shapes.items()
+    }
 
 
-def input_shape(declared: InputType, whole: Shape, coordinates: Coordinates) -> Shape:
+def _shape(declared: InputType, whole: Shape, coordinates: Coordinates) -> Shape:
     """An indexed input covers most of `whole`, so that some indices lie outside it."""
     axes = declared.axes or ()
     if INDEXED in axes:

@@ -1,4 +1,7 @@
-"""The tree. Operators mean what they do in Python, on floats, int32, int64 and bool."""
+"""The tree. Operators mean what they do in Python, on floats, int32, int64 and bool.
+
+Integers never wrap: an operation that could leave int32 is done in int64, which saturates.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +10,13 @@ from typing import NamedTuple
 
 from nvrtc_kernels.core import dtypes
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.intervals import (
+    INT32_RANGE,
+    INT64_RANGE,
+    Interval,
+    interval_of,
+    within,
+)
 
 
 class Kind(IntEnum):
@@ -58,6 +68,8 @@ DTYPE_KINDS = {
     **dict.fromkeys((dtypes.FP16, dtypes.BF16, dtypes.FP32, dtypes.FP64), Kind.FLOAT),
     **dict.fromkeys((*dtypes.FP8, dtypes.E8M0), Kind.FLOAT),
 }
+_KIND_RANGES = {Kind.BOOL: (0, 1), Kind.INT: INT32_RANGE, Kind.LONG: INT64_RANGE}
+_BYTE_RANGES = {dtypes.INT8: (-128, 127), dtypes.UINT8: (0, 255)}
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,7 @@ class Constant:
 class Variable:
     cpp: str  # chosen by the operator: no text of a user's reaches the source
     kind: Kind
+    interval: Interval | None = None  # if it is narrower than its kind's
 
 
 @dataclass(frozen=True)
@@ -99,6 +112,11 @@ class Applied:
     operation: str
     operands: tuple["Expression", ...]
     kind: Kind
+    interval: Interval | None = None  # of an integer's exact value
+
+    @property
+    def saturates(self) -> bool:
+        return self.interval is not None and not within(self.interval, INT64_RANGE)
 
 
 Expression = Constant | Variable | Element | Conversion | Applied
@@ -112,6 +130,21 @@ def walk(node: Expression) -> Iterator[Expression]:
                 yield from walk(child)
         case Conversion():
             yield from walk(node.operand)
+
+
+def bounds_of(node: Expression) -> Interval:
+    """Of an integer or a bool."""
+    least, most = _KIND_RANGES[node.kind]
+    match node:
+        case Constant():
+            return int(node.value), int(node.value)
+        case Variable(interval=(low, high)) | Applied(interval=(low, high)):
+            return min(max(low, least), most), max(min(high, most), least)
+        case Element() if node.dtype in _BYTE_RANGES:
+            return _BYTE_RANGES[node.dtype]
+        case Conversion() if node.operand.kind < node.kind:
+            return bounds_of(node.operand)
+    return least, most
 
 
 def is_long(tree: Expression) -> bool:
@@ -152,5 +185,9 @@ def apply(operation: str, *given: Expression | float) -> Applied:
         kind = Kind.FLOAT
     elif rule in (Rule.NUMBER, Rule.POWER):
         kind = max(kind, Kind.INT)
+    interval = None
+    if kind in (Kind.INT, Kind.LONG) and rule is not Rule.COMPARISON:
+        interval = interval_of(operation, list(map(bounds_of, operands)))
+        kind = kind if within(interval, INT32_RANGE) else Kind.LONG
     converted = (*condition, *(convert(operand, kind) for operand in operands))
-    return Applied(operation, converted, Kind.BOOL if rule is Rule.COMPARISON else kind)
+    return Applied(operation, converted, Kind.BOOL if rule is Rule.COMPARISON else kind, interval)

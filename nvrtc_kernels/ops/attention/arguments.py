@@ -7,7 +7,7 @@ from nvrtc_kernels.core.expressions.inputs import Given, sort_inputs
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_flag, parse_fp32
 from nvrtc_kernels.core.scaled import Formats, split_scaled
 from nvrtc_kernels.core.spec import Call
-from nvrtc_kernels.ops.attention.modifiers import PER_HEAD
+from nvrtc_kernels.ops.attention.modifiers import OPEN_SIDE, PER_HEAD
 
 ALIGNMENTS = ("top_left", "bottom_right")
 LENGTHS = ("seq_len_q", "seq_len_kv", "start_kv")
@@ -16,9 +16,6 @@ _OPTIONAL_ARRAYS = (*LENGTHS, "bias", *PER_HEAD, "mask", "page_table")
 
 MOST_DECODING_QUERIES = 64
 
-# Sums of a position, the diagonal's offset and a width must fit int32.
-LONGEST_SEQUENCE = 2**28
-_OPEN_SIDE = 2**30
 _WIDEST_CAP = 2.0**64
 
 
@@ -86,8 +83,8 @@ def sort_arguments(
 
     left, right = (None, None) if window is None else _widths(window)
     scalars: dict[str, float] = {
-        "left": _OPEN_SIDE if left is None else left,
-        "right": _OPEN_SIDE if right is None else right,
+        "left": OPEN_SIDE if left is None else left,
+        "right": OPEN_SIDE if right is None else right,
         "bottom_right": align is not None
         and parse_choice(align, "align", ALIGNMENTS) != "top_left",
     } | ({} if scale is None else {"scale": parse_fp32(scale, "scale")})
@@ -138,7 +135,7 @@ def _widths(window: Any) -> list[int | None]:
         raise SpecError(f"window is {window!r}. Give (left, right), with None for an open side.")
     try:
         return [
-            None if width is None else min(parse_count(width, f"window[{side}]", 0), _OPEN_SIDE)
+            None if width is None else min(parse_count(width, f"window[{side}]", 0), OPEN_SIDE)
             for side, width in enumerate(window)
         ]
     except SpecError as error:

@@ -102,7 +102,7 @@ def attention_varlen(
 
     The offsets are int32 of (B + 1,), read on the device: the token at which each sequence starts,
     then the end. `offsets_kv` defaults to `offsets_q`, and is left out with `page_table`. Queries
-    past the last offset are padded rows, and stats is (Hq, tokens). The `max_len`s only guide the
+    outside the offsets are padded rows, and stats is (Hq, tokens). The `max_len`s only guide the
     choice of kernel.
     """
     arrays, scalars, options = sort_arguments(

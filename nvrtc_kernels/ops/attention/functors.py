@@ -6,9 +6,10 @@ from functools import cache, cached_property
 from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply, is_long
 from nvrtc_kernels.ops.attention import masks
-from nvrtc_kernels.ops.attention.modifiers import NAMES, SCORE, Modifiers
+from nvrtc_kernels.ops.attention.modifiers import NAMES, OPEN_SIDE, POSITIONS, SCORE, Modifiers
 
-_START_KV, _LEFT, _RIGHT = (Variable(x, Kind.INT) for x in ("at.start_kv", "p.left", "p.right"))
+_START_KV = Variable("at.start_kv", Kind.INT, POSITIONS)
+_LEFT, _RIGHT = (Variable(name, Kind.INT, (0, OPEN_SIDE)) for name in ("p.left", "p.right"))
 _STAGED = Variable("staged", Kind.FLOAT)
 
 

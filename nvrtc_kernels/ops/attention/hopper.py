@@ -51,6 +51,11 @@ class HopperAttention(AttentionKernel):
         return "fp8" if self.operands.is_fp8 else "overlapped"
 
     @property
+    def promotes_scores(self) -> bool:
+        """Over more channels, the FP8 MMA's truncated sum would show in the stats."""
+        return self.operands.is_fp8 and self.operands.depth_qk > 192
+
+    @property
     def part_width(self) -> int:
         """The columns of one P @ V. To be promoted, they must fit beside the sums."""
         width = self.operands.width_v
@@ -86,12 +91,14 @@ class HopperAttention(AttentionKernel):
     def may_spill(self) -> bool:
         operands, spare = self.operands, self.registers.consumer - self._needed_registers
         is_plain = operands.modifiers.label in ([], ["sink"]) and not operands.is_planned
-        if self.consumers == 3 and not is_plain:
+        if self.consumers == 3 and (self.promotes_scores or not is_plain):
             return True
         if self.consumers == 3 and operands.is_fp8:
             return operands.bias is not None or (operands.window and spare < _REGISTER_MARGIN)
         if self.consumers == 3:
             return operands.depth_qk > 128
+        if self.promotes_scores and operands.width_v > 192:
+            return self.tile[1] > 96
         if operands.is_fp8 and operands.width_v == 256:
             return self.tile[1] > (128 if operands.promotes else 96)
         return spare < self._margin
@@ -110,6 +117,10 @@ class HopperAttention(AttentionKernel):
     def score_atom(self) -> hopper.Atom:
         source = "R" if self.queries_in_registers else "S"
         return hopper.Atom(self.tile[1], self.operands.dtype, self.operands.dtype_kv, source)
+
+    @property
+    def half_score_atom(self) -> hopper.Atom:
+        return hopper.Atom(self.tile[1] // 2, self.operands.dtype, self.operands.dtype_kv, "S")
 
     @property
     def value_atom(self) -> hopper.Atom:

@@ -35,12 +35,13 @@ class HostLayout:
         )
 
     def locate(self, rows: Indices) -> tuple[Indices, Indices, Indices, Indices]:
-        """Each row's b, h and i, and its place in stats. Past the last offset, b is B."""
+        """Each row's b, h and i, and its place in stats. Outside the offsets, b is B."""
         places = np.unravel_index(rows, np.maximum(self._rows, 1))
         if self._starts_q is None:
             return places[0], places[1], places[2], rows
         token, h = places
         b = np.searchsorted(self._starts_q, token, side="right") - 1
+        b %= len(self._starts_q)
         return b, h, token - self._starts_q[b], h * self._rows[0] + token
 
     def keys(self, x: NDArray[Any], b: int, h: int) -> NDArray[np.float64]:
@@ -57,4 +58,4 @@ class HostLayout:
 
 
 def _starts(offsets: NDArray[Any], tokens: int) -> Indices:
-    return np.maximum.accumulate([0, *offsets[1:].clip(0, tokens)], dtype=np.int64)
+    return np.maximum.accumulate(offsets.clip(0, tokens), dtype=np.int64)

@@ -11,6 +11,7 @@ from nvrtc_kernels.core.expressions.tree import (
     Expression,
     Kind,
     Variable,
+    bounds_of,
     walk,
 )
 from nvrtc_kernels.ops.attention.modifiers import NAMES
@@ -29,17 +30,12 @@ _ANY_KIND = {
     "==": "Range::equal({0}, {1})",
     "!=": "Range::opposite(Range::equal({0}, {1}))",
 }
-_RANGES = {
-    Kind.BOOL: _ANY_KIND
-    | {"&": _ANY_KIND["min"], "|": _ANY_KIND["max"], "~": "Range::opposite({0})"},
-    Kind.INT: _ANY_KIND
-    | {
-        "+": "Range::add({0}, {1})",
-        "-": "Range::subtract({0}, {1})",
-        "abs": "Range::magnitude({0})",
-    },
-    Kind.LONG: _ANY_KIND,
+_OF_INTEGERS = {
+    "+": "Range::add({0}, {1})",
+    "-": "Range::subtract({0}, {1})",
+    "abs": "Range::magnitude({0})",
 }
+_OF_BOOLS = {"&": _ANY_KIND["min"], "|": _ANY_KIND["max"], "~": "Range::opposite({0})"}
 
 
 class SplitMask(NamedTuple):
@@ -89,10 +85,12 @@ def range_cpp(node: Expression) -> str:
     match node:
         case Conversion(operand=operand) if operand.kind < node.kind:
             return range_cpp(operand)
-        case Applied(operands=operands) if node.operation in _RANGES[node.kind]:
-            if all(each.kind is not Kind.FLOAT for each in operands):
-                return _RANGES[node.kind][node.operation].format(*map(range_cpp, operands))
-    return f"Range::any_{node.kind.name.lower()}()"
+        case Applied(operands=operands) if not node.saturates:
+            forms = _ANY_KIND | (_OF_BOOLS if node.kind is Kind.BOOL else _OF_INTEGERS)
+            if node.operation in forms and all(each.kind is not Kind.FLOAT for each in operands):
+                return forms[node.operation].format(*map(range_cpp, operands))
+    low, high = bounds_of(node)
+    return f"Range{{~{~low}LL, {high}LL}}"  # the least int64 has no literal
 
 
 def _varies_with(node: Expression, names: str) -> str:

@@ -4,20 +4,28 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nvrtc_kernels.core.dtypes import BOOL, FP32, DType
-from nvrtc_kernels.core.expressions.binding import bind_input, declare_input, view_along
+from nvrtc_kernels.core.expressions.binding import bind_input, declare_input, extents_of, view_along
 from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
 from nvrtc_kernels.core.expressions.parse import Formula, parse
 from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, convert
+from nvrtc_kernels.core.extents import MAX_EXTENT
 from nvrtc_kernels.core.params import FLOAT, ParamType
 from nvrtc_kernels.core.program import Argument, Scalar
 from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.tensor import Shape
 
 COORDINATES = {name: slice(axis - 4, axis - 3 or None) for axis, name in enumerate("bhij")}
+
+# Sums of a position, the diagonal's offset and a window's width must fit int32.
+LONGEST_SEQUENCE, OPEN_SIDE = 2**28, 2**30
+POSITIONS = 0, LONGEST_SEQUENCE
+
 NAMES = {
-    **{name: Variable(f"at.{name}", Kind.INT) for name in ("b", "h", "delta", "len_q", "len_kv")},
-    **{name: Variable(name, Kind.INT) for name in "ij"},
+    **{name: Variable(f"at.{name}", Kind.INT, (0, MAX_EXTENT)) for name in "bh"},
+    "delta": Variable("at.delta", Kind.INT, (-LONGEST_SEQUENCE, LONGEST_SEQUENCE)),
+    **{name: Variable(f"at.{name}", Kind.INT, POSITIONS) for name in ("len_q", "len_kv")},
+    **{name: Variable(name, Kind.INT, POSITIONS) for name in "ij"},
 }
 SCORE = Variable("s", Kind.FLOAT)
 PER_HEAD = ("alibi_slopes", "sinks")  # each broadcasts to (batch, heads)
@@ -100,15 +108,19 @@ def modifiers_of(
 def modifier_arguments(
     modifiers: Modifiers, formulas: Formulas, tensors: Tensors, scores: Shape
 ) -> dict[str, Argument]:
-    names = {use.param: argument_name(use.name) for each in formulas.given for use in each.uses}
+    uses = {use.param: use for each in formulas.given for use in each.uses}
     arguments: dict[str, Argument] = {"softcap": Scalar("softcap")} if modifiers.softcap else {}
     for param, (_, axes) in modifiers.reads:
-        name = names.get(param, param)
+        name = argument_name(uses[param].name) if param in uses else param
         view = None if axes is None else tensors[name]
         if view and name in PER_HEAD:
             view = view.broadcast_to(scores[:2])
         elif view and axes is not None and INDEXED not in axes:
             view = view_along(view, axes, scores, COORDINATES)
             assert view  # each coordinate is one axis
+        elif view:
+            view = view.broadcast_to(
+                uses[param].broadcast_shape(view.shape, extents_of(scores, COORDINATES))
+            )
         arguments |= bind_input(param, view or Scalar(name))
     return arguments

@@ -27,7 +27,8 @@ PLAN_PARAMS = {
 }
 PART_PARAMS = {
     "part_places": pointer_to("nk::attention::PartPlace"),
-    **dict.fromkeys(("parts", "part_stats"), pointer_to("float")),
+    "parts": pointer_to("float"),
+    "part_stats": pointer_to("nk::attention::ExpSum"),
     **dict.fromkeys(("slots", "slot_rows", "group_heads"), UINT),
 }
 ROW_PARAMS = dict.fromkeys(("strip_queries", "group_reciprocal", "query_box_rows"), INT)
@@ -96,10 +97,15 @@ class Tiling(NamedTuple):
         return min(self.strip_queries, self.problem.seq_q)
 
     @property
+    def sequences(self) -> int:
+        """Padding before and after packed sequences counts as two more."""
+        return self.problem.batch + 2 * self.problem.packed
+
+    @property
     def most_tiles(self) -> int:
         """For one group, in the whole batch."""
         tiles = ceil_div(self.problem.seq_q, self.queries)
-        return tiles + self.problem.batch if self.problem.packed else tiles * self.problem.batch
+        return tiles + self.sequences - 1 if self.problem.packed else tiles * self.sequences
 
 
 def add_planner(
@@ -114,7 +120,7 @@ def add_planner(
 ) -> dict[str, Argument]:
     """`arguments` are the attention kernel's so far, and this returns the rest."""
     problem, group = tiling.problem, tiling.group
-    sequences, groups = problem.batch + problem.packed, problem.heads // group
+    sequences, groups = tiling.sequences, problem.heads // group
     most_parts = min(split_kv or MOST_PARTS, ceil_div(problem.seq_kv, tile_keys))
     slot_rows = min(tiling.queries, problem.seq_q) * group
     slots = (most_parts > 1) * min(
@@ -126,7 +132,7 @@ def add_planner(
         "plan": (UINT8, _PLAN_HEAD_BYTES + sequences * _ENTRY_BYTES),
         "part_places": (UINT8, slots * _PLACE_BYTES),
         "parts": (FP32, slots * slot_rows * problem.head_dim_v),
-        "part_stats": (FP32, slots * slot_rows),
+        "part_stats": (FP32, 2 * slots * slot_rows),
     }
     added: dict[str, Argument] = {
         name: program.add_scratch(name, dtype, (size,)) if size else None

@@ -169,13 +169,13 @@ def _plain_error(scores: Floats, weights: Floats, values: Floats, dtype: np.dtyp
 
 
 def _fp8_runs(weights: Floats) -> Iterator[Floats]:
-    """Weights are rounded with the largest so far at 256. Before a row's largest, what that is
-    depends on the tiles, and only its place within an octave matters. So each run takes one."""
+    """Weights are rounded to e4m3's precision, each against the largest of its tile. Only that
+    one's place within an octave matters, so each run takes one place. No weight may underflow."""
     top = weights.max(axis=1, keepdims=True, initial=0)
-    before_top = np.maximum.accumulate(weights, axis=1) < top
     for place in np.arange(_OCTAVE_PLACES) / _OCTAVE_PLACES:
-        unit = top / 256 * np.where(before_top, 2**place, 1)
-        yield _rounded(weights / unit, _E4M3) * unit
+        unit = top * np.where(weights < top, 2**place, 1)
+        fraction, exponent = np.frexp(weights / unit)
+        yield np.ldexp(_rounded(fraction, _E4M3), exponent) * unit
 
 
 def _tolerance(values: Floats, plain_error: Floats, dtypes: list[np.dtype[Any]]) -> Floats:

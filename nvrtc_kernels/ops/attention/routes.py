@@ -1,6 +1,7 @@
 """Which kinds of kernel a spec's calls can reach, and what each needs to know of them."""
 
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum
 from typing import TYPE_CHECKING
 
@@ -52,13 +53,23 @@ def menu(
     """A config must suit the kernel of a long call. Any other that it does not suit ignores it."""
     family = family_for(config.family if config else None, target)
     usual = route_of(spec, choice.Shape(1, MOST_DECODING_QUERIES + 1, 1), can_stage=True)
-    kernels = choice.menu(_operands(spec, usual, family), config, target)
-    if (operands := _operands(spec, route, family)) == kernels[0].operands:
+    kernels = choice.menu(_fitting(_operands(spec, usual, family), target), config, target)
+    if (operands := _fitting(_operands(spec, route, family), target)) == kernels[0].operands:
         return kernels
     if route is Route.PLANNED and not spec.bias:  # reading a bias directly takes more registers
         with suppress(SpecError):
             return choice.menu(operands, config, target)
     return choice.menu(operands, None, target)
+
+
+def _fitting(operands: Operands, target: Target) -> Operands:
+    """A staged bias needs a wide tile. If no such tile fits, the bias is read directly."""
+    try:
+        if operands.bias_is_staged:
+            choice.menu(operands, None, target)
+    except SpecError:
+        return replace(operands, bias_is_staged=False)
+    return operands
 
 
 def _operands(spec: "AttentionSpec", route: Route, family: str) -> Operands:

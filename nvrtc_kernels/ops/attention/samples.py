@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import FP8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.expressions.samples import random_input
+from nvrtc_kernels.core.expressions.samples import input_shapes, random_inputs
 from nvrtc_kernels.core.extents import bounds, clamp, round_up
 from nvrtc_kernels.core.fields import parse_choice
 from nvrtc_kernels.core.sampling import sample_extents
@@ -84,10 +84,8 @@ def attention_samples(
 
 def _modifiers(spec: "AttentionSpec", rng: np.random.Generator, scores: Shape) -> dict[str, Any]:
     batch, heads, seq_q, seq_kv = scores
-    declared = spec._input_types.items()
-    arguments: dict[str, Any] = {
-        "inputs": {name: random_input(rng, each, scores, COORDINATES) for name, each in declared}
-    }
+    shapes = input_shapes(spec._input_types, spec._formulas.given, scores, COORDINATES)
+    arguments: dict[str, Any] = {"inputs": random_inputs(rng, spec._input_types, shapes)}
     if spec.softcap:
         arguments["softcap"] = 2 ** rng.uniform(0, 5)
     if spec.alibi_slopes:
@@ -157,12 +155,13 @@ def _pack(arguments: dict[str, Any], rng: np.random.Generator, batch: int, padde
     sides = {"offsets_q": "q"} | ({} if "page_table" in arguments else {"offsets_kv": "kv"})
     for offsets, names in sides.items():
         tokens = arguments[names[0]].shape[2]
-        ends = np.sort(rng.integers(0, tokens + 1, batch))
-        ends = ends if padded else np.linspace(0, tokens, batch + 1)[1:]
-        arguments[offsets] = np.array([0, *ends], np.int32)
+        cuts = np.sort(rng.integers(0, tokens + 1, batch + 1))
+        cuts[0] //= 4  # most tokens should be real
+        cuts = (cuts if padded else np.linspace(0, tokens, batch + 1)).astype(np.int32)
+        arguments[offsets] = cuts
         for name in names:
             arguments[name] = arguments[name][0].swapaxes(0, 1).copy()
-            arguments[name][arguments[offsets][-1] :] = np.nan
+            arguments[name][: cuts[0]] = arguments[name][cuts[-1] :] = np.nan
 
 
 def _pad(arguments: dict[str, Any], rng: np.random.Generator) -> None:

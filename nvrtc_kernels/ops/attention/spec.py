@@ -10,7 +10,7 @@ import numpy as np
 
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
-from nvrtc_kernels.core.expressions.binding import require_declared, require_shapes
+from nvrtc_kernels.core.expressions.binding import require_declared, require_reach, require_shapes
 from nvrtc_kernels.core.expressions.inputs import InputType, input_types, parse_declarations
 from nvrtc_kernels.core.extents import Extent, parse_extent
 from nvrtc_kernels.core.fields import (
@@ -31,7 +31,6 @@ from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention import choice, lowering, reference, samples
 from nvrtc_kernels.ops.attention.arguments import (
-    LONGEST_SEQUENCE,
     Options,
     Packing,
     sort_arguments,
@@ -40,6 +39,7 @@ from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.kernel import AttentionKernel, variant
 from nvrtc_kernels.ops.attention.modifiers import (
     COORDINATES,
+    LONGEST_SEQUENCE,
     PER_HEAD,
     Formulas,
     parse_formulas,
@@ -239,6 +239,7 @@ class AttentionSpec(Spec):
         require_declared(self.inputs, options.inputs, tensors, COORDINATES)
         for formula in self._formulas.given:
             require_shapes(formula, tensors, problem.score_shape, COORDINATES)
+            require_reach(formula, tensors, _known_extents(problem, tensors))
         require_same(self.window, options.window or self.window, "window")
         AttentionSpec(**vars(problem))  # for its refusals, which an open extent would let pass
         names_delta = any("delta" in each.text.uses() for each in self._formulas.given)
@@ -310,6 +311,15 @@ class AttentionSpec(Spec):
         with suppress(SpecError):
             return menu(self, route, kernel.config, target) == (kernel,)
         return False
+
+
+def _known_extents(problem: Problem, tensors: Tensors) -> dict[str, int]:
+    """Of the coordinates. Where lengths or offsets are given, only the device knows the rest."""
+    extents = {"b": problem.batch, "h": problem.heads}
+    for name, side in (("i", "q"), ("j", "kv")):
+        if not problem.packed and f"seq_len_{side}" not in tensors:
+            extents[name] = getattr(problem, f"seq_{side}")
+    return extents
 
 
 def _require_square(problem: Problem) -> None:

@@ -12,6 +12,7 @@ from nvrtc_kernels.ops.gemm.operands import WEIGHTS
 class Options(NamedTuple):
     formats: Formats = ()
     inputs: Given = ()
+    alpha_is_zero: bool = False
     # A plan's spec has these already.
     out_dtype: Any = None
     precision: str = "accurate"

@@ -51,6 +51,7 @@ class CollectiveGemm(Tiling):
     epilogue_schedule: str
 
     batch_axes = 1
+    tests_alpha = False
     params_bytes = 1536  # of shared memory, for CUTLASS's Params
 
     @property

@@ -90,10 +90,11 @@ class _Rates(NamedTuple):
     memory_bytes: float
 
 
-# By compute capability: an A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090.
+# By compute capability: an A100, RTX 3090, Jetson AGX Orin, RTX 4090, H100, B200 and RTX 5090.
 _PORTABLE_RATES = {
     80: _Rates(2.9e6, 9.0e4, 9.0e4, 1.8e5, 4.0e6, 1.5e6),
     86: _Rates(8.7e5, 2.2e5, 3.4e3, 2.2e5, 2.3e6, 8.5e5),
+    87: _Rates(2.7e6, 1.7e5, 2.6e3, 1.7e5, 6.0e5, 2.0e5),
     89: _Rates(1.3e6, 3.2e5, 5.0e3, 3.2e5, 5.0e6, 9.0e5),
     90: _Rates(4.6e6, 2.2e5, 1.1e5, 2.3e5, 5.5e6, _MEMORY_BYTES),
     100: _Rates(4.6e6, 2.4e5, 1.2e5, 2.4e5, 1.0e7, 7.0e6),

@@ -41,7 +41,9 @@ def gemm(
     or on the other rows.
     """
     arrays, scalars, formats, given = sort_arguments(a, b, c, alpha, beta, inputs, out)
-    options = Options(formats, given, out_dtype, precision, epilogue, batch_invariant)
+    options = Options(
+        formats, given, not scalars["alpha"], out_dtype, precision, epilogue, batch_invariant
+    )
     return _dispatcher.call(arrays, scalars, options, config, stream)
 
 

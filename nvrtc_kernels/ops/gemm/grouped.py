@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nvrtc_kernels.core.dtypes import INT32
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.dtypes import INT8, INT32
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.extents import Extent
 from nvrtc_kernels.core.fields import parse_flag
 from nvrtc_kernels.core.spec import Call, Tensors
@@ -14,7 +14,7 @@ from nvrtc_kernels.ops.gemm.arguments import Options, sort_arguments
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.implied import implied_fields
 from nvrtc_kernels.ops.gemm.operands import read_problem
-from nvrtc_kernels.ops.gemm.outcome import COORDINATES
+from nvrtc_kernels.ops.gemm.outcome import COORDINATES, DEEPEST_INT8_SUM
 from nvrtc_kernels.ops.gemm.product import ProductSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
@@ -74,7 +74,7 @@ def grouped_gemm(
     """
     parse_flag(batch_invariant, "batch_invariant")
     arrays, scalars, formats, given = sort_arguments(a, b, None, alpha, 0, inputs, out, offsets)
-    options = Options(formats, given, out_dtype, precision, epilogue)
+    options = Options(formats, given, out_dtype=out_dtype, precision=precision, epilogue=epilogue)
     return _dispatcher.call(arrays, scalars, options, config, stream)
 
 
@@ -95,6 +95,11 @@ def _read_extents(tensors: Tensors) -> dict[str, int]:
         raise SpecError(
             f"offsets is {found}. Give int32 of shape {b.shape[:1]}: the row at which each group "
             "ends, with no leading 0."
+        )
+    if problem.dtype is INT8 and problem.k > DEEPEST_INT8_SUM:
+        raise UnsupportedError(
+            f"K is {problem.k:,}, so a group's int8 sums could overflow int32. Keep K within "
+            f"{DEEPEST_INT8_SUM:,}, or call gemm for each group."
         )
     return {"m": problem.m, "n": problem.n, "k": problem.k, "groups": b.shape[0]}
 

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from nvrtc_kernels.core.expressions.binding import bind_input, spread_along, view_along
+from nvrtc_kernels.core.expressions.binding import bind_input, extents_of, spread_along, view_along
 from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.program import Argument, Program, Scalar
@@ -23,6 +23,7 @@ def input_arguments(
 ) -> dict[str, Argument]:
     arguments: dict[str, Argument] = {}
     names = {use.param: argument_name(use.name) for use in formula.uses}
+    uses, extents = {use.param: use for use in formula.uses}, extents_of(shape, COORDINATES)
     for param, used in outcome.inputs:
         value: Tensor | Scalar
         if used.axes is None:
@@ -31,6 +32,7 @@ def input_arguments(
             value = _along_coordinates(program, param, result_scales.view, used, shape, False)
         elif INDEXED in used.axes:
             value = tensors[names[param]]
+            value = value.broadcast_to(uses[param].broadcast_shape(value.shape, extents))
         else:
             value = _along_coordinates(program, param, tensors[names[param]], used, shape, True)
         arguments |= bind_input(param, value)

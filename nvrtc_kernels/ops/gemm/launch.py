@@ -2,6 +2,7 @@
 
 from math import prod
 
+from nvrtc_kernels.core.dtypes import INT32
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.params import (
     INT,
@@ -19,7 +20,8 @@ from nvrtc_kernels.core.program import (
     Scalar,
 )
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.ops.gemm.reduction import reduction_step, split
+from nvrtc_kernels.ops.gemm.outcome import DEEPEST_INT8_SUM
+from nvrtc_kernels.ops.gemm.reduction import Split, reduction_step, split
 from nvrtc_kernels.ops.gemm.tiling import Operands, Scaling, Tiling, Views
 from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, ScaleGrid
 
@@ -84,6 +86,10 @@ def add_steps(
     else:
         patches = outer_batches * inner_batches * patch_rows * patch_columns
         cut, parts = split(patches, k_steps, kernel.sure_clusters(target), splits), None
+        if operands.outcome.sum_dtype is INT32 and depth(kernel, views) > DEEPEST_INT8_SUM:
+            # Every tile is cut, into parts that fit int32. They are added up in int64.
+            part_steps = min(cut.part_steps, DEEPEST_INT8_SUM // kernel.tile[2])
+            cut = Split(0, patches, ceil_div(k_steps, part_steps), part_steps)
         if cut.split_patches:
             tiles = cut.parts * cut.split_patches * prod(kernel.cluster)
             size = tiles * prod(kernel.widest.tile[:2])

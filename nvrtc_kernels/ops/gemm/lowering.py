@@ -22,7 +22,12 @@ _WORD_BYTES = 4
 
 
 def lower(
-    tensors: Tensors, grids: Grids, formula: Formula, choice: Choice, target: Target
+    tensors: Tensors,
+    grids: Grids,
+    formula: Formula,
+    choice: Choice,
+    target: Target,
+    alpha_is_zero: bool,
 ) -> Program:
     """A grouped GEMM is a batch whose matrices all share `a` and `out`."""
     program, kernel = Program(), choice.kernel
@@ -33,7 +38,8 @@ def lower(
     out = out.broadcast_to(batch + out.shape[-2:])
     a = [Factor(tensors["a"], grids.get("a"))]
     b = [Factor(tensors[name], grids.get(name)).transposed() for name in WEIGHTS if name in tensors]
-    if b[0].data.size == 0:  # so also with no groups, where a has a K that nothing reads
+    # b is also empty with no groups, where a has a K that nothing reads.
+    if b[0].data.size == 0 or (alpha_is_zero and not kernel.tests_alpha):
         a = [Factor(a[0].data.with_axes((*a[0].data.shape[:-1], 0), a[0].data.strides), None)]
         b = [Factor(x.data.with_axes((out.shape[-1], 0), (0, 0)), None) for x in b]
     c = tensors["c"].broadcast_to(out.shape) if "c" in tensors else None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nvrtc_kernels.core.dtypes import FP32, FP64, INT8, INT32, DType
+from nvrtc_kernels.core.dtypes import FP32, FP64, INT8, INT32, INT64, DType
 from nvrtc_kernels.core.expressions.binding import declare_input
 from nvrtc_kernels.core.expressions.inputs import InputType
 from nvrtc_kernels.core.expressions.parse import Formula, parse
@@ -17,11 +17,13 @@ from nvrtc_kernels.core.expressions.tree import (
     as_number,
     is_long,
 )
+from nvrtc_kernels.core.extents import MAX_EXTENT
 from nvrtc_kernels.core.params import DOUBLE, FLOAT, INT, LONG, UINT, ParamType, pointer_to
 
 COORDINATES = {"g": slice(None, -2), "m": slice(-2, -1), "n": slice(-1, None)}
 PAIR = ("acc0", "acc1")
 RESULT_SCALE = "result_scale"
+DEEPEST_INT8_SUM = (2**31 - 1) // 128**2  # the most products that int32 surely holds
 
 # Fused multiply-adds would make a value's bits depend on which kernel finished it.
 COMPILE_OPTIONS = ("--fmad=false",)
@@ -42,7 +44,7 @@ class Outcome:
 
     @property
     def acc_dtype(self) -> DType:
-        return acc_dtype(self.sum_dtype, self.out_dtype)
+        return acc_dtype(self.sum_dtype, self.out_dtype, self.is_plain)
 
     @property
     def c_dtype(self) -> DType:
@@ -54,7 +56,7 @@ class Outcome:
 
     @property
     def is_plain(self) -> bool:
-        return self.tree == Variable("acc", DTYPE_KINDS[self.acc_dtype])
+        return isinstance(self.tree, Variable) and self.tree.cpp == "acc"
 
     @property
     def may_turn(self) -> bool:
@@ -95,9 +97,12 @@ def sum_dtype(operand: DType) -> DType:
     return {FP64: FP64, INT8: INT32}.get(operand, FP32)
 
 
-def acc_dtype(sums: DType, out_dtype: DType) -> DType:
-    """Integer sums stay whole only on their way to an int32 result."""
-    return FP32 if sums is INT32 and out_dtype is not INT32 else sums
+def acc_dtype(sums: DType, out_dtype: DType, is_plain: bool = False) -> DType:
+    """Integer sums stay whole only on their way to an int32 result. An epilogue must see them
+    before they saturate."""
+    if sums is not INT32:
+        return sums
+    return FP32 if out_dtype is not INT32 else INT32 if is_plain else INT64
 
 
 def is_paired(text: Text) -> bool:
@@ -107,7 +112,8 @@ def is_paired(text: Text) -> bool:
 def parse_epilogue(text: Text, inputs: dict[str, InputType], acc: DType) -> Formula:
     sums = PAIR if is_paired(text) else ("acc",)
     names = {name: Variable(name, DTYPE_KINDS[acc]) for name in sums}
-    return parse(text, names | {name: Variable(name, Kind.INT) for name in COORDINATES}, inputs)
+    names |= {name: Variable(name, Kind.INT, (0, MAX_EXTENT)) for name in COORDINATES}
+    return parse(text, names, inputs)
 
 
 def outcome_of(formula: Formula, sums: DType, out_dtype: DType, scale: str | None) -> Outcome:

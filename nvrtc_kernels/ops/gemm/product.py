@@ -21,7 +21,13 @@ from nvrtc_kernels.core.dtypes import (
     parse_dtype,
 )
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.expressions.binding import Coordinates, require_declared, require_shapes
+from nvrtc_kernels.core.expressions.binding import (
+    Coordinates,
+    extents_of,
+    require_declared,
+    require_reach,
+    require_shapes,
+)
 from nvrtc_kernels.core.expressions.inputs import (
     INDEXED,
     InputType,
@@ -30,7 +36,7 @@ from nvrtc_kernels.core.expressions.inputs import (
     parse_declarations,
 )
 from nvrtc_kernels.core.expressions.parse import Formula
-from nvrtc_kernels.core.expressions.samples import input_shape
+from nvrtc_kernels.core.expressions.samples import input_shapes
 from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.extents import Extent, bounds, clamp, parse_extent
 from nvrtc_kernels.core.fields import (
@@ -174,14 +180,16 @@ class ProductSpec(Spec):
             splits = config.split_k or 1 + self._may_split
             chosen = [each._replace(splits=splits) for each in chosen]
         kernels = list(dict.fromkeys(each.kernel for each in chosen))
-        cut = (each.kernel for each in chosen if each.splits > 1 and each.kernel.can_split)
+        is_deep = self._dtypes[0] is INT8 and bounds(self.k)[1] > outcome.DEEPEST_INT8_SUM
+        cut = (x.kernel for x in chosen if (x.splits > 1 or is_deep) and x.kernel.can_split)
         variants = [each.variant for each in kernels]
         variants += [reduction_variant(each.operands.outcome) for each in cut]
         variants += [variant for each in kernels for variant in self._helpers(each.operands)]
         return list(dict.fromkeys(variants))
 
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        for name, value in self._extents_of(tensors).items():
+        extents = self._extents_of(tensors)
+        for name, value in extents.items():
             require_within(getattr(self, name), value, name)
         require_same(self.dtype, tensors["a"].dtype.name, "dtype")
         require_same(self.dtype_b or self.dtype, tensors["b"].dtype.name, "dtype_b")
@@ -201,6 +209,7 @@ class ProductSpec(Spec):
         result = self._result(tensors)
         require_declared(self.inputs, options.inputs, tensors, self._coordinates)
         require_shapes(self._formula, tensors, result.shape, self._coordinates)
+        require_reach(self._formula, tensors, extents_of(self._whole(extents), outcome.COORDINATES))
         return [result]
 
     def _result_format(self, options: Options) -> Format | None:
@@ -208,7 +217,8 @@ class ProductSpec(Spec):
 
     def _typical_call(self) -> tuple[Tensors, Options]:
         count, *sizes = self._typical_shape()
-        a, b, out = self._shapes(dict(zip(self._extents, (*sizes, count), strict=True)))
+        extents = dict(zip(self._extents, (*sizes, count), strict=True))
+        a, b, out = self._shapes(extents)
         layouts = {"a": self.layout_a, "b": self.layout_b}
         layouts["d"] = "col" if self._result_is_column_major else "row"
         tensors, formats = {}, []
@@ -226,9 +236,8 @@ class ProductSpec(Spec):
                     formats.append((name, form))
         if self._is_grouped:
             tensors["offsets"] = Tensor.dense("offsets", INT32, (count,))
-        for name, declared in self._input_types.items():
-            if declared.axes is not None:
-                shape = input_shape(declared, out, outcome.COORDINATES)
+        for name, shape in self._input_shapes(extents).items():
+            if (declared := self._input_types[name]).axes is not None:
                 tensors[argument_name(name)] = Tensor.dense(
                     argument_name(name), declared.dtype, shape
                 )
@@ -239,8 +248,10 @@ class ProductSpec(Spec):
     ) -> Program:
         *sizes, count = map(self._extents_of(tensors).__getitem__, self._extents)
         (best,) = self._fastest(config or GemmConfig(), cost.Shape(count, *sizes), [target])
+        if target.is_partition:
+            best = best._replace(kernel=best.kernel.within_pairs())
         grids = read_scale_grids(tensors, options)
-        return lowering.lower(tensors, grids, self._formula, best, target)
+        return lowering.lower(tensors, grids, self._formula, best, target, options.alpha_is_zero)
 
     def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
         return samples.gemm_samples(self, rng, **options)
@@ -266,6 +277,15 @@ class ProductSpec(Spec):
     def _outcome(self) -> outcome.Outcome:
         sums = outcome.sum_dtype(self._dtypes[0])
         return outcome.outcome_of(self._formula, sums, self._dtypes[2], self.scale_d)
+
+    def _whole(self, extents: Mapping[str, int]) -> Shape:
+        """The shape that g, m and n count through."""
+        *batch, _, _ = self._shapes(extents)[1]
+        return *batch, extents["m"], extents["n"]
+
+    def _input_shapes(self, extents: Mapping[str, int]) -> dict[str, Shape]:
+        whole = self._whole(extents)
+        return input_shapes(self._input_types, [self._formula], whole, outcome.COORDINATES)
 
     @property
     def _is_mx(self) -> bool:

@@ -53,7 +53,8 @@ def gemm_reference(spec: "ProductSpec", sample: Sample) -> Reference:
     known = {name: Bounded(values) for name, values in names.items()}
     for name, b in zip(PAIR if outcome.paired else ("acc",), weights, strict=True):
         known[name] = _acc(spec, sample, b, shape, rows, matrices)
-    known |= known_inputs(spec._formula, given.get("inputs") or {}, shape, COORDINATES)
+    whole = (shape_b[0], m, n) if "offsets" in given else shape
+    known |= known_inputs(spec._formula, given.get("inputs") or {}, whole, COORDINATES)
     tree = spec._formula.tree
     if sample.result_scale is not None:
         known["scale"] = Bounded(_picked(sample.result_scale, shape, rows))
@@ -75,7 +76,7 @@ def _acc(
         a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
     values, magnitudes = np.zeros((2, len(rows), n))
     for matrix, own in rows_by_matrix(matrices, 1):
-        if "offsets" in given and matrix == len(b):
+        if alpha == 0 or ("offsets" in given and matrix == len(b)):
             continue
         index = np.unravel_index(matrix, batch) if batch else ()
         left = a[index][rows[own] % m].astype(np.float64)
@@ -89,8 +90,8 @@ def _acc(
         addend = beta * _picked(given["c"], shape, rows)
         values += addend
         magnitudes += np.abs(addend)
-    if spec._outcome.acc_dtype is INT32:
-        return Bounded(np.rint(values).clip(-(2**31), 2**31 - 1))
+    if spec._dtypes[0] is INT8 and spec._dtypes[2] is INT32:
+        return Bounded(np.rint(values).clip(-(2**63), np.nextafter(2.0**63, 0)))
     return Bounded(values, 0.0 if sample.exact else _SUM_ERRORS[_kind_of_sum(spec)] * magnitudes)
 
 

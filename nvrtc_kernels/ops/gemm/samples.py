@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.expressions.samples import LARGEST_INTEGER, random_input, random_values
+from nvrtc_kernels.core.expressions.samples import LARGEST_INTEGER, random_inputs, random_values
 from nvrtc_kernels.core.fields import parse_choice, parse_fp32
 from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.gemm.operands import LAYOUTS
-from nvrtc_kernels.ops.gemm.outcome import COORDINATES
 from nvrtc_kernels.ops.quantize.samples import unblocked_shape, with_scales
 
 if TYPE_CHECKING:
@@ -63,10 +62,7 @@ def gemm_samples(
                 "a": with_scales(rng, a, spec.scale_a, octaves, exact),
                 "b": tuple(b) if spec._outcome.paired else b[0],
                 "alpha": alpha,
-                "inputs": {
-                    x: random_input(rng, y, shape, COORDINATES, exact)
-                    for x, y in spec._input_types.items()
-                },
+                "inputs": random_inputs(rng, spec._input_types, spec._input_shapes(extents), exact),
             }
             if beta:
                 arguments |= {"beta": beta, "c": _matrix(rng, shape, out_dtype, layout_c, exact)}

@@ -59,7 +59,7 @@ class GemmSpec(ProductSpec):
         out: Any = None,
     ) -> Call:
         arrays, scalars, formats, given = sort_arguments(a, b, c, alpha, beta, inputs, out)
-        return Call(arrays, scalars, Options(formats, given))
+        return Call(arrays, scalars, Options(formats, given, not scalars["alpha"]))
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
         return read_problem(tensors).extents

@@ -1,14 +1,14 @@
 """What the GEMM kernels of every family have in common."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import prod
 from typing import ClassVar, NamedTuple
 
-from nvrtc_kernels.core.dtypes import FP8, FP64, DType
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.dtypes import FP8, FP64, INT64, DType
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Argument, Program
@@ -78,7 +78,8 @@ class Operands:
     @property
     def stores_directly(self) -> bool:
         """In the `hopper` family: without TMA."""
-        return self.narrow or self.is_full_precision or self.out_dtype is FP64
+        is_wide = self.out_dtype is FP64 or self.outcome.acc_dtype is INT64
+        return self.narrow or self.is_full_precision or is_wide
 
     @property
     def scheduler(self) -> str:
@@ -134,6 +135,7 @@ class Tiling(ABC):
     stages: int | None  # unset only if CUTLASS chooses
 
     batch_axes: ClassVar[int]  # that it can address
+    tests_alpha: ClassVar[bool] = True  # and leaves the product out if that is 0
 
     @property
     @abstractmethod
@@ -203,6 +205,17 @@ class Tiling(ABC):
     def result_tile(self) -> tuple[int, int]:
         """Paired operands each take half of the MMAs' tile."""
         return self.tile[0] // self.operands.parts[0], self.tile[1] // self.operands.parts[1]
+
+    def within_pairs(self) -> "Tiling":
+        """The same kernel, in clusters that any partition of a GPU can run."""
+        if prod(self.cluster) <= 2:
+            return self
+        if not self.narrows:
+            raise UnsupportedError(
+                f"cluster is {self.cluster}, which a partition of a GPU may have no room for. Use "
+                "at most two blocks."
+            )
+        return replace(self, cluster=(2, 1) if self.cluster[0] >= self.cluster[1] else (1, 2))
 
     def patch_grid(self, m: int, n: int) -> tuple[int, int]:
         """A patch is the part of the result that a cluster computes at one time."""

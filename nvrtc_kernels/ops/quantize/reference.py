@@ -42,6 +42,12 @@ def quantize_on_host(
     return Scaled(data, scale, block, layout)
 
 
+def dequantize_on_host(scaled: Scaled, dtype: np.dtype[Any]) -> NDArray[Any]:
+    values, largest = values_of(scaled), float(ml_dtypes.finfo(dtype).max)
+    saturated = np.where(np.isinf(values), values, values.clip(-largest, largest))
+    return saturated.astype(np.float32).astype(dtype)
+
+
 def values_of(operand: Scaled | NDArray[Any]) -> NDArray[Any]:
     """A scaled operand's exact values, in float64. A plain array is left as it is."""
     if not isinstance(operand, Scaled):

@@ -232,9 +232,8 @@ class DequantizeSpec(_ConversionSpec):
                 yield Sample(label, spec, {"scaled": scaled}, exact=True)
 
     def _reference(self, sample: Sample) -> dict[str, Reference]:
-        with np.errstate(over="ignore"):
-            products = reference.values_of(sample.arguments["scaled"]).astype(np.float32)
-            return {"out": _exactly(products.astype(parse_dtype(self.out_dtype).numpy))}
+        dtype = parse_dtype(self.out_dtype).numpy
+        return {"out": _exactly(reference.dequantize_on_host(sample.arguments["scaled"], dtype))}
 
 
 def sort_arguments(x: Any, out: Any) -> tuple[dict[str, Any], Formats]:
