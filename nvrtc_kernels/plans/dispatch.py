@@ -8,14 +8,20 @@ from weakref import WeakSet
 from nvrtc_kernels.core.errors import CacheMissError, UnsupportedError
 from nvrtc_kernels.core.scaled import join_results
 from nvrtc_kernels.core.spec import Call, Spec, Tensors
-from nvrtc_kernels.plans.launch import DeviceLaunch, HostLaunch, Launch
+from nvrtc_kernels.plans.launch import Bound, DeviceLaunch, HostLaunch, Launch
 from nvrtc_kernels.plans.prepared import Prepared
 from nvrtc_kernels.plans.validation import OverlapGuard, checked_results, require_writable
 from nvrtc_kernels.plans.workspace import workspace_address
 from nvrtc_kernels.runtime import streams
 from nvrtc_kernels.runtime.arrays import host, intake
 from nvrtc_kernels.runtime.arrays.library import tensor_of
-from nvrtc_kernels.runtime.device import current_context, current_device
+from nvrtc_kernels.runtime.device import (
+    Device,
+    current_context,
+    current_device,
+    device_of_stream,
+    stream_context,
+)
 
 MOST_FORMS = 4096
 
@@ -54,11 +60,15 @@ class Dispatcher:
                 prepared = self._prepared.get((library, options, config, *forms))
             except TypeError:  # an unhashable argument, which binding explains
                 prepared = None
-            if prepared and int(current_context()[1]) == prepared.context:
-                current = library.current_stream(prepared.device.ordinal)
-                if stream is None or streams.stream_handle(stream) == current:
+            if prepared and prepared.warm and int(current_context()[1]) == prepared.context:
+                current = library.current_stream(prepared.ordinal)
+                if (stream is None or streams.stream_handle(stream) == current) and (
+                    not current or int(stream_context(current)[1]) == prepared.context
+                ):
                     results = prepared.complete(arrays, values, scalars)
-                    prepared.executable.run(values, current)
+                    if prepared.given_results:
+                        library.mark_written([arrays[name] for name in prepared.given_results])
+                    prepared.warm.run(values, current)
                     if streams.held:
                         streams.release_finished()
                     return results
@@ -80,14 +90,16 @@ class Dispatcher:
     def _bind_on_device(
         self, call: Call, config: Any, stream: int | None, workspace: Any, run_once: bool = False
     ) -> DeviceLaunch:
-        operands = intake.take_operands(call.arrays, stream)
-        prepared = self._prepare(call, config, operands)
+        operands = intake.take_operands(call.arrays, stream, may_copy=run_once)
+        library, ordinal, values = operands.library, operands.forms[0][4], list(operands.addresses)
+        usual = intake.default_stream(library, ordinal)
+        stream = usual if stream is None else stream
+        device = device_of_stream(ordinal, stream)
+        prepared = self._prepare(call, config, operands, device)
         require_writable(prepared.results, operands.read_only)
-        device, library, values = prepared.device, operands.library, list(operands.addresses)
-        address = None if workspace is None else workspace_address(workspace, prepared, operands)
+        needed = prepared.executable_on(device).program.workspace_bytes
+        address = None if workspace is None else workspace_address(workspace, needed, operands)
         with device:
-            usual = intake.default_stream(library, device.ordinal)
-            stream = usual if stream is None else stream
             if run_once and not operands.ordered_by and streams.is_capturing(stream):
                 raise UnsupportedError(
                     "A call on these arrays must finish before it returns, so it cannot be "
@@ -95,16 +107,22 @@ class Dispatcher:
                 )
             with nullcontext() if stream == usual else library.allocating_on(stream, device):
                 results = prepared.complete(call.arrays, values, call.scalars)
-        return DeviceLaunch(prepared.executable, operands, values, results, address)
+        bound = Bound(
+            call.arrays | {"workspace": workspace},
+            {*prepared.results, "workspace"},
+            values,
+            results,
+            address,
+        )
+        return DeviceLaunch(prepared.executable_on, device, operands, bound)
 
     def _bind_on_host(self, call: Call, config: Any, workspace: Any) -> HostLaunch:
         tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
         spec = next(iter(self._find_specs(tensors, call.options)))
         spec._check_config(config)
         names = [result.buffer for result in checked_results(spec, tensors, call.options)]
-        require_writable(
-            names, {n for n, array in call.arrays.items() if not array.flags.writeable}
-        )
+        fixed = [name for name, array in call.arrays.items() if not array.flags.writeable]
+        require_writable(names, dict.fromkeys(fixed, intake.READ_ONLY))
         OverlapGuard(spec, tensors, names).check([x.ctypes.data for x in call.arrays.values()])
 
         device = current_device()
@@ -122,7 +140,9 @@ class Dispatcher:
             package=package,
         )
 
-    def _prepare(self, call: Call, config: Any, operands: intake.Operands) -> Prepared:
+    def _prepare(
+        self, call: Call, config: Any, operands: intake.Operands, device: Device
+    ) -> Prepared:
         key = (operands.library, call.options, config, *operands.forms)
         with suppress(KeyError, TypeError):
             return self._prepared[key]
@@ -131,14 +151,7 @@ class Dispatcher:
         # A later spec serves only when compiling is off, and the better ones were not built.
         for spec in self._find_specs(tensors, call.options):
             try:
-                prepared = Prepared(
-                    spec,
-                    config,
-                    tensors,
-                    call,
-                    operands.library,
-                    operands.forms[0][4],
-                )
+                prepared = Prepared(spec, config, tensors, call, operands.library, device)
             except CacheMissError as miss:
                 misses.append(miss)
                 continue

@@ -1,6 +1,7 @@
 """All the work of a call that does not depend on its addresses and scalars, done once."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from nvrtc_kernels.core.errors import CacheMissError, SpecError, UnsupportedError
@@ -26,7 +27,7 @@ class Prepared:
         tensors: Tensors,
         call: Call,
         library: Library,
-        ordinal: int,
+        device: Device,
     ) -> None:
         spec._check_config(config)
         results = checked_results(spec, tensors, call.options)
@@ -34,12 +35,24 @@ class Prepared:
         self._scaled = spec._result_format(call.options)
         new = {r.buffer: library.result_layout(r) for r in results if r.buffer not in tensors}
         self.guard = OverlapGuard(spec, tensors, self.results)
-        self.device = device = get_device(ordinal)
-        self.context = device.context
+        self.given_results = [name for name in self.results if name in tensors]
+        self.ordinal, primary = device.ordinal, get_device(device.ordinal)
+        self.context = primary.context
+        self.warm: Executable | None = None  # that of the primary context
+        options, inputs = call.options, [*tensors, *new, *call.scalars]
+
+        @cache
+        def executable_on(device: Device) -> Executable:
+            with device:
+                program = _load_best(spec, config, {**tensors, **new}, options, device)
+            executable = Executable(program, device, inputs, library)
+            self.warm = executable if device is primary else self.warm
+            return executable
+
+        self.executable_on = executable_on
+        executable_on(device)
         with device:
-            program = _load_best(spec, config, {**tensors, **new}, call.options, device)
-            self._allocators = [(name, library.allocator(t, device)) for name, t in new.items()]
-        self.executable = Executable(program, device, [*tensors, *new, *call.scalars])
+            self._allocators = [(name, library.allocator(t, primary)) for name, t in new.items()]
 
     def complete(self, arrays: dict[str, Any], values: list[Any], scalars: dict[str, float]) -> Any:
         """Adds the new results and the scalars to a call, and returns what the function will."""

@@ -1,6 +1,6 @@
 """Refuses results that a call cannot write, for any operator."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
@@ -29,11 +29,9 @@ def checked_results(spec: Spec, tensors: Tensors, options: Any) -> list[Tensor]:
     return results
 
 
-def require_writable(results: Sequence[str], read_only: set[str]) -> None:
-    for name in read_only.intersection(results):
-        raise SpecError(
-            f"{name} is read-only or immutable. Leave it out, and use what is returned."
-        )
+def require_writable(results: Sequence[str], read_only: Mapping[str, str]) -> None:
+    for name in read_only.keys() & results:
+        raise SpecError(f"{name} is {read_only[name]}. Leave it out, and use what is returned.")
 
 
 class OverlapGuard:

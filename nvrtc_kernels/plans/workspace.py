@@ -5,13 +5,12 @@ from typing import Any
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.overlap import overlap, overlaps_itself
 from nvrtc_kernels.core.tensor import ALIGNMENT
-from nvrtc_kernels.plans.prepared import Prepared
 from nvrtc_kernels.plans.validation import require_writable
 from nvrtc_kernels.runtime.arrays import intake
 from nvrtc_kernels.runtime.arrays.library import tensor_of
 
 
-def workspace_address(array: Any, prepared: Prepared, operands: intake.Operands) -> int:
+def workspace_address(array: Any, needed: int, operands: intake.Operands) -> int:
     """Checks the array, and adds it to what `operands` keeps alive."""
     taken = intake.take_operands({"workspace": array}, None)
     intake.common_ordinal({form[0]: form[4] for form in (operands.forms[0], *taken.forms)})
@@ -23,7 +22,7 @@ def workspace_address(array: Any, prepared: Prepared, operands: intake.Operands)
             f"workspace has strides {tensor.strides} and starts at {address:#x}. "
             f"Give a contiguous array that starts on a multiple of {ALIGNMENT} bytes."
         )
-    if size < (needed := prepared.executable.program.workspace_bytes):
+    if size < needed:
         raise SpecError(f"workspace has {size:,} bytes. Give it at least {needed:,}.")
     for form, operand_address in zip(operands.forms, operands.addresses, strict=True):
         if overlap(tensor, address, tensor_of(form), operand_address):

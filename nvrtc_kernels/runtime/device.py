@@ -1,26 +1,45 @@
-"""A GPU, its primary context, and the kernels loaded into that."""
+"""A context of a GPU, and the kernels loaded into it."""
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from nvrtc_kernels.core.errors import NoDeviceError
+from nvrtc_kernels.core.errors import NoDeviceError, SpecError
 from nvrtc_kernels.core.kernel import Kernel, Variant
 from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, target_of_gpu
 from nvrtc_kernels.runtime.driver import (
     check,
     cu,
     driver_version,
+    outside_capture,
 )
 from nvrtc_kernels.runtime.functions import Function, LoadedKernel
 
-_lock = threading.Lock()
+_PER_THREAD_STREAM = 2  # like stream 0, it means another stream in each context
+_FIRST_WITH_GREEN_CONTEXTS = 12, 4
+
+_lock = threading.RLock()
 _devices: dict[int, "Device"] = {}
+_others: dict[tuple[int, int], "Device"] = {}  # by handle and id, since handles are reused
+
+
+class _Scopes(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[ExitStack] = []
+
+
+_scopes = _Scopes()
 
 
 class Device:
-    """`with device:` makes its context current, and then restores the caller's."""
+    """A GPU's primary context.
+
+    `with device:` makes it current, and then restores the caller's. Nothing done meanwhile can
+    ruin a stream capture in another thread.
+    """
 
     def __init__(self, ordinal: int) -> None:
         driver_version()
@@ -58,14 +77,31 @@ class Device:
 
     def __enter__(self) -> Self:
         check(cu.cuCtxPushCurrent(self.context))
+        _scopes.entered.append(scope := ExitStack())
+        scope.callback(cu.cuCtxPopCurrent)
+        scope.enter_context(outside_capture())
         return self
 
     def __exit__(self, *_: object) -> None:
-        cu.cuCtxPopCurrent()
+        _scopes.entered.pop().close()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cu.cuDeviceGetAttribute(attribute, self.handle)))
+
+
+class _OtherContext(Device):
+    """One that the caller made, such as a green context, which has only some of the SMs."""
+
+    def __init__(self, ordinal: int, context: int) -> None:
+        super().__init__(ordinal)
+        self.context = context
+        if driver_version() >= _FIRST_WITH_GREEN_CONTEXTS:
+            kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+            sm_count = check(cu.cuCtxGetDevResource(context, kind)).sm.smCount
+            self.target = replace(
+                self.target, sm_count=sm_count, is_partition=sm_count < self.target.sm_count
+            )
 
 
 def get_device(ordinal: int) -> Device:
@@ -75,6 +111,26 @@ def get_device(ordinal: int) -> Device:
         return _devices[ordinal]
 
 
+def device_of_stream(ordinal: int, stream: int) -> Device:
+    """The context that the stream's work runs in. Stream 0 is that of the current context."""
+    primary, is_default = get_device(ordinal), stream in (0, _PER_THREAD_STREAM)
+    context = int(check(current_context() if is_default else stream_context(stream)))
+    if context in (0, primary.context):
+        return primary
+    check(cu.cuCtxPushCurrent(context))
+    found = cu.cuCtxGetDevice()
+    cu.cuCtxPopCurrent()
+    if (actual := int(check(found))) != ordinal:
+        if is_default:
+            return primary
+        raise SpecError(f"stream is on GPU {actual}, and the operands on GPU {ordinal}. Move one.")
+    key = context, int(check(cu.cuCtxGetId(context)))
+    with _lock:
+        if key not in _others:
+            _others[key] = _OtherContext(ordinal, context)
+        return _others[key]
+
+
 def current_device() -> Device:
     """The GPU of this thread's current context, or else the first."""
     driver_version()
@@ -82,5 +138,6 @@ def current_device() -> Device:
     return get_device(int(check(cu.cuCtxGetDevice())) if has_context else 0)
 
 
-# Returns (status, context). Named here so that warm paths call the driver with no wrapper between.
+# These return (status, context). Warm paths call them with no wrapper between.
+stream_context: Callable[[int], tuple[Any, Any]] = cu.cuStreamGetCtx
 current_context: Callable[[], tuple[Any, Any]] = cu.cuCtxGetCurrent

@@ -1,5 +1,6 @@
 """Starts the driver, and turns its status codes into errors."""
 
+import ctypes
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from nvrtc_kernels.core.errors import DeviceError, NoDeviceError
 
 __all__ = [
     "bindings_version",
+    "call_symbol",
     "check",
     "cu",
     "driver_version",
@@ -22,8 +24,8 @@ __all__ = [
 ]
 
 _OLD_DRIVER_REMEDY = (
-    "Install a newer driver (580 or later for CUDA 13), or use the CUDA 12 packages: install "
-    "nvrtc-kernels with its cu12 extra, and uninstall nvidia-cuda-nvrtc."
+    "Install a newer driver (525 or later for CUDA 12, and 580 for CUDA 13), or uninstall "
+    "nvidia-cuda-nvrtc, so that CUDA 12's NVRTC is used."
 )
 
 
@@ -32,6 +34,19 @@ def check(reply: tuple[Any, ...]) -> Any:
     if reply[0]:
         raise DeviceError(f"The CUDA driver reported {_describe(reply[0])}.")
     return reply[1:] if len(reply) > 2 else reply[1] if len(reply) == 2 else None
+
+
+def call_symbol(symbol: str, *arguments: Any) -> None:
+    """Calls one version of a driver function, with ctypes values.
+
+    cuda-bindings calls the newest version that it knows, which an older driver may lack.
+    """
+    check((cu.CUresult(getattr(_library(), symbol)(*arguments)),))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def read_handle(given: Any) -> int | None:
@@ -67,7 +82,7 @@ def bindings_version() -> tuple[int, int]:
 
 
 def require_driver_for(what: str, version: tuple[int, int]) -> None:
-    """Cubins and the driver's API carry across minor versions of CUDA, but not major ones."""
+    """Cubins carry across minor versions of CUDA, but not major ones."""
     supported = driver_version()
     if version[0] > supported[0]:
         raise NoDeviceError(
@@ -78,7 +93,7 @@ def require_driver_for(what: str, version: tuple[int, int]) -> None:
 
 @contextmanager
 def outside_capture() -> Iterator[None]:
-    """For calls, such as allocations, that would otherwise ruin any stream capture under way."""
+    """For calls, such as allocations, that would otherwise ruin a stream capture in any thread."""
     relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
     try:

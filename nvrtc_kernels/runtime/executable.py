@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from nvrtc_kernels.core.program import KernelStep, Program
-from nvrtc_kernels.runtime import scratch, streams
+from nvrtc_kernels.runtime import scratch
+from nvrtc_kernels.runtime.arrays.library import Library
 from nvrtc_kernels.runtime.commands import Command, KernelCommand, MemsetCommand, Patch
 from nvrtc_kernels.runtime.device import Device
 from nvrtc_kernels.runtime.driver import check
@@ -41,9 +42,13 @@ class Executable:
     """A program whose kernels are loaded. Its device's context must be current.
 
     `inputs` names the addresses and scalars, in the order in which `run` is given them.
+    Scratch memory comes from `library`.
     """
 
-    def __init__(self, program: Program, device: Device, inputs: Sequence[str]) -> None:
+    def __init__(
+        self, program: Program, device: Device, inputs: Sequence[str], library: Library
+    ) -> None:
+        self._library = library
         self.program = program
         self.device = device
         self._inputs = inputs
@@ -80,14 +85,13 @@ class Executable:
         return None
 
     def _run_in_scratch(self, values: list[Any], stream: int) -> None:
-        if streams.is_capturing(stream):
-            workspace = scratch.take_for_capture(self.device, self._scratch_bytes, stream)
-            return self.run(values, stream, workspace)
-        workspace = scratch.take(self.device, self._scratch_bytes, stream)
+        library = self._library
+        owner, workspace = scratch.take(library, self.device.ordinal, self._scratch_bytes, stream)
         try:
-            return self.run(values, stream, workspace)
+            self.run(values, stream, workspace)
         finally:
-            scratch.give_back(workspace, stream)
+            if owner is not None:
+                library.release_scratch(owner, stream)
 
     def _new_frame(self) -> Frame:
         return Frame(self.program, self.device, self._inputs)

@@ -6,7 +6,7 @@ from typing import Any
 from nvrtc_kernels.core.errors import DeviceError, SpecError
 from nvrtc_kernels.core.kernel import Dim3, Kernel, Variant, dim3
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.runtime.driver import check, cu, outside_capture, require_driver_for
+from nvrtc_kernels.runtime.driver import check, cu, require_driver_for
 
 _LOAD_REMEDIES = {
     "CUDA_ERROR_NO_BINARY_FOR_GPU": "Build it for that, or for compute_XX.",
@@ -21,19 +21,18 @@ class LoadedKernel:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         require_driver_for(f"The NVRTC that built {kernel.name}", kernel.nvrtc_version)
         self.gpu_has_clusters = target.has_clusters
-        with outside_capture():
-            # The cubin if there is one: a driver older than NVRTC cannot read the PTX.
-            reply = cu.cuModuleLoadData(kernel.cubin or kernel.ptx.encode() + b"\0")
-            if remedy := _LOAD_REMEDIES.get(reply[0].name):
-                raise DeviceError(
-                    f"{kernel.name} was built for {kernel.target}, and cannot be loaded on this "
-                    f"GPU, which is {target.name}. {remedy}"
-                )
-            self.handle = check(cu.cuModuleGetFunction(check(reply), kernel.name.encode()))
-            self.most_threads = self._attribute("MAX_THREADS_PER_BLOCK")
-            self.most_shared_bytes = target.shared_bytes - self._attribute("SHARED_SIZE_BYTES")
-            most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(self.handle, most, self.most_shared_bytes))
+        # The cubin if there is one: a driver older than NVRTC cannot read the PTX.
+        reply = cu.cuModuleLoadData(kernel.cubin or kernel.ptx.encode() + b"\0")
+        if remedy := _LOAD_REMEDIES.get(reply[0].name):
+            raise DeviceError(
+                f"{kernel.name} was built for {kernel.target}, and cannot be loaded on this "
+                f"GPU, which is {target.name}. {remedy}"
+            )
+        self.handle = check(cu.cuModuleGetFunction(check(reply), kernel.name.encode()))
+        self.most_threads = self._attribute("MAX_THREADS_PER_BLOCK")
+        self.most_shared_bytes = target.shared_bytes - self._attribute("SHARED_SIZE_BYTES")
+        most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(self.handle, most, self.most_shared_bytes))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")

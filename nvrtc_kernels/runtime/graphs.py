@@ -7,10 +7,10 @@ from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.kernel import NO_CLUSTER, Dim3
-from nvrtc_kernels.runtime import streams
+from nvrtc_kernels.runtime import edges, streams
 from nvrtc_kernels.runtime.commands import NODE_CLUSTER, Command, KernelCommand
-from nvrtc_kernels.runtime.device import Device
-from nvrtc_kernels.runtime.driver import check, cu, outside_capture, read_handle
+from nvrtc_kernels.runtime.device import get_device
+from nvrtc_kernels.runtime.driver import check, cu, read_handle
 
 _SAME_SHAPE = (
     "An update may change addresses, scalars and kernels, but not the list of steps. Extents and "
@@ -31,11 +31,7 @@ def populate(graph: int, commands: Sequence[Command]) -> None:
         )
     steps = [(command, command.add_node(graph)) for command in commands]
     for (first, source), (second, sink) in pairwise(steps):
-        edge = cu.CUgraphEdgeData()
-        if _overlap(first, second):
-            edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
-            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        check(_with_edge_data("cuGraphAddDependencies")(graph, [source], [sink], [edge], 1))
+        edges.add(graph, int(source), int(sink), _overlap(first, second))
 
 
 def update(graph: int, commands: Sequence[Command]) -> None:
@@ -53,13 +49,11 @@ def update(graph: int, commands: Sequence[Command]) -> None:
 
 
 class ExecutableGraph:
-    """A graph of our own, instantiated once. The device's context must be current."""
+    """A graph of our own, instantiated. The context of its commands must be current."""
 
-    def __init__(self, device: Device, commands: Sequence[Command], owners: object) -> None:
-        self._device, self._owners = device, owners
-        self._shape, self._clusters = _shape(commands), _clusters(commands)
-        with _populated(commands) as graph:
-            self._handle = check(cu.cuGraphInstantiate(graph, 0))
+    def __init__(self, ordinal: int, commands: Sequence[Command], owners: object) -> None:
+        self._ordinal, self._owners = ordinal, owners
+        self._instantiate(commands)
         self._launched = streams.new_event()
 
     def launch(self, stream: int) -> None:
@@ -68,31 +62,37 @@ class ExecutableGraph:
 
     def update(self, commands: Sequence[Command], owners: object) -> None:
         _require_shape(self._shape, commands)
-        clusters = _clusters(commands)
+        if _clusters(commands) != self._clusters:
+            self.replace(commands, owners)
+            return
         with _populated(commands) as graph:
-            if clusters == self._clusters:
-                self._update_in_place(graph)
-            else:
-                self._replace(graph)
-        self._retire_owners()
-        self._owners, self._launched = owners, streams.new_event()
-        self._clusters = clusters
-
-    def destroy(self) -> None:
-        with self._device, outside_capture():
-            cu.cuGraphExecDestroy(self._handle)
-            self._retire_owners()
-
-    def _update_in_place(self, graph: int) -> None:
-        status, *_ = cu.cuGraphExecUpdate(self._handle, graph)
+            status, *_ = cu.cuGraphExecUpdate(self._handle, graph)
         if status == cu.CUresult.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE:
             raise SpecError("The driver cannot update this graph to these kernels. Make a new one.")
         check((status,))
+        self._change_owners(owners)
 
-    def _replace(self, graph: int) -> None:
-        check(cu.cuEventSynchronize(self._launched))  # only one executable's launches keep order
-        old, self._handle = self._handle, check(cu.cuGraphInstantiate(graph, 0))
+    def replace(self, commands: Sequence[Command], owners: object) -> None:
+        # Only one executable's launches keep their order. This fails if their context is gone.
+        cu.cuEventSynchronize(self._launched)
+        old = self._handle
+        self._instantiate(commands)
         cu.cuGraphExecDestroy(old)
+        self._change_owners(owners)
+
+    def destroy(self) -> None:
+        with get_device(self._ordinal):  # any other context may be gone by now
+            cu.cuGraphExecDestroy(self._handle)
+            self._retire_owners()
+
+    def _instantiate(self, commands: Sequence[Command]) -> None:
+        with _populated(commands) as graph:
+            self._handle = check(cu.cuGraphInstantiate(graph, 0))
+        self._shape, self._clusters = _shape(commands), _clusters(commands)
+
+    def _change_owners(self, owners: object) -> None:
+        self._retire_owners()
+        self._owners, self._launched = owners, streams.new_event()
 
     def _retire_owners(self) -> None:
         # An executable's launches run in order, so the last one's event covers them all.
@@ -103,34 +103,31 @@ class ExecutableGraph:
 
 @contextmanager
 def _populated(commands: Sequence[Command]) -> Iterator[int]:
-    with outside_capture():
-        graph = int(check(cu.cuGraphCreate(0)))
-        try:
-            populate(graph, commands)
-            yield graph
-        finally:
-            cu.cuGraphDestroy(graph)
+    graph = int(check(cu.cuGraphCreate(0)))
+    try:
+        populate(graph, commands)
+        yield graph
+    finally:
+        cu.cuGraphDestroy(graph)
 
 
 def _chain(graph: int) -> dict[int, bool]:
     """The nodes in order, and whether each may overlap the one before."""
     count = check(cu.cuGraphGetNodes(graph))[-1]
     nodes = [int(node) for node in check(cu.cuGraphGetNodes(graph, count))[0]]
-    get_edges = _with_edge_data("cuGraphGetEdges")
-    edge_count = check(get_edges(graph))[-1]
-    sources, sinks, edges, _ = check(get_edges(graph, edge_count))
-    following = dict(zip(map(int, sources), map(int, sinks), strict=True))
+    found = edges.read(graph)
+    following = {edge.source: edge.sink for edge in found}
     chain = list(set(nodes) - set(following.values()))[:1]
     while chain and chain[-1] in following:
         chain.append(following[chain[-1]])
     if len(chain) != count:
         raise SpecError("graph is not a chain of nodes. Give one that populate_graph filled.")
-    early = {int(sink) for sink, edge in zip(sinks, edges, strict=True) if edge.type}
+    early = {edge.sink for edge in found if edge.is_programmatic}
     return {node: node in early for node in chain}
 
 
 def _clusters(commands: Sequence[Command]) -> list[Dim3]:
-    """`cuGraphExecUpdate` regroups the blocks, but still tells a kernel its old cluster's size."""
+    """`cuGraphExecUpdate` cannot take a cluster away: it keeps the old one, and drops blocks."""
     return [command.cluster for command in commands]
 
 
@@ -142,7 +139,7 @@ def _cluster_of(node: int) -> Dim3:
 
 
 def _overlap(first: Command, second: Command) -> bool:
-    return isinstance(first, KernelCommand) and second.starts_early
+    return isinstance(first, KernelCommand) and second.starts_early and edges.have_data()
 
 
 def _step_name(node_type: Any, early: bool) -> str:
@@ -158,8 +155,3 @@ def _shape(commands: Sequence[Command]) -> list[str]:
 def _require_shape(have: list[str], commands: Sequence[Command]) -> None:
     if have != (need := _shape(commands)):
         raise SpecError(f"The graph's steps are {have}, but the update's are {need}. {_SAME_SHAPE}")
-
-
-def _with_edge_data(name: str) -> Any:
-    """CUDA 13 dropped the suffix."""
-    return getattr(cu, f"{name}_v2", None) or getattr(cu, name)

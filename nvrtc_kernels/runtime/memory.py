@@ -6,16 +6,23 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.errors import DeviceError
-from nvrtc_kernels.runtime.device import Device
-from nvrtc_kernels.runtime.driver import check, cu, outside_capture
+from nvrtc_kernels.runtime.device import Device, get_device
+from nvrtc_kernels.runtime.driver import check, cu
 
 
 class Allocation:
     """Freed when nothing refers to it any more."""
 
     def __init__(self, device: Device, size: int) -> None:
-        with device, outside_capture():
-            self.address = allocated(cu.cuMemAlloc(max(size, 1)), size, device)
+        device = get_device(device.ordinal)  # only the primary context lasts
+        with device:
+            reply = cu.cuMemAlloc(max(size, 1))
+        if reply[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise DeviceError(
+                f"GPU {device.ordinal} has no room for {size:,} more bytes. Free some memory, such "
+                "as your array library's cache, or use a smaller problem."
+            )
+        self.address = int(check(reply))
         self.device = device
         self.size = size
         weakref.finalize(self, _free, device, self.address).atexit = False
@@ -37,15 +44,6 @@ def fill(address: int, byte: int, size: int, stream: int) -> None:
     check(cu.cuMemsetD8Async(address, byte, size, stream))
 
 
-def allocated(reply: tuple[Any, ...], size: int, device: Device) -> int:
-    if reply[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise DeviceError(
-            f"GPU {device.ordinal} has no room for {size:,} more bytes. Free some memory, such as "
-            "your array library's cache, or use a smaller problem."
-        )
-    return int(check(reply))
-
-
 def _free(device: Device, address: int) -> None:
-    with device, outside_capture():
+    with device:
         cu.cuMemFree(address)

@@ -1,27 +1,26 @@
-"""Scratch memory. It comes from a stream-ordered pool, so freeing it never stalls the GPU."""
+"""Scratch memory. It comes from the operands' library, so that library accounts for it."""
 
 import weakref
 from functools import cache
 from typing import Any
 
-from nvrtc_kernels.runtime import retention
-from nvrtc_kernels.runtime.device import Device
+from nvrtc_kernels.runtime import retention, streams
+from nvrtc_kernels.runtime.arrays.library import Library, StreamLibrary
+from nvrtc_kernels.runtime.arrays.plain import PLAIN
+from nvrtc_kernels.runtime.device import Device, get_device
 from nvrtc_kernels.runtime.driver import check, cu, outside_capture
-from nvrtc_kernels.runtime.memory import allocated
-
-_IDLE_BYTES = 256 * 2**20  # the pool returns the rest to the driver when it is synchronised
 
 
 class LastingScratch:
     """For a graph. Its holder must not let go while a launch may still use it."""
 
-    def __init__(self, device: Device, size: int) -> None:
+    def __init__(self, library: Library, ordinal: int, size: int) -> None:
         self.size, self.address = size, 0
         if size:
-            with device, outside_capture():
-                self.address = take(device, size, _idle_stream(device))
-                check(cu.cuStreamSynchronize(_idle_stream(device)))
-            weakref.finalize(self, _free_lasting, device, self.address).atexit = False
+            # A graph may run on any stream, so no earlier work may still be using this memory.
+            with get_device(ordinal) as device, library.allocating_on(_idle_stream(device), device):
+                self._owner, self.address = library.scratch(size, device)
+                streams.synchronize(_idle_stream(device))
 
 
 # By capture and stream: those launches run one after another, so they can share.
@@ -29,44 +28,34 @@ _captured: weakref.WeakValueDictionary[tuple[int, int], LastingScratch]
 _captured = weakref.WeakValueDictionary()
 
 
-def take(device: Device, size: int, stream: int) -> int:
-    """Memory in the stream's order, so no two launches that may overlap ever share it."""
-    return allocated(cu.cuMemAllocFromPoolAsync(size, _pool(device), stream), size, device)
+def take(library: Library, ordinal: int, size: int, stream: int) -> tuple[Any, int]:
+    """For one run, on the stream that the library allocates on.
+
+    Returns the memory's owner, or None if a graph that is being captured owns it, and its address.
+    """
+    device = get_device(ordinal)
+    with outside_capture():
+        if streams.is_capturing(stream):
+            capture, graph = streams.capture_of(stream)
+            if not library.pools_capture(capture):
+                return None, _for_capture(library, ordinal, size, (capture, stream), graph)
+        return library.scratch(size, device)
 
 
-def give_back(address: int, stream: int) -> None:
-    check(cu.cuMemFreeAsync(address, stream))
-
-
-def take_for_capture(device: Device, size: int, stream: int) -> int:
+def _for_capture(
+    library: Library, ordinal: int, size: int, key: tuple[int, int], graph: int
+) -> int:
     """Memory that lives as long as the graph. One with allocation nodes could not be a child."""
-    _, capture, graph, *_ = check(cu.cuStreamGetCaptureInfo(stream))
-    scratch = _captured.get((int(capture), stream))
+    scratch = _captured.get(key)
     if scratch is None or scratch.size < size:
         retention.release_unused()
-        scratch = _captured[int(capture), stream] = LastingScratch(device, size)
-        retention.Retained(int(graph), scratch)
+        # JAX allocates in threads of its own, which would ruin the capture.
+        source = library if isinstance(library, StreamLibrary) else PLAIN
+        scratch = _captured[key] = LastingScratch(source, ordinal, size)
+        retention.Retained(graph, scratch)
     return scratch.address
-
-
-def _free_lasting(device: Device, address: int) -> None:
-    with device, outside_capture():
-        cu.cuMemFreeAsync(address, _idle_stream(device))
 
 
 @cache
 def _idle_stream(device: Device) -> int:
     return int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-
-
-@cache
-def _pool(device: Device) -> Any:
-    properties = cu.CUmemPoolProps()
-    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = device.ordinal
-    threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    with outside_capture():
-        pool = check(cu.cuMemPoolCreate(properties))
-        check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_IDLE_BYTES)))
-    return pool

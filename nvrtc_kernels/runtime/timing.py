@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from ctypes import byref, c_float, c_void_p
+from itertools import pairwise, starmap
+from typing import Any
 
-from nvrtc_kernels.runtime.driver import check, cu
+from nvrtc_kernels.runtime.driver import call_symbol, check, cu
 
 Work = Callable[[], object]  # enqueues on a stream
 
@@ -18,10 +20,16 @@ def time_in_turn(stream: int, works: Sequence[Work]) -> list[float]:
             work()
             check(cu.cuEventRecord(event, stream))
         check(cu.cuStreamSynchronize(stream))
-        return [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(events)]
+        return list(starmap(_seconds_between, pairwise(events)))
     finally:
         for event in events:
             cu.cuEventDestroy(event)
+
+
+def _seconds_between(start: Any, end: Any) -> float:
+    milliseconds = c_float()
+    call_symbol("cuEventElapsedTime", byref(milliseconds), c_void_p(int(start)), c_void_p(int(end)))
+    return milliseconds.value / 1e3
 
 
 @contextmanager

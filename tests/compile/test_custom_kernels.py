@@ -2,6 +2,7 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.ops.custom.arguments import parameter_sizes
+from nvrtc_kernels.ops.custom.stores import written_parameters
 from tests.support.processes import NO_GPU, ROOT, run_command
 
 SCALE = """
@@ -106,3 +107,19 @@ def test_the_thread_level_testbed_builds_without_a_gpu():
     assert run_command("check", "thread-gemm", *flags, **NO_GPU).returncode == 3
     result = run_command("check", "thread-gemm", *flags, "--compile-only", **NO_GPU)
     assert (result.returncode, result.stdout) == (0, "All 2 compiled. Nothing was launched.\n")
+
+
+@pytest.mark.parametrize(
+    ("body", "written"),
+    [
+        ("b[threadIdx.x] = a[threadIdx.x] + c[0];", {1}),
+        ("b[int(a[0])] = 1; atomicAdd(c, 1);", {1, 2}),
+        ("for (float* p = a[0] > 0 ? b : c; *p; p += 7) *p = 0;", {1, 2}),
+        ("if (a[0]) clear(c);", {2}),
+        ("__shared__ float s[32]; s[threadIdx.x] = a[0]; __syncthreads(); c[0] = s[3];", {2}),
+    ],
+)
+def test_the_parameters_that_a_kernel_writes_through_are_found(body, written):
+    source = "__noinline__ __device__ void clear(float* p) { p[threadIdx.x] = 0; }\n"
+    kernel = compiled(source + f"__global__ void k(float* a, float* b, float* c) {{ {body} }}", "k")
+    assert written_parameters(kernel.ptx, kernel.name) == written

@@ -69,6 +69,20 @@ def test_jax(jax):
         jax.jit(nk.gemm)(a, b)
 
 
+def test_jax_arrays_that_jit_closes_over(jax):
+    a, b = (jax.numpy.asarray(x, "float16") for x in (A[:, 1:], B[1:]))
+    result = jax.jit(lambda x: x + nk.gemm(a, b))(1)
+    np.testing.assert_array_equal(result, 1 + A[:, 1:] @ B[1:])
+
+
+def test_jax_gives_an_fp64_result_only_with_x64(jax):
+    a, b = (jax.numpy.asarray(x) for x in (A, B))
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(nk.gemm(a, b, out_dtype="fp64"), PRODUCT)
+    with pytest.raises(nk.UnsupportedError, match="jax_enable_x64"):
+        nk.gemm(a, b, out_dtype="fp64")
+
+
 def test_plain_dlpack_gives_an_array_of_our_own(torch):
     a, b = (Foreign(torch.tensor(x).cuda().bfloat16()) for x in (A, B))
     result = nk.gemm(a, b)

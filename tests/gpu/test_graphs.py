@@ -1,6 +1,8 @@
 import gc
 import time
 import weakref
+from functools import partial
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -8,12 +10,12 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.ops.attention.reference import attention_reference
-from nvrtc_kernels.runtime import retention
+from nvrtc_kernels.runtime import driver, edges, retention
 from nvrtc_kernels.runtime.driver import check, cu
 from nvrtc_kernels.testbed.compare import compare
 from tests.gpu.test_gemm import exact_product
 from tests.gpu.test_launch import PLAN, SLOW
-from tests.support.driver import OwnGraph, scratch_in_use, updated
+from tests.support.driver import OwnGraph, capture, updated
 from tests.support.processes import run_script
 
 
@@ -103,6 +105,41 @@ def test_an_update_may_change_the_cluster(torch, integers, make_graph):
         size = prod(cluster)
 
 
+@pytest.mark.hopper
+def test_a_graph_that_the_caller_captures_may_be_updated_to_another_cluster(
+    torch, integers, device
+):
+    stream, clusters = torch.cuda.Stream(), [(1, 2), (2, 1), (4, 1), (4, 2)]
+    a, b, out = integers(320, 2048), integers(288, 2048).T, integers(320, 288)
+
+    def captured(cluster):
+        config = nk.GemmConfig(tile=(64, 96, 64), cluster=cluster, split_k=1)
+        return capture(stream, partial(nk.gemm, a, b, out=out, config=config, stream=stream))
+
+    with device:
+        # The driver mishandles an update to no cluster, so (1, 1) only ever comes first.
+        for first, second in product([(1, 1), *clusters], clusters):
+            executable = check(cu.cuGraphInstantiate(captured(first), 0))
+            check(cu.cuGraphExecUpdate(executable, captured(second)))
+            out.zero_()
+            check(cu.cuGraphLaunch(executable, 0))
+            assert torch.equal(out, exact_product(a, b)), (first, second)
+
+
+def test_graphs_on_a_driver_whose_edges_have_no_data(torch, integers, make_graph, monkeypatch):
+    a, b, out = integers(3, 63, 63)
+    launches = PLAN.bind(a, b, out=out), PLAN.bind(b, a, out=out)
+    symbols, call = [], edges.call_symbol
+    monkeypatch.setattr(driver, "driver_version", lambda: (12, 2))
+    monkeypatch.setattr(edges, "call_symbol", lambda x, *rest: (symbols.append(x), call(x, *rest)))
+    graph = make_graph(launches[0])
+    graph.update(launches[1])
+    graph.launch()
+    assert torch.equal(out, exact_product(b, a))
+    assert symbols
+    assert not any(each.endswith("_v2") for each in symbols)
+
+
 def test_an_update_of_another_shape_raises_and_changes_nothing(torch, integers, make_graph):
     a, b, out = integers(3, 64, 64)
     graph = make_graph(PLAN.bind(a, b, out=out))
@@ -112,16 +149,14 @@ def test_an_update_of_another_shape_raises_and_changes_nothing(torch, integers, 
     assert torch.equal(out, exact_product(a, b))
 
 
-def test_a_graph_keeps_its_tensors_and_scratch_and_then_lets_go(
-    torch, integers, make_graph, device
-):
+def test_a_graph_keeps_its_tensors_and_scratch_and_then_lets_go(torch, integers, make_graph):
     def bound():
         a, b = integers(63, 63), integers(63, 63)
         return PLAN.bind(a, b, out=out), exact_product(a, b), weakref.ref(a)
 
     out = integers(63, 63)
-    torch.cuda.synchronize()
-    idle = scratch_in_use(device)
+    soon(lambda: True)
+    idle = torch.cuda.memory_allocated()
     launch, expected, first = bound()
     graph = make_graph(launch)
     launch, _, second = bound()
@@ -140,8 +175,8 @@ def test_a_graph_keeps_its_tensors_and_scratch_and_then_lets_go(
     assert second() is not None
     graph.destroy()
     assert soon(lambda: second() is None)
-    torch.cuda.synchronize()
-    assert scratch_in_use(device) <= idle
+    del expected, seen, _
+    assert soon(lambda: torch.cuda.memory_allocated() <= idle)
 
 
 def test_a_graph_uses_the_callers_scratch_memory(torch, integers, make_graph):
@@ -181,7 +216,7 @@ def test_refusals(integers, device):
         check(cu.cuGraphDestroy(graph))
 
 
-def test_pytorchs_capture(torch, integers, device):
+def test_pytorchs_capture(torch, integers):
     a, q = integers(63, 63), torch.randn(8, 40, 400, 64, device="cuda", dtype=torch.bfloat16)
     garbage = [nk.gemm(a, torch.from_dlpack(a)), nk.Graph([PLAN.bind(a, a)])]
     torch.cuda.synchronize()
@@ -196,10 +231,6 @@ def test_pytorchs_capture(torch, integers, device):
         graph.replay()
         assert torch.equal(product, exact_product(a, a))
         assert torch.equal(attended, nk.attention(q, q, q, causal=True))
-    torch.cuda.synchronize()
-    held = scratch_in_use(device)
-    del graph
-    assert soon(lambda: torch.cuda.synchronize() or scratch_in_use(device) < held)
 
 
 @pytest.mark.hopper

@@ -10,7 +10,6 @@ import pytest
 import nvrtc_kernels as nk
 from nvrtc_kernels.runtime.device import current_context
 from tests.gpu.test_gemm import exact_product
-from tests.support.driver import scratch_in_use
 from tests.support.processes import run_script
 
 PLAN = nk.Plan(nk.GemmSpec(dtype="fp16", layout_b="row"))
@@ -94,7 +93,7 @@ def test_threads_do_not_mix_up_their_arguments(torch, integers):
         assert all(pool.map(work, operands))
 
 
-@pytest.mark.parametrize("how", ["current", "object", "handle"])
+@pytest.mark.parametrize("how", ["current", "object", "handle", "generic"])
 def test_a_call_on_another_stream_follows_its_slow_producer(torch, integers, how):
     a, b, late = integers(3, 64, 64)
     nk.gemm(a, b)
@@ -106,9 +105,19 @@ def test_a_call_on_another_stream_follows_its_slow_producer(torch, integers, how
         if how == "current":
             result = nk.gemm(a, b)
     if how != "current":
-        result = nk.gemm(a, b, stream=stream if how == "object" else stream.cuda_stream)
+        fields = {x: getattr(stream, x) for x in ("stream_id", "device_index", "device_type")}
+        given = {"object": stream, "handle": stream.cuda_stream, "generic": torch.Stream(**fields)}
+        result = nk.gemm(a, b, stream=given[how])
     stream.synchronize()
     assert torch.equal(result, exact_product(late, b))
+
+
+@pytest.mark.parametrize("handle", [1, 2], ids=["legacy", "per-thread"])
+def test_the_default_streams_by_their_handles(torch, integers, handle):
+    a, b, late = integers(3, 63, 63)
+    torch.cuda._sleep(SLOW)
+    a.copy_(late)
+    assert torch.equal(nk.gemm(a, b, stream=handle), exact_product(late, b))
 
 
 def test_cupys_streams(cupy):
@@ -141,7 +150,7 @@ def test_operands_live_until_the_work_on_another_stream_ends(torch, integers):
     assert alive() is None
 
 
-def test_100000_calls_leak_no_memory(torch, integers, device):
+def test_100000_calls_leak_no_memory(torch, integers):
     aligned, misaligned = integers(64, 64), integers(63, 63)
 
     def held_after(calls):
@@ -151,7 +160,7 @@ def test_100000_calls_leak_no_memory(torch, integers, device):
                 nk.gemm(aligned, aligned)
         torch.cuda.synchronize()
         gc.collect()
-        on_device = scratch_in_use(device) + torch.cuda.memory_allocated()
+        on_device = torch.cuda.memory_allocated()
         return tracemalloc.get_traced_memory()[0], on_device
 
     held_after(1000)

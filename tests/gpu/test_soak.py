@@ -7,7 +7,6 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import nvrtc_kernels as nk
-from tests.support.driver import scratch_in_use
 
 THREADS, CALLS = 8, 100_000
 
@@ -77,7 +76,7 @@ class Caller:
             return self.wrong.item()
 
 
-def test_all_are_right_and_memory_stays_flat(torch, device):
+def test_all_are_right_and_memory_stays_flat(torch):
     torch.manual_seed(0)
     callers = [Caller(torch) for _ in range(THREADS)]
 
@@ -86,7 +85,7 @@ def test_all_are_right_and_memory_stays_flat(torch, device):
         torch.cuda.synchronize()
         gc.collect()
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        on_device = scratch_in_use(device), torch.cuda.memory_allocated()
+        on_device = torch.cuda.memory_allocated()
         return resident_pages * os.sysconf("SC_PAGE_SIZE"), on_device
 
     with ThreadPoolExecutor(THREADS) as pool:

@@ -3,13 +3,21 @@
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.runtime import scratch
 from nvrtc_kernels.runtime.driver import check, cu
 
 
-def scratch_in_use(device):
-    in_use = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
-    return int(check(cu.cuMemPoolGetAttribute(scratch._pool(device), in_use)))
+def capture(stream, work):
+    """Through the driver, so that no array library knows of it."""
+    check(
+        cu.cuStreamBeginCapture(
+            stream.cuda_stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        )
+    )
+    try:
+        work()
+    finally:
+        ended = cu.cuStreamEndCapture(stream.cuda_stream)
+    return check(ended)
 
 
 class OwnGraph:

@@ -9,6 +9,7 @@ import numpy as np
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.kernel import Kernel
 from nvrtc_kernels.core.params import TENSOR_MAP, ParamType, pointer_to
+from nvrtc_kernels.ops.custom.stores import written_parameters
 from nvrtc_kernels.ops.custom.tensor_map import TensorMap
 
 _POINTER = pointer_to("void")
@@ -23,6 +24,14 @@ def parameter_sizes(kernel: Kernel) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
 
+def written_arguments(kernel: Kernel) -> set[str]:
+    return set(map(_name, written_parameters(kernel.ptx, kernel.name)))
+
+
+def _name(index: int) -> str:
+    return f"argument {index}"
+
+
 def sort_arguments(
     kernel: Kernel, arguments: tuple[Any, ...]
 ) -> tuple[dict[str, ParamType], dict[str, bytes], dict[str, Any]]:
@@ -35,7 +44,7 @@ def sort_arguments(
         )
     types, values, arrays = {}, {}, {}
     for index, (argument, size) in enumerate(zip(arguments, sizes, strict=True)):
-        name = f"argument {index}"
+        name = _name(index)
         if (value := _by_value(argument, name)) is not None:
             types[name], values[name] = ParamType("", f"{len(value)}s", 1), value
         elif isinstance(argument, TensorMap):

@@ -1,6 +1,7 @@
 """`bind`: a launch of the user's own kernel."""
 
 from dataclasses import replace
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -14,13 +15,13 @@ from nvrtc_kernels.core.kernel import MOST_BLOCKS, Dim3, Kernel, Variant
 from nvrtc_kernels.core.params import declare_params
 from nvrtc_kernels.core.program import Argument, KernelStep, Program
 from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.ops.custom.arguments import sort_arguments
+from nvrtc_kernels.ops.custom.arguments import sort_arguments, written_arguments
 from nvrtc_kernels.ops.custom.tensor_map import TensorMap
-from nvrtc_kernels.plans.launch import DeviceLaunch, HostLaunch, Launch
+from nvrtc_kernels.plans.launch import Bound, DeviceLaunch, HostLaunch, Launch
 from nvrtc_kernels.runtime.arrays import host, intake
 from nvrtc_kernels.runtime.arrays.library import tensor_of
 from nvrtc_kernels.runtime.arrays.plain import DeviceArray
-from nvrtc_kernels.runtime.device import current_device, get_device
+from nvrtc_kernels.runtime.device import Device, current_device, device_of_stream
 from nvrtc_kernels.runtime.executable import Executable
 
 _MOST_THREADS = (1024, 1024, 64)
@@ -80,11 +81,17 @@ def _bind_on_device(
         if form[0] in maps:
             arguments[form[0]] = maps[form[0]]._describe(tensor_of(form))
     program = Program([replace(step, arguments={**arguments, **step.arguments})])
-    device = get_device(operands.forms[0][4]) if arrays else current_device()
-    with device:
-        device.load(kernel, step.variant)
-    executable = Executable(program, device, list(arrays))
-    return DeviceLaunch(executable, operands, operands.addresses, results=None, workspace=None)
+
+    @cache
+    def executable_on(device: Device) -> Executable:
+        with device:
+            device.load(kernel, step.variant)
+        return Executable(program, device, list(arrays), operands.library)
+
+    ordinal = operands.forms[0][4] if arrays else current_device().ordinal
+    device = device_of_stream(ordinal, intake.default_stream(operands.library, ordinal))
+    bound = Bound(arrays, written_arguments(kernel), operands.addresses)
+    return DeviceLaunch(executable_on, device, operands, bound)
 
 
 def _mirrors(arrays: dict[str, NDArray[Any]]) -> dict[str, tuple[NDArray[Any], DeviceArray]]:

@@ -28,6 +28,9 @@ class CuPy(StreamLibrary):
             addresses.append(address)
         return addresses, forms
 
+    def require_concrete(self, name: str, array: Any) -> None:
+        element_strides(name, array)
+
     def allocator(self, tensor: Tensor, device: Device) -> Allocator:
         try:
             cupy.empty(0, tensor.dtype.numpy)
@@ -46,6 +49,10 @@ class CuPy(StreamLibrary):
             return result, result.data.ptr
 
         return allocate
+
+    def scratch(self, size: int, device: Device) -> tuple[Any, int]:
+        memory = cupy.cuda.alloc(size)
+        return memory, memory.ptr
 
     @contextmanager
     def allocating_on(self, stream: int, device: Device) -> Iterator[None]:

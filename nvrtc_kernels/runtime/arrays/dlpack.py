@@ -8,10 +8,10 @@ from nvrtc_kernels.core import dtypes
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
 from nvrtc_kernels.runtime.arrays.library import HOST, Form
+from nvrtc_kernels.runtime.streams import LEGACY_STREAM
 
 CUDA = 2
 _DEVICE_TYPES = (CUDA, 13)  # 13 is managed memory
-_LEGACY_STREAM = 1  # DLPack's name for stream 0
 _READ_ONLY = 1
 _VERSIONED = b"dltensor_versioned"
 
@@ -76,9 +76,9 @@ def import_array(name: str, array: Any, stream: int) -> Imported:
     """The producer makes `stream` wait for the array's contents."""
     try:
         try:
-            capsule = array.__dlpack__(stream=stream or _LEGACY_STREAM, max_version=(1, 1))
+            capsule = array.__dlpack__(stream=stream or LEGACY_STREAM, max_version=(1, 1))
         except TypeError:  # how a producer from before DLPack 1.0 answers
-            capsule = array.__dlpack__(stream=stream or _LEGACY_STREAM)
+            capsule = array.__dlpack__(stream=stream or LEGACY_STREAM)
     except BufferError as error:
         raise SpecError(f"{name} cannot be shared through DLPack: {error}") from error
     tensor, flags = _open(capsule)
@@ -89,6 +89,8 @@ def import_array(name: str, array: Any, stream: int) -> Imported:
         strides = tuple(tensor.strides[: tensor.ndim])
     else:
         strides = Tensor.dense(name, dtypes.UINT8, shape).strides
+    if not tensor.data and all(shape):
+        raise SpecError(f"{name} has shape {shape}, but no memory. Give an array that has values.")
     address = tensor.data + tensor.byte_offset
     form = (name, shape, strides, dtype, tensor.device_id, address % ALIGNMENT)
     return Imported(address, form, bool(flags & _READ_ONLY), capsule)

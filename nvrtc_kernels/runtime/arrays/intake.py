@@ -1,19 +1,23 @@
 """Tells which library an operand is from, and takes a call's operands from any mix of them."""
 
 import sys
+from collections.abc import Container
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.runtime.arrays import dlpack
 from nvrtc_kernels.runtime.arrays.library import HOST, Form, Library, StreamLibrary
-from nvrtc_kernels.runtime.arrays.plain import Plain
+from nvrtc_kernels.runtime.arrays.plain import PLAIN
+from nvrtc_kernels.runtime.device import get_device
 from nvrtc_kernels.runtime.streams import DEFAULT_STREAM
 
-_PLAIN = Plain()
+READ_ONLY = "read-only or immutable"
+_NEGATED = "a view that PyTorch negates by a flag"
 
 # The types seen so far whose library has a current stream: the warm path's first look-up.
 stream_libraries: dict[type, StreamLibrary] = {}
@@ -28,25 +32,36 @@ class Operands:
     addresses: list[Any] = field(default_factory=list)
     forms: list[Form] = field(default_factory=list)
     owners: list[object] = field(default_factory=list)
-    read_only: set[str] = field(default_factory=set)
+    read_only: dict[str, str] = field(default_factory=dict)  # and why
+
+
+class Watch(Protocol):
+    """Looks after the arrays that a launch holds."""
+
+    def before_run(self) -> None: ...
+
+    def require_unmoved(self) -> None: ...
 
 
 def all_on_host(arrays: dict[str, Any]) -> bool:
+    for name, array in arrays.items():
+        if _is_instance(array, "numpy.ma", "MaskedArray"):
+            raise UnsupportedError(
+                f"{name} is a masked array, whose mask would be lost. Give its filled()."
+            )
     return all(isinstance(array, np.ndarray) for array in arrays.values())
 
 
-def take_operands(arrays: dict[str, Any], stream: int | None) -> Operands:
+def take_operands(arrays: dict[str, Any], stream: int | None, may_copy: bool = False) -> Operands:
+    """`may_copy` is for a call that reads its operands just once. `arrays` then gets the copies."""
     libraries = [_library_of(name, array) for name, array in arrays.items()]
     if not libraries:
-        return Operands(_PLAIN, None)
-    first = libraries[0]
+        return Operands(PLAIN, None)
+    first, copied = libraries[0], _resolve_negation(arrays, stream, may_copy)
     if isinstance(first, StreamLibrary) and (seen := first.inspect(arrays)):
         common_ordinal({form[0]: form[4] for form in seen[1]})
-        return Operands(first, first, *seen, owners=list(arrays.values()))
+        return Operands(first, first, *seen, list(arrays.values()), copied)
 
-    for (name, array), library in zip(arrays.items(), libraries, strict=True):
-        if isinstance(library, StreamLibrary):
-            library.inspect({name: array})  # for its refusals
     ordinal = common_ordinal(
         {
             name: HOST if isinstance(array, np.ndarray) else dlpack.ordinal_of(array)
@@ -55,15 +70,39 @@ def take_operands(arrays: dict[str, Any], stream: int | None) -> Operands:
     )
     if stream is None:
         stream = default_stream(first, ordinal)
-    operands = Operands(first, None)
+    operands = Operands(first, None, read_only=copied)
     for (name, array), library in zip(arrays.items(), libraries, strict=True):
         imported = dlpack.import_array(name, array, stream)
         operands.addresses.append(imported.address)
         operands.forms.append(imported.form)
         operands.owners += [array, imported.capsule]
         if imported.read_only or library.immutable:
-            operands.read_only.add(name)
+            operands.read_only[name] = READ_ONLY
     return operands
+
+
+def watch(arrays: dict[str, Any], written: Container[str]) -> Watch | None:
+    if not (tensors := _pytorch_tensors(arrays)):
+        return None
+    from nvrtc_kernels.runtime.arrays.pytorch_binding import BoundTensors
+
+    return BoundTensors(tensors, written)
+
+
+def _pytorch_tensors(arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in arrays.items() if _is_instance(x, "torch", "Tensor")}
+
+
+def _resolve_negation(arrays: dict[str, Any], stream: int | None, may_copy: bool) -> dict[str, str]:
+    """A tensor such as z.conj().imag has a flag that negates what is in its memory."""
+    negated = {name: x for name, x in _pytorch_tensors(arrays).items() if x.is_neg() and x.is_cuda}
+    for name, x in negated.items():
+        if not may_copy:
+            raise UnsupportedError(f"{name} is {_NEGATED}. Bind its resolve_neg().")
+        device = get_device(x.get_device())
+        with nullcontext() if stream is None else _pytorch().allocating_on(stream, device):
+            arrays[name] = x.resolve_neg()
+    return dict.fromkeys(negated, _NEGATED)
 
 
 def default_stream(library: Library, ordinal: int) -> int:
@@ -82,18 +121,18 @@ def common_ordinal(ordinals: dict[str, int]) -> int:
 
 
 def _library_of(name: str, array: Any) -> Library:
-    library: Library = _PLAIN
+    library: Library = PLAIN
     if _is_instance(array, "torch", "Tensor"):
         library = stream_libraries[type(array)] = _pytorch()
     elif _is_instance(array, "cupy", "ndarray"):
         library = stream_libraries[type(array)] = _cupy()
     elif _is_instance(array, "jax", "Array"):
         library = _jax()
-        library.require_concrete(name, array)
     elif not hasattr(array, "__dlpack_device__"):
         raise SpecError(
             f"{name} is a {type(array).__name__}. Give a PyTorch, CuPy, JAX, DLPack or NumPy array."
         )
+    library.require_concrete(name, array)
     return library
 
 

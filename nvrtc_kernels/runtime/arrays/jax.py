@@ -34,8 +34,15 @@ class Jax(Library):
         gpu = next(each for each in gpus if each.local_hardware_id == device.ordinal)
 
         def allocate() -> tuple[Any, int]:
+            # x64 can be switched at any time, and without it JAX would make a smaller array.
+            if (made := jax.dtypes.canonicalize_dtype(dtype := tensor.dtype.numpy)) != dtype:
+                raise UnsupportedError(
+                    f"{tensor.buffer} would be {tensor.dtype}, but JAX makes that {made}. "
+                    "Set jax_enable_x64, or ask for another out_dtype."
+                )
             # Nobody else has seen this array yet, so it is safe to write.
-            result = jnp.zeros(tensor.shape, tensor.dtype.numpy, device=gpu).block_until_ready()
-            return result, result.unsafe_buffer_pointer()
+            with jax.ensure_compile_time_eval():  # inside jit, it would be a tracer
+                result = jnp.zeros(tensor.shape, dtype, device=gpu)
+            return result.block_until_ready(), result.unsafe_buffer_pointer()
 
         return allocate

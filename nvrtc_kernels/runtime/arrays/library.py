@@ -1,13 +1,14 @@
 """What we need from an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.dtypes import UINT8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.runtime import streams
 from nvrtc_kernels.runtime.device import Device
 
 HOST = -1  # in place of a GPU's ordinal
@@ -37,6 +38,18 @@ class Library(ABC):
         """Tells the library's allocator which stream its next arrays are used on."""
         return nullcontext()
 
+    def scratch(self, size: int, device: Device) -> tuple[Any, int]:
+        """So many bytes: their owner, and their address."""
+        return self.allocator(Tensor.dense("scratch", UINT8, (size,)), device)()
+
+    def release_scratch(self, owner: Any, stream: int) -> None:
+        """Returns once the owner may be dropped. The work that uses it is on the stream."""
+        streams.synchronize(stream)
+
+    def pools_capture(self, capture: int) -> bool:
+        """Whether what is allocated and freed in this stream capture stays the graph's."""
+        return False
+
 
 class StreamLibrary(Library):
     """A library with a current stream, in whose order it also frees memory."""
@@ -45,7 +58,13 @@ class StreamLibrary(Library):
 
     @abstractmethod
     def inspect(self, arrays: dict[str, Any]) -> tuple[list[Any], list[Form]] | None:
-        """The arrays' addresses and forms, or None unless they are all this library's."""
+        """The arrays' addresses and forms, or None unless all can be used as they are."""
+
+    def release_scratch(self, owner: Any, stream: int) -> None:
+        pass
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        """Tells the library that a call changes these in place."""
 
 
 def tensor_of(form: Form) -> Tensor:

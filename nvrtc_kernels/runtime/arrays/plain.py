@@ -10,7 +10,9 @@ from nvrtc_kernels.runtime import memory
 from nvrtc_kernels.runtime.arrays import dlpack
 from nvrtc_kernels.runtime.arrays.library import Allocator, Library
 from nvrtc_kernels.runtime.device import Device
-from nvrtc_kernels.runtime.streams import DEFAULT_STREAM
+from nvrtc_kernels.runtime.streams import DEFAULT_STREAM, synchronize
+
+_MOST_IDLE_BYTES = 256 * 2**20
 
 
 class DeviceArray:
@@ -81,9 +83,28 @@ class DeviceArray:
 class Plain(Library):
     """Any DLPack producer that we know nothing more about."""
 
+    def __init__(self) -> None:
+        # Freeing waits for the whole GPU, so each keeps its last scratch memory for the next call.
+        self._idle: dict[Device, memory.Allocation] = {}
+
     def allocator(self, tensor: Tensor, device: Device) -> Allocator:
         def allocate() -> tuple[Any, int]:
             result = DeviceArray._empty(tensor, device)
             return result, result._address
 
         return allocate
+
+    def scratch(self, size: int, device: Device) -> tuple[Any, int]:
+        allocation = self._idle.pop(device, None)
+        if allocation is None or allocation.size < size:
+            del allocation
+            allocation = memory.Allocation(device, size)
+        return allocation, allocation.address
+
+    def release_scratch(self, owner: Any, stream: int) -> None:
+        synchronize(stream)
+        if owner.size <= _MOST_IDLE_BYTES:
+            self._idle[owner.device] = owner
+
+
+PLAIN = Plain()

@@ -27,7 +27,7 @@ def call() -> Iterator[Row]:
 def bound_launch() -> Iterator[Row]:
     launch = Plan(GemmSpec(_SIDE, _SIDE, _SIDE)).bind(*_operands())
     assert isinstance(launch, DeviceLaunch)
-    (command,) = launch._commands(scratch=0)
+    (command,) = launch._commands(launch._place()[0], scratch=0)
     assert isinstance(command, KernelCommand)
     yield _race_hosts(f"a bound GEMM, {_SIDE}^3", launch, command.bare_launch())
 
