@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import bias
 
 import nvrtc_kernels as nk
 import nvrtc_kernels.interop.torch as nkt
@@ -97,6 +98,26 @@ def test_attention_takes_pytorchs_ranks_and_broadcasts(
     wide = (x.double() if x.is_floating_point() else x for x in operands + masks)
     wanted = F.scaled_dot_product_attention(*wide, **options)
     torch.testing.assert_close(o.double(), wanted, atol=2**-6, rtol=2**-7)
+
+
+@pytest.mark.parametrize("name", ["causal_lower_right", "causal_upper_left"])
+def test_attention_takes_pytorchs_causal_biases(normal, name):
+    q, (k, v), make = normal(2, 4, 5, 64), normal(2, 2, 4, 200, 64), getattr(bias, name)
+    o = nkt.scaled_dot_product_attention(q, k, v, make(5, 200))
+    keep = torch.ones(5, 200, device=q.device).tril(195 * ("right" in name)).bool()
+    wanted = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), keep)
+    torch.testing.assert_close(o.double(), wanted, atol=2**-6, rtol=2**-7)
+    with pytest.raises(nk.SpecError, match="is for the lengths"):
+        nkt.scaled_dot_product_attention(q, k, v, make(5, 199))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_a_nested_tensor_is_refused_by_name(normal, layout):
+    x = torch.nested.nested_tensor([normal(3, 2, 16), normal(5, 2, 16)], layout=layout)
+    for call in (nkt.scaled_dot_product_attention, nkt.attention, nkt.gemm, nkt.linear, nk.gemm):
+        with pytest.raises(nk.UnsupportedError, match=r"nested \(jagged\) tensor"):
+            call(x, x, x)
 
 
 def test_what_the_drop_ins_refuse(normal):

@@ -103,12 +103,68 @@ def test_a_position_bias_joins_either_kind_of_mask(normal, additive):
     torch.testing.assert_close(ours, theirs, atol=2**-5, rtol=2**-6)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_documents_in_one_row_do_not_see_each_other(kind, restarts, device):
+    model, cuts = on_ours(make_model(kind, device)), torch.tensor([0, 20, 90], device=device).int()
+    tokens, other = torch.randint(SMALL["vocab_size"], (2, 1, 90), device=device)
+    other[:, 20:] = tokens[:, 20:]
+    packing = {"cu_seq_lens_q": cuts, "cu_seq_lens_k": cuts, "max_length_q": 70, "max_length_k": 70}
+    if restarts:
+        packing["position_ids"] = torch.cat([torch.arange(20), torch.arange(70)])[None].to(device)
+    first, second = (model(x, use_cache=False, **packing).logits for x in (tokens, other))
+    assert torch.equal(first[:, 20:], second[:, 20:])
+    alone = model(tokens[:, :20]).logits
+    torch.testing.assert_close(first[:, :20], alone, atol=2**-3 * alone.std().item(), rtol=0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", [PADDING, (0, 0)], ids=["padded", "whole"])
+def test_an_fp32_model_runs_in_the_autocast_dtype(padding, device):
+    stock = make_model("llama", device).float()
+    tokens = torch.randint(SMALL["vocab_size"], (len(padding), LENGTH), device=device)
+    is_real = (torch.arange(LENGTH) >= torch.tensor(padding)[:, None]).to(device)
+    exact = logits(stock, tokens, is_real, static=False)
+    with torch.autocast(device, torch.bfloat16):
+        ours, theirs = (logits(x, tokens, is_real, static=False) for x in (on_ours(stock), stock))
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max() < exact.std()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", [PADDING, (0, 0)], ids=["padded", "whole"])
+def test_a_compiled_model_takes_masks_made_inside_it_or_by_generate(padding, device):
+    model = on_ours(make_model("llama", device))
+    tokens = torch.randint(3, SMALL["vocab_size"], (len(padding), LENGTH), device=device)
+    is_real = (torch.arange(LENGTH) >= torch.tensor(padding)[:, None]).to(device)
+    options = {"max_new_tokens": 3, "cache_implementation": "static", "disable_compile": True}
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+    def run():
+        steps = model.generate(tokens, attention_mask=is_real, pad_token_id=0, **options).logits
+        return [model(tokens, attention_mask=is_real, use_cache=False).logits[is_real], *steps]
+
+    wanted = run()
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(run(), wanted, atol=2**-3, rtol=0)
+
+
+def test_a_plain_causal_mask_takes_no_memory_until_the_model_uses_it(device):
+    make = transformers.AttentionMaskInterface()
+    assert make[IMPLEMENTATION](1, 2**20, 2**20, device=device).shape == (1, 1, 2**20, 2**20)
+    ours, eager = (make[name](2, 5, 5, device=device) for name in (IMPLEMENTATION, "eager"))
+    for mask in (ours, eager):
+        mask[:, :, 1:, 0] = -3
+    assert torch.equal(ours + 0, eager)
+
+
 def test_what_would_be_silently_wrong_is_refused(device):
     model, tokens = on_ours(make_model("llama", device)), torch.ones(1, 8, device=device).long()
     with pytest.raises(nk.UnsupportedError, match="requires a gradient"):
         model(tokens)
-    with torch.no_grad(), pytest.raises(nk.UnsupportedError, match="indices"):
-        model(tokens, indices=tokens)
+    for name in ("indices", "sinks"):
+        with torch.no_grad(), pytest.raises(nk.UnsupportedError, match=f"is given {name}"):
+            model(tokens, **{name: tokens})
     model.model.layers[0].self_attn.attention_dropout = 0.1
     with torch.no_grad(), pytest.raises(nk.UnsupportedError, match="dropout"):
         model.train()(tokens)

@@ -3,11 +3,19 @@
 import torch
 
 EXPRESSIONS = {
-    None: lambda acc: acc,
+    None: lambda acc, **_: acc,
     "acc + bias": lambda acc, bias: acc + bias,
     "acc * größe + row": lambda acc, größe, row: acc * größe + row,
     "silu(acc0) * acc1": lambda acc0, acc1: torch.nn.functional.silu(acc0) * acc1,
-    "s + position": lambda s, position: s + position,
+    "s + position": lambda s, position, **_: s + position,
+}
+MASKS = {
+    "doc_q[b, i] == doc_k[b, j]": lambda doc_q, doc_k, **_: (
+        doc_q[:, None, :, None] == doc_k[:, None, None]
+    ),
+    "doc_q[b, i] == doc_k[b, j] and keep": lambda keep, **docs: (
+        keep & MASKS["doc_q[b, i] == doc_k[b, j]"](**docs)
+    ),
 }
 
 
@@ -50,18 +58,21 @@ def attention(
 ):
     assert q.dim() == k.dim() == v.dim() == 4
     assert len(q) == len(k) == len(v)
+    assert q.dtype == k.dtype == v.dtype != torch.float32
     k, v = (value_of(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     s = q.double() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     s = s if softcap is None else softcap * torch.tanh(s / softcap)
     s = EXPRESSIONS[score](s, **inputs or {}) + (0 if bias is None else bias)
     i, j = (torch.arange(size, device=q.device) for size in s.shape[2:])
-    assert align == "top_left" or len(i) == len(j) or not (causal or any(window))
+    assert align or len(i) == len(j) or not (causal or any(window))
+    i = i + (len(j) - len(i)) * (align == "bottom_right")
+    mask = MASKS[mask](**inputs) if isinstance(mask, str) else mask
     visible = [mask, j <= i[:, None] if causal else None]
     visible.append(None if window[0] is None else j >= i[:, None] - window[0])
     visible.append(None if seq_len_kv is None else j < seq_len_kv.view(-1, 1, 1, 1))
     for each in visible:
         s = s if each is None else s.masked_fill(~each, -torch.inf)
-    stats = s.logsumexp(-1)
-    stats = stats if sinks is None else stats.logaddexp(sinks.double()[:, None])
-    o = (s - stats[..., None]).exp().nan_to_num(0) @ v
+    if sinks is not None:
+        s = torch.cat([s, sinks.double()[:, None, None].expand(*s.shape[:3], 1)], -1)
+    o, stats = s.softmax(-1)[..., : len(j)].nan_to_num(0) @ v, s.logsumexp(-1)
     return (out[0].copy_(o), out[1].copy_(stats)) if return_stats else out.copy_(o)

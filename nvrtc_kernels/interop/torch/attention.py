@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
 from nvrtc_kernels.interop.torch import schema
@@ -71,6 +72,10 @@ def scaled_dot_product_attention(
     """A drop-in for PyTorch's, in fp16 and bf16, without dropout or gradients."""
     if dropout_p != 0:
         raise UnsupportedError(f"dropout_p is {dropout_p}, and there is no dropout. Give 0.")
+    align = "top_left"
+    if isinstance(attn_mask, CausalBias):
+        attn_mask, is_causal, align = None, True, _alignment(attn_mask, query, key, is_causal)
+    schema.refuse_unfit("attention", (query, key, value, attn_mask))
     q, k, v, attn_mask = (schema.autocast(each) for each in (query, key, value, attn_mask))
     if q.dtype not in (torch.float16, torch.bfloat16):
         raise UnsupportedError(f"query is {q.dtype}, which has no kernel. Use fp16 or bf16.")
@@ -88,8 +93,18 @@ def scaled_dot_product_attention(
         schema.require_broadcast("attn_mask", attn_mask, (*batch, q.shape[-2], k.shape[-2]))
         masking = {"mask" if attn_mask.dtype is torch.bool else "bias": with_four_axes(attn_mask)}
     q, k, v = with_four_axes(q).expand(-1, heads, -1, -1), with_four_axes(k), with_four_axes(v)
-    o = attention(q, k, v, scale=scale, causal=is_causal, align="top_left", **masking)
+    o = attention(q, k, v, scale=scale, causal=is_causal, align=align, **masking)
     return o.view((*batch, *o.shape[2:]))
+
+
+def _alignment(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> str:
+    """Of what PyTorch's causal_upper_left or causal_lower_right gave, which holds no values."""
+    have, made_for = (query.shape[-2], key.shape[-2]), (bias.seq_len_q, bias.seq_len_kv)
+    if is_causal:
+        raise SpecError("attn_mask is a causal bias, and is_causal is set too. Give just one.")
+    if have != made_for:
+        raise SpecError(f"attn_mask is for the lengths {made_for}, but those are {have}.")
+    return "bottom_right" if bias.variant is CausalVariant.LOWER_RIGHT else "top_left"
 
 
 def _allocate(operands: list[Tensor], **options: Any) -> tuple[Tensor, Tensor]:

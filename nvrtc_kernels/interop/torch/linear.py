@@ -13,7 +13,7 @@ from nvrtc_kernels.ops.gemm import function
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A drop-in for `torch.nn.functional.linear`, with gradients. The bias is fused."""
-    schema.refuse_tangents("linear", (input, weight, bias))
+    schema.refuse_unfit("linear", (input, weight, bias))
     input, weight, bias = (schema.autocast(each) for each in (input, weight, bias))
     if input.dim() == 0 or weight.dim() not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise SpecError(

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.runtime.arrays.pytorch_refusals import require_whole_and_dense
 
 # The results of `flatten_scaled` and `flatten_inputs`.
 SCALED = {"scales": "Tensor[]", "blocks": "int[]", "layouts": "str"}
@@ -80,7 +81,7 @@ def restore_inputs(
 def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:
     listed = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
     given = [each for each in listed if isinstance(each, Tensor)]
-    refuse_tangents(operator, given)
+    refuse_unfit(operator, given)
     if torch.is_grad_enabled() and any(each.requires_grad for each in given):
         raise UnsupportedError(
             f"An argument of {operator} requires a gradient, and only linear has one. Call it "
@@ -88,10 +89,14 @@ def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:
         )
 
 
-def refuse_tangents(operator: str, tensors: Iterable[Tensor | None]) -> None:
-    """PyTorch would drop them without a word."""
-    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise UnsupportedError(f"{operator} has no forward-mode derivative. Use PyTorch's own.")
+def refuse_unfit(operator: str, tensors: Iterable[Tensor | None]) -> None:
+    """The dispatcher would drop a tangent without a word, and not say why it refuses the rest."""
+    for x in tensors:
+        if x is None:
+            continue
+        require_whole_and_dense(f"An argument of {operator}", x)
+        if forward_ad.unpack_dual(x).tangent is not None:
+            raise UnsupportedError(f"{operator} has no forward-mode derivative. Use PyTorch's own.")
 
 
 def broadcast_batches(operator: str, *tensors: Tensor) -> tuple[int, ...]:

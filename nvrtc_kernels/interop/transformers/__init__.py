@@ -1,0 +1,19 @@
+"""Importing this gives Hugging Face Transformers `attn_implementation="nvrtc_kernels"`.
+
+A model's eager attention defines what is right. So the model gets eager's masks, and whatever it
+does with them has the effect that it has there.
+"""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from nvrtc_kernels.interop.transformers.attention import attend
+from nvrtc_kernels.interop.transformers.loading import admit_own_attention
+from nvrtc_kernels.interop.transformers.masks import make_mask
+
+__all__ = ["IMPLEMENTATION"]
+
+IMPLEMENTATION = "nvrtc_kernels"
+
+AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+admit_own_attention(IMPLEMENTATION)
