@@ -104,6 +104,7 @@ class DeviceLaunch(Launch):
     def _keep_lone_kernel(self) -> None:
         """One kernel whose blocks share no scratch memory is right on any part of the GPU."""
         if not self.workspace_bytes and len(self._executable.program.steps) == 1:
+            # The command owns the arguments that `enqueue` points to, so it is kept too.
             (self._command,) = self._executable.commands(self._values, 0)
             self._enqueue = self._command.enqueue
 

@@ -22,19 +22,19 @@ def input_arguments(
     result_scales: ScaleGrid | None,
 ) -> dict[str, Argument]:
     arguments: dict[str, Argument] = {}
-    names = {use.param: argument_name(use.name) for use in formula.uses}
     uses, extents = {use.param: use for use in formula.uses}, extents_of(shape, COORDINATES)
     for param, used in outcome.inputs:
         value: Tensor | Scalar
+        name = argument_name(uses[param].name) if param in uses else param
         if used.axes is None:
-            value = Scalar(names[param])
+            value = Scalar(name)
         elif result_scales and param == RESULT_SCALE:
             value = _along_coordinates(program, param, result_scales.view, used, shape, False)
         elif INDEXED in used.axes:
-            value = tensors[names[param]]
+            value = tensors[name]
             value = value.broadcast_to(uses[param].broadcast_shape(value.shape, extents))
         else:
-            value = _along_coordinates(program, param, tensors[names[param]], used, shape, True)
+            value = _along_coordinates(program, param, tensors[name], used, shape, True)
         arguments |= bind_input(param, value)
     return arguments
 
