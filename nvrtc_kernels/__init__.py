@@ -17,19 +17,18 @@ from nvrtc_kernels.core.kernel import Kernel
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.deploy.precompile import precompile
 from nvrtc_kernels.jit.stats import stats
+from nvrtc_kernels.ops.attention.api import attention, attention_varlen
 from nvrtc_kernels.ops.attention.config import AttentionConfig
-from nvrtc_kernels.ops.attention.function import attention, attention_varlen
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.custom.binding import bind
 from nvrtc_kernels.ops.custom.compiling import compile, compile_operator
 from nvrtc_kernels.ops.custom.tensor_map import TensorMap
+from nvrtc_kernels.ops.gemm.api import gemm, grouped_gemm
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.function import gemm
-from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec, grouped_gemm
-from nvrtc_kernels.ops.gemm.spec import GemmSpec
-from nvrtc_kernels.ops.merge.function import merge_attention
+from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
+from nvrtc_kernels.ops.merge.api import merge_attention
 from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
-from nvrtc_kernels.ops.quantize.function import dequantize, quantize
+from nvrtc_kernels.ops.quantize.api import dequantize, quantize
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.plans.build import build
 from nvrtc_kernels.plans.candidates import candidates, notes

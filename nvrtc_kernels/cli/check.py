@@ -18,7 +18,7 @@ from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.plans.build import build
 from nvrtc_kernels.plans.candidates import target_or_default
 from nvrtc_kernels.testbed.check import check, check_command
-from nvrtc_kernels.testbed.suite import Problem, built_in_suite, expand
+from nvrtc_kernels.testbed.suite import Problem, built_in_suite, expand, tour_fields
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -53,7 +53,7 @@ def check_one(
     _check_all(expand(problem), seed, compile_only, target, as_json)
 
 
-add_operators(app, check_one)
+add_operators(app, check_one, defaults=tour_fields)
 app.command("thread-gemm")(thread_gemm)
 
 
@@ -85,7 +85,7 @@ def _check_all(
 
 
 def _build_together(problems: Sequence[Problem], target: Target) -> None:
-    """This only saves time. A fault shows again when its problem's turn comes."""
+    """This only saves time. A fault shows again when its problem is checked."""
     mains = {problem.spec._variants(target, problem.config)[0] for problem in problems}
     list(get_kernels([render(variant, target.architecture) for variant in mains]))
 

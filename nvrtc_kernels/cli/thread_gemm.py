@@ -9,7 +9,7 @@ import typer
 from nvrtc_kernels.cli.gpu import CompileOnly, require_gpu_to_check
 from nvrtc_kernels.cli.output import JsonFlag, finish, print_json, say
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.ops.gemm.operands import LAYOUTS
+from nvrtc_kernels.ops.gemm.problem import LAYOUTS
 from nvrtc_kernels.runtime.device import current_device
 from nvrtc_kernels.testbed.thread_gemm import DTYPES, SHAPES, ThreadGemm, build_all, run
 

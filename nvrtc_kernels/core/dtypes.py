@@ -14,12 +14,14 @@ class DType:
     """An element type. There is one instance of each."""
 
     name: str
+    bits: int
     numpy: np.dtype[Any]
     cpp: str
 
     @property
     def size(self) -> int:
-        return self.numpy.itemsize
+        """In bytes."""
+        return self.bits // 8
 
     def __repr__(self) -> str:
         return self.name
@@ -28,18 +30,18 @@ class DType:
         return parse_dtype, (self.name,)
 
 
-FP64 = DType("fp64", np.dtype(np.float64), "double")
-FP32 = DType("fp32", np.dtype(np.float32), "float")
-FP16 = DType("fp16", np.dtype(np.float16), "nk::fp16")
-BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), "nk::bf16")
-E4M3 = DType("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), "nk::e4m3")
-E5M2 = DType("e5m2", np.dtype(ml_dtypes.float8_e5m2), "nk::e5m2")
-E8M0 = DType("e8m0", np.dtype(ml_dtypes.float8_e8m0fnu), "nk::e8m0")
-INT8 = DType("int8", np.dtype(np.int8), "signed char")
-UINT8 = DType("uint8", np.dtype(np.uint8), "unsigned char")
-INT32 = DType("int32", np.dtype(np.int32), "int")
-INT64 = DType("int64", np.dtype(np.int64), "long long")
-BOOL = DType("bool", np.dtype(np.bool_), "bool")
+FP64 = DType("fp64", 64, np.dtype(np.float64), "double")
+FP32 = DType("fp32", 32, np.dtype(np.float32), "float")
+FP16 = DType("fp16", 16, np.dtype(np.float16), "nk::fp16")
+BF16 = DType("bf16", 16, np.dtype(ml_dtypes.bfloat16), "nk::bf16")
+E4M3 = DType("e4m3", 8, np.dtype(ml_dtypes.float8_e4m3fn), "nk::e4m3")
+E5M2 = DType("e5m2", 8, np.dtype(ml_dtypes.float8_e5m2), "nk::e5m2")
+E8M0 = DType("e8m0", 8, np.dtype(ml_dtypes.float8_e8m0fnu), "nk::e8m0")
+INT8 = DType("int8", 8, np.dtype(np.int8), "signed char")
+UINT8 = DType("uint8", 8, np.dtype(np.uint8), "unsigned char")
+INT32 = DType("int32", 32, np.dtype(np.int32), "int")
+INT64 = DType("int64", 64, np.dtype(np.int64), "long long")
+BOOL = DType("bool", 8, np.dtype(np.bool_), "bool")
 
 FP8 = (E4M3, E5M2)
 

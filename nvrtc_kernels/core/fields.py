@@ -10,7 +10,6 @@ import numpy as np
 
 from nvrtc_kernels.core.dtypes import DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError, shown, suggest
-from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 
 PRECISIONS = ("accurate", "fast")
 
@@ -99,14 +98,6 @@ def parse_fp32(given: Any, field: str) -> float:
     if abs(value) > _FP32_MAX and not isinf(value):
         raise SpecError(f"{field} is {shown(given)}. Give a real number that fits fp32.")
     return value if value or copysign(1, value) > 0 else _NEGATIVE_ZERO
-
-
-def require_within(extent: Extent, value: int, field: str) -> None:
-    if clamp(value, extent) != value:
-        raise SpecError(
-            f"The operands have {field} = {value}, but the spec has {format_extent(extent)}. "
-            f"Widen the spec's {field}."
-        )
 
 
 def require_same(wanted: object, given: object, field: str) -> None:

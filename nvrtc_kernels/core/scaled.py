@@ -8,22 +8,21 @@ import numpy as np
 
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.fields import parse_choice, settle
-
-MX_BLOCKS = ((1, 32), (32, 1))
-BLOCKS = (*MX_BLOCKS, (1, 128), (128, 1), (128, 128))
-LAYOUTS = ("plain", "128x4")
+from nvrtc_kernels.core.formats import BLOCKS, FORMATS, LAYOUTS, block_name
 
 # With four axes, (32, 1) blocks in the 128x4 layout lie as cuDNN has V's, which is not the
 # transpose of how (1, 32) blocks lie. This names the transpose of either.
 TRANSPOSED_LAYOUT = "128x4.mt"
 
 
-class Format(NamedTuple):
+class ScaleLayout(NamedTuple):
+    """What a `Scaled` says of itself, beside its two arrays."""
+
     block: tuple[int, int] | None = None
     layout: str = "plain"
 
 
-Formats = tuple[tuple[str, Format], ...]  # of a call's scaled operands, by name
+ScaleLayouts = tuple[tuple[str, ScaleLayout], ...]  # of a call's scaled operands, by name
 
 
 @final
@@ -42,7 +41,7 @@ class Scaled:
     layout: str = "plain"
 
     def __post_init__(self) -> None:
-        block, layout = parse_format(self.block, self.layout, (*LAYOUTS, TRANSPOSED_LAYOUT))
+        block, layout = parse_scale_layout(self.block, self.layout, (*LAYOUTS, TRANSPOSED_LAYOUT))
         settle(self, block=block, layout=layout)
         if isinstance(self.scale, np.generic):
             settle(self, scale=np.asarray(self.scale))
@@ -59,44 +58,42 @@ class Scaled:
         return Scaled(data, scale, self.block and (self.block[1], self.block[0]), layout)
 
 
-def parse_format(block: Any, layout: Any, layouts: Sequence[str] = LAYOUTS) -> Format:
+def parse_scale_layout(block: Any, layout: Any, layouts: Sequence[str] = LAYOUTS) -> ScaleLayout:
     """A block is a pair, or text such as "1x32"."""
     layout = parse_choice(layout, "layout", layouts)
     if block is not None:
         text = block_name(block) if isinstance(block, tuple | list) else str(block).strip().lower()
-        known = {block_name(each): each for each in BLOCKS}
-        if text not in known:
+        if text not in BLOCKS:
             raise SpecError(
-                f"block is {block!r}. Use one of {', '.join(map(str, BLOCKS))}, or its name, such "
-                'as "1x32". For a scale that broadcasts, leave it out.'
+                f"block is {block!r}. Use one of {', '.join(map(str, BLOCKS.values()))}, or its "
+                'name, such as "1x32". For a scale that broadcasts, leave it out.'
             )
-        block = known[text]
-    if layout != "plain" and block not in MX_BLOCKS:
+        block = BLOCKS[text]
+    if layout != "plain" and block not in (tiled := [x.block for x in FORMATS if x.may_be_tiled]):
         raise SpecError(
-            f"layout is {layout!r} and block is {block}. Use that layout with (1, 32) or (32, 1)."
+            f"layout is {layout!r} and block is {block}. Use that layout with "
+            f"{' or '.join(map(str, tiled))}."
         )
-    return Format(block, layout)
-
-
-def block_name(block: Sequence[int]) -> str:
-    return "x".join(map(str, block))
+    return ScaleLayout(block, layout)
 
 
 def scale_name(operand: str) -> str:
     return f"{operand}.scale"
 
 
-def split_scaled(arrays: dict[str, Any]) -> Formats:
+def split_scaled(arrays: dict[str, Any]) -> ScaleLayouts:
     """Replaces each scaled operand by its data, and adds its scale as an array of its own."""
     if Scaled not in map(type, arrays.values()):
         return ()
     scaled = {name: each for name, each in arrays.items() if type(each) is Scaled}
     for name, each in scaled.items():
         arrays[name], arrays[scale_name(name)] = each.data, each.scale
-    return tuple([(name, Format(each.block, each.layout)) for name, each in scaled.items()])
+    return tuple([(name, ScaleLayout(each.block, each.layout)) for name, each in scaled.items()])
 
 
-def join_results(arrays: Mapping[str, Any], names: Sequence[str], scaled: Format | None) -> Any:
+def join_results(
+    arrays: Mapping[str, Any], names: Sequence[str], scaled: ScaleLayout | None
+) -> Any:
     """What a function returns, which is also what its `out` takes. The first may be `scaled`."""
     results = [arrays[name] for name in names if name != scale_name(names[0])]
     if scaled:

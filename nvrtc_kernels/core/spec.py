@@ -5,35 +5,29 @@ Building, planning and checking are written once against it, and name no operato
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, Field, dataclass, fields, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nvrtc_kernels.core.declare import parse_fields
 from nvrtc_kernels.core.errors import SpecError, suggest
 from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.options import Call, Keywords, Options
 from nvrtc_kernels.core.program import Program
-from nvrtc_kernels.core.scaled import Format
+from nvrtc_kernels.core.scaled import ScaleLayout
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.core.tensor import Tensor, Tensors
 
 MANIFEST_FORMAT = 1
 
-Tensors = Mapping[str, Tensor]
-
-
-class Call(NamedTuple):
-    """A function's arguments, sorted by what they decide."""
-
-    arrays: dict[str, Any]  # operands, and any results that the caller supplies
-    scalars: dict[str, float]  # launch arguments
-    options: Hashable = (
-        None  # whatever else decides the spec, the results or which scalars there are
-    )
+# The registry, which gives manifests their tables and the command its subcommands. A spec that
+# names its `_operator` enters it, so an operator only has to be exported from the package.
+OPERATORS: dict[str, type["Spec"]] = {}
 
 
 @dataclass(frozen=True)
@@ -68,8 +62,22 @@ class Spec(ABC):
 
     _operator: ClassVar[str]  # the name of its manifest table, and of its `check` command
     _config_type: ClassVar[type]
+    _keywords: ClassVar[Keywords] = Keywords()  # the options of its function
+    _check_flags: ClassVar[Mapping[str, Field[Any]]] = {}  # the options of `_samples`
     _extents: ClassVar[tuple[str, ...]]  # the fields that may be ranges
     _in_place: ClassVar[frozenset[tuple[str, str]]] = frozenset()  # (operand, result) may be one
+
+    def __init_subclass__(cls) -> None:
+        if "_operator" in vars(cls):
+            OPERATORS[cls._operator] = cls
+
+    def __post_init__(self) -> None:
+        parse_fields(self)
+
+    @classmethod
+    @abstractmethod
+    def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
+        """The specs that a call of the function lies within, best first."""
 
     @abstractmethod
     def _candidates(self, target: Target) -> list[Any]:
@@ -84,7 +92,7 @@ class Spec(ABC):
         """Sorts the arguments of a plan's call."""
 
     @abstractmethod
-    def _results(self, tensors: Tensors, options: Any) -> list[Tensor]:
+    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         """Refuses a call outside this spec. Returns its results in order, as we would lay them."""
 
     @abstractmethod
@@ -92,24 +100,32 @@ class Spec(ABC):
         """Those of a call."""
 
     @abstractmethod
-    def _typical_call(self) -> tuple[Tensors, Any]:
+    def _typical_call(self) -> tuple[Tensors, Options]:
         """The tensors and options of a dense call, of the size at which candidates are ranked."""
 
     @abstractmethod
-    def _lower(self, tensors: Tensors, options: Any, target: Target, config: Any) -> Program:
+    def _lower(self, tensors: Tensors, options: Options, target: Target, config: Any) -> Program:
         """The steps of a call that `_results` accepted. Pure."""
 
     @abstractmethod
-    def _samples(self, rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
-        """Problems within this spec, on NumPy operands."""
+    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:
+        """Problems within this spec, on NumPy operands. It also takes any `_check_flags`."""
 
     @abstractmethod
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         """Each result in float64, with its tolerance. Shares no code with the lowering."""
 
-    def _result_format(self, options: Any) -> Format | None:
+    def _result_scale_layout(self, options: Options) -> ScaleLayout | None:
         """If the first result is a `Scaled`."""
-        return None
+        return dict(options.scaled).get("out")
+
+    def _require_within(self, extents: Mapping[str, int]) -> None:
+        for name, value in extents.items():
+            if clamp(value, extent := getattr(self, name)) != value:
+                raise SpecError(
+                    f"The operands have {name} = {value}, but the spec has "
+                    f"{format_extent(extent)}. Widen the spec's {name}."
+                )
 
     def _with_extents(self, extents: Mapping[str, Extent]) -> Self:
         return replace(self, **extents)
@@ -124,7 +140,7 @@ class Spec(ABC):
         """This spec as a manifest's table, without the fields that have their default."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {
-            field.name: field.metadata.get("in_table", _in_table)(value)
+            field.name: dict(value) if field.name == "inputs" else _in_table(value)
             for field, value in values
             if value != field.default
         }
@@ -172,11 +188,6 @@ def _toml_pairs(table: Mapping[str, Any]) -> Iterator[str]:
 
 def manifest_heading(targets: list[str]) -> str:
     return f"format = {MANIFEST_FORMAT}\ntarget = {json.dumps(targets)}\n"
-
-
-def operator_names(base: type[Spec] = Spec) -> list[str]:
-    own = [base._operator] if "_operator" in vars(base) else []
-    return own + [name for each in base.__subclasses__() for name in operator_names(each)]
 
 
 def require_spec(spec: object) -> None:

@@ -21,6 +21,9 @@ class Target:
     sm_count: int
     is_partition: bool = False  # of a card. Its SMs may then lie in no groups larger than pairs.
 
+    def __str__(self) -> str:
+        return f"Hopper ({self.name})" if self.is_hopper else self.name
+
     @property
     def capability(self) -> int:
         return int(self.name.partition("_")[2].rstrip("a"))

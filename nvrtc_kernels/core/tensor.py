@@ -1,6 +1,6 @@
 """A strided view of a named buffer: all that lowering knows about an operand."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from types import SimpleNamespace
@@ -110,6 +110,9 @@ class Tensor:
             "typestr": f"<u{self.dtype.size}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+Tensors = Mapping[str, Tensor]  # of a call, by name
 
 
 def merge_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:

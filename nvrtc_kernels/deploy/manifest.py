@@ -9,27 +9,11 @@ from typing import Any
 
 from nvrtc_kernels.core.errors import Error, SpecError, UnsupportedError
 from nvrtc_kernels.core.manifest_text import MOST_BYTES, parse_manifest
-from nvrtc_kernels.core.spec import Spec, manifest_heading, require_known_keys
+from nvrtc_kernels.core.spec import OPERATORS, Spec, manifest_heading, require_known_keys
 from nvrtc_kernels.jit.bundle import open_bundle
-from nvrtc_kernels.ops.attention.spec import AttentionSpec
-from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
-from nvrtc_kernels.ops.gemm.spec import GemmSpec
-from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
-from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 
 MOST_SPECS = 100_000
 _ZIP_MARK = b"PK\3\4"
-SPEC_TYPES: dict[str, type[Spec]] = {
-    each._operator: each
-    for each in (
-        GemmSpec,
-        GroupedGemmSpec,
-        AttentionSpec,
-        MergeAttentionSpec,
-        QuantizeSpec,
-        DequantizeSpec,
-    )
-}
 
 Table = dict[str, Any]
 
@@ -63,15 +47,15 @@ def manifest_text(entries: list[tuple[Spec, Any]], targets: list[str]) -> str:
 
 
 def _interpret(document: Table) -> Manifest:
-    require_known_keys(document, ["format", "target", *SPEC_TYPES], "A manifest")
+    require_known_keys(document, ["format", "target", *OPERATORS], "A manifest")
     tables = [
-        (f"[[{operator}]] number {number}", spec_type, table)
-        for operator, spec_type in SPEC_TYPES.items()
-        for number, table in enumerate(_listed(document.get(operator, [])), start=1)
+        (f"[[{operator}]] number {number}", OPERATORS[operator], table)
+        for operator in filter(OPERATORS.__contains__, document)
+        for number, table in enumerate(_listed(document[operator]), start=1)
     ]
     if not tables:
         raise SpecError(
-            f"It has no specs. Add a table: {', '.join(f'[[{x}]]' for x in SPEC_TYPES)}."
+            f"It has no specs. Add a table: {', '.join(f'[[{x}]]' for x in OPERATORS)}."
         )
     for where, spec_type, table in tables:
         _check_keys(where, spec_type, table)

@@ -15,11 +15,11 @@ from nvrtc_kernels.jit import upkeep
 from nvrtc_kernels.jit.bundle import given_bundle
 from nvrtc_kernels.jit.compiler import compile_unit
 from nvrtc_kernels.jit.entries import entry_folder, make_folder, read_entry, write_entry
+from nvrtc_kernels.jit.lock import compile_lock
 from nvrtc_kernels.jit.misses import explain_miss
 from nvrtc_kernels.jit.render import Unit
 from nvrtc_kernels.jit.shared_tier import given_tier
 from nvrtc_kernels.jit.stats import count
-from nvrtc_kernels.jit.turns import turn_to_compile
 
 _log = logging.getLogger("nvrtc_kernels")
 
@@ -40,7 +40,7 @@ def get_kernel(unit: Unit, compiler: Compiler | None = None) -> Kernel:
     with suppress(OSError):  # reported below, when the write fails
         make_folder(cache, folder)
     try:
-        with turn_to_compile(folder):
+        with compile_lock(folder):
             kernel = _use(_look_up(cache, unit))
             return kernel or _save(cache, folder, _obtain(cache, unit, compiler), limit)
     finally:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvrtc_kernels.jit.entries import FILES, RECORD, entries_folder
-from nvrtc_kernels.jit.turns import LOCK, LONGEST_WAIT_SECONDS
+from nvrtc_kernels.jit.lock import LOCK, LONGEST_WAIT_SECONDS
 
 _OWN_FOLDER = re.compile(r"\w+-[0-9a-f]{32}")
 _OWN_FILE = re.compile(

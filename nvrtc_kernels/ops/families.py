@@ -1,45 +1,73 @@
-"""The families of kernels: which serves a target, and what all their configs share."""
+"""Kernel families. An operator has a folder of them, and each module there is one family."""
 
+from abc import ABC
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from types import ModuleType
+from typing import Any, ClassVar, Generic, TypeVar
 
+from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.errors import UnsupportedError
-from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_counts, settle
-from nvrtc_kernels.core.targets import HOPPER, Target
+from nvrtc_kernels.core.targets import Target
 
-FAMILIES = ("hopper", "portable")
+
+class Family(ABC):
+    """A family is a class, named `FAMILY` in its module, and its instances are its kernels."""
+
+    family: ClassVar[str]  # the module's name
+    only_on: ClassVar[Target | None] = None
+    priority: ClassVar[int] = 0  # of those that run on a target, the highest is its default
+
+    @classmethod
+    def runs_on(cls, target: Target) -> bool:
+        return cls.only_on is None or cls.only_on.name == target.name
+
+
+Kernel = TypeVar("Kernel", bound=Family)
+
+
+class Families(Generic[Kernel]):
+    def __init__(self, package: ModuleType) -> None:
+        self._package = package
+
+    def running_on(self, target: Target) -> list[type[Kernel]]:
+        """The default first."""
+        return [family for family in self._by_name.values() if family.runs_on(target)]
+
+    def choose(self, name: str | None, target: Target) -> type[Kernel]:
+        usual = self.running_on(target)[0]
+        family = self._by_name[name] if name else usual
+        if family.only_on and not family.runs_on(target):
+            raise UnsupportedError(
+                f"The target is {target.name}, but the {name} family's kernels need "
+                f"{family.only_on}. Leave the family out, or use {usual.family!r}."
+            )
+        return family
+
+    @cached_property
+    def _by_name(self) -> dict[str, type[Kernel]]:
+        modules = iter_modules(self._package.__path__, f"{self._package.__name__}.")
+        found = sorted((import_module(x.name).FAMILY for x in modules), key=lambda x: -x.priority)
+        return {each.family: each for each in found}
+
+
+def family_field(folder: Path) -> Any:
+    """It only lists the folder, because the families import the config that has this field."""
+    return declare.choice([each.name for each in iter_modules([str(folder)])], "The kernel family.")
+
+
+def stages_field() -> Any:
+    return declare.count("Of the pipeline in shared memory, or auto.", least=2)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoleConfig:
     """For an operator that has one kernel, and so nothing to choose."""
 
-    family: str | None = None
+    family: str | None = declare.choice(("portable",), "The kernel family.")
 
     def __post_init__(self) -> None:
-        if self.family is not None:
-            settle(self, family=parse_choice(self.family, "family", ("portable",)))
-
-
-def settle_tiling(config: Any, families: tuple[str, ...], sides: int, *counts: str) -> None:
-    """Parses the family, the tile and the stages. There, and in `counts`, "auto" is unset."""
-    for name in ("tile", "stages", *counts):
-        if isinstance(given := getattr(config, name), str) and given.strip().lower() == "auto":
-            settle(config, **{name: None})
-    if config.family is not None:
-        settle(config, family=parse_choice(config.family, "family", families))
-    if config.tile is not None:
-        settle(config, tile=parse_counts(config.tile, "tile", (sides,)))
-    if config.stages is not None:
-        settle(config, stages=parse_count(config.stages, "stages", least=2))
-
-
-def family_for(given: str | None, target: Target) -> str:
-    if given is None:
-        return "hopper" if target.is_hopper else "portable"
-    if given != "portable" and not target.is_hopper:
-        raise UnsupportedError(
-            f"The target is {target.name}, but the {given} family's kernels need Hopper "
-            f"({HOPPER.name}). Leave the family out, or use 'portable'."
-        )
-    return given
+        declare.parse_fields(self)

@@ -51,7 +51,7 @@ def candidates(
 
 
 def notes(spec: Spec, config: Any = None, target: str | None = None) -> Notes:
-    """What a config asks of the GPU, and how it sums. Nothing is compiled."""
+    """What a config asks of the GPU, and how it accumulates. Nothing is compiled."""
     require_spec(spec)
     spec._check_config(config)
     return _notes(spec, config, resolve_target(target))
@@ -76,4 +76,4 @@ def target_or_default(given: str | None) -> Target:
 def _notes(spec: Spec, config: Any, target: Target) -> Notes:
     main = spec._variants(target, config)[0]
     program = spec._lower(*spec._typical_call(), target, config)
-    return Notes(main.family, program.workspace_bytes, main.shared_bytes, main.sums)
+    return Notes(main.family, program.workspace_bytes, main.shared_bytes, main.precision)

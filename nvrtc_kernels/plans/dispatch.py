@@ -6,8 +6,10 @@ from typing import Any
 from weakref import WeakSet
 
 from nvrtc_kernels.core.errors import CacheMissError, UnsupportedError
+from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.scaled import join_results
-from nvrtc_kernels.core.spec import Call, Spec, Tensors
+from nvrtc_kernels.core.spec import Spec
+from nvrtc_kernels.core.tensor import Tensors
 from nvrtc_kernels.plans.launch import Bound, DeviceLaunch, HostLaunch, Launch
 from nvrtc_kernels.plans.prepared import Prepared
 from nvrtc_kernels.plans.validation import OverlapGuard, checked_results, require_writable
@@ -26,7 +28,7 @@ from nvrtc_kernels.runtime.device import (
 MOST_FORMS = 4096
 
 # From a call's tensors and options, the specs that it lies within, best first.
-SpecFinder = Callable[[Tensors, Any], Iterable[Spec]]
+SpecFinder = Callable[[Tensors, Options], Iterable[Spec]]
 
 
 _dispatchers: "WeakSet[Dispatcher]" = WeakSet()
@@ -44,15 +46,9 @@ class Dispatcher:
         self._prepared: dict[Hashable, Prepared] = {}
         _dispatchers.add(self)
 
-    def call(
-        self,
-        arrays: dict[str, Any],
-        scalars: dict[str, float],
-        options: Any,
-        config: Any,
-        stream: Any,
-    ) -> Any:
+    def call(self, call: Call, config: Any, stream: Any) -> Any:
         """The warm path: a form seen before, from one library, on its current stream."""
+        arrays, scalars, options = call
         library = intake.stream_libraries.get(type(next(iter(arrays.values()))))
         if library and (seen := library.inspect(arrays)):
             values, forms = seen
@@ -73,7 +69,7 @@ class Dispatcher:
                         streams.release_finished()
                     return results
         handle = None if stream is None else streams.stream_handle(stream)
-        return self.bind(Call(arrays, scalars, options), config, handle, run_once=True)(handle)
+        return self.bind(call, config, handle, run_once=True)(handle)
 
     def bind(
         self,
@@ -128,7 +124,7 @@ class Dispatcher:
         device = current_device()
         mirrors = {name: host.empty_mirror(tensor, device) for name, tensor in tensors.items()}
         launch = self._bind_on_device(call._replace(arrays=mirrors), config, None, workspace)
-        scaled = spec._result_format(call.options)
+        scaled = spec._result_scale_layout(call.options)
 
         def package(results: list[Any]) -> Any:
             return join_results(call.arrays | dict(zip(names, results, strict=True)), names, scaled)

@@ -32,8 +32,7 @@ class Plan:
         return f"Plan({self._spec!r}, config={self._config!r})"
 
     def __call__(self, *operands: Any, stream: Any = None, **arguments: Any) -> Any:
-        arrays, scalars, options = self._spec._call(*operands, **arguments)
-        return self._dispatcher.call(arrays, scalars, options, self._config, stream)
+        return self._dispatcher.call(self._spec._call(*operands, **arguments), self._config, stream)
 
     def bind(self, *operands: Any, workspace: Any = None, **arguments: Any) -> Launch:
         """Checks a call and allocates any result that `out` does not give, without running it.

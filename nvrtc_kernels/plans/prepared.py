@@ -5,9 +5,11 @@ from functools import cache
 from typing import Any
 
 from nvrtc_kernels.core.errors import CacheMissError, SpecError, UnsupportedError
+from nvrtc_kernels.core.options import Call
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.scaled import join_results
-from nvrtc_kernels.core.spec import Call, Spec, Tensors
+from nvrtc_kernels.core.spec import Spec
+from nvrtc_kernels.core.tensor import Tensors
 from nvrtc_kernels.plans import tuning
 from nvrtc_kernels.plans.build import build_variant
 from nvrtc_kernels.plans.recorder import record
@@ -32,7 +34,7 @@ class Prepared:
         spec._check_config(config)
         results = checked_results(spec, tensors, call.options)
         self.results = [result.buffer for result in results]
-        self._scaled = spec._result_format(call.options)
+        self._scaled = spec._result_scale_layout(call.options)
         new = {r.buffer: library.result_layout(r) for r in results if r.buffer not in tensors}
         self.guard = OverlapGuard(spec, tensors, self.results)
         self.given_results = [name for name in self.results if name in tensors]

@@ -9,7 +9,7 @@ from typing import Any
 from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.manifest_text import MOST_BYTES, parse_manifest
-from nvrtc_kernels.core.spec import Spec, manifest_heading, operator_names, require_known_keys
+from nvrtc_kernels.core.spec import OPERATORS, Spec, manifest_heading, require_known_keys
 from nvrtc_kernels.core.targets import Target
 
 _unwritable: set[Path] = set()
@@ -46,7 +46,7 @@ def record(spec: Spec, config: Any, target: Target) -> None:
 def _require_manifest(path: Path, content: bytes, entry: bytes) -> None:
     try:
         document = parse_manifest(content)
-        require_known_keys(document, ["format", "target", *operator_names()], "A manifest")
+        require_known_keys(document, ["format", "target", *OPERATORS], "A manifest")
         if content.strip() and not document and path.suffix != ".toml":
             raise SpecError("It holds only comments.")
         parse_manifest(content + entry)

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import Error, SpecError
 from nvrtc_kernels.core.extents import bounds
-from nvrtc_kernels.core.spec import Spec, Tensors, config_table, require_known_keys
+from nvrtc_kernels.core.spec import Spec, config_table, require_known_keys
+from nvrtc_kernels.core.tensor import Tensors
 from nvrtc_kernels.jit.bundle import given_bundle
 from nvrtc_kernels.jit.entries import make_folder, write_file
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.overlap import overlap, overlaps_itself, same_view
-from nvrtc_kernels.core.spec import Spec, Tensors
-from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.core.spec import Spec
+from nvrtc_kernels.core.tensor import Tensor, Tensors
 
 
 def checked_results(spec: Spec, tensors: Tensors, options: Any) -> list[Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import UINT8
-from nvrtc_kernels.core.scaled import Format, Scaled, join_results, scale_name
+from nvrtc_kernels.core.scaled import Scaled, ScaleLayout, join_results, scale_name
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.plans.launch import Launch
@@ -52,9 +52,12 @@ class Staged:
         results = sample.spec._results(tensors, call.options)
         self.results = {tensor.buffer: GuardedResult(tensor, device) for tensor in results}
         arrays = {name: result.array for name, result in self.results.items()}
-        scaled = sample.spec._result_format(call.options)
+        scaled = sample.spec._result_scale_layout(call.options)
         if sample.result_scale is not None:
-            scaled, arrays[scale_name("out")] = Format(), _to_device(sample.result_scale, device)
+            scaled, arrays[scale_name("out")] = (
+                ScaleLayout(),
+                _to_device(sample.result_scale, device),
+            )
         self._arguments = {name: _to_device(x, device) for name, x in sample.arguments.items()}
         self._arguments["out"] = join_results(arrays, list(self.results), scaled)
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from nvrtc_kernels.core.spec import Spec, config_table
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.grouped import GroupedGemmSpec
-from nvrtc_kernels.ops.gemm.spec import GemmSpec
+from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
 from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
 
 WHOLE_COLLECTIVE_FAMILY = GemmConfig(family="collective")
@@ -65,6 +64,11 @@ def built_in_suite() -> list[Problem]:
         (AttentionSpec(128, dtype="e4m3", mx=True, causal=True), {"padded": True}),
     ]
     return [Problem(spec, None, options) for spec, options in problems]
+
+
+def tour_fields(config: Any) -> dict[str, Any]:
+    """The defaults of a spec whose check `expand` makes a tour."""
+    return {"dtype": "fp16", "layout_d": "col"} if config == WHOLE_COLLECTIVE_FAMILY else {}
 
 
 def expand(problem: Problem) -> list[Problem]:

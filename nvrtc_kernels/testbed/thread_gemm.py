@@ -16,7 +16,7 @@ from nvrtc_kernels.jit.batch import get_kernels
 from nvrtc_kernels.jit.render import HEADERS
 from nvrtc_kernels.jit.user_source import user_unit
 from nvrtc_kernels.ops.custom.binding import bind
-from nvrtc_kernels.ops.gemm.operands import LAYOUTS
+from nvrtc_kernels.ops.gemm.problem import LAYOUTS
 from nvrtc_kernels.testbed.check import Case
 from nvrtc_kernels.testbed.compare import compare
 

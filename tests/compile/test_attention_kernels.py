@@ -40,7 +40,7 @@ PLAIN_256 = nk.AttentionSpec(256, causal=True)
 )
 def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(spec):
     kernels = [each for each in nk.build(spec, "sm_90a") if each.name.startswith("nk_attention")]
-    planned = [each for each in kernels if "_planned" in each.name]
+    planned = [each for each in kernels if "_split_kv" in each.name]
     assert 1 <= len(planned) <= 2
     assert len(kernels) - len(planned) <= 4
     for kernel in kernels:

@@ -96,7 +96,7 @@ def test_a_config_reaches_the_kernel(tile, cluster, stages):
     assert_fast_hopper_kernel(kernel)
     assert f"m64n{tile[1]}k16" in kernel.ptx
     assert f".reqnctapercluster {cluster[0] * cluster[1]}, 1, 1" in kernel.ptx
-    assert f"kMostStages = {stages}," in kernel.source
+    assert f"kMaxStages = {stages}," in kernel.source
 
 
 def test_building_takes_under_500_mb(empty_cache):

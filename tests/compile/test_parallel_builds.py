@@ -79,7 +79,7 @@ def test_a_worker_that_dies_fails_only_its_own_spec(monkeypatch):
 
     def kill_on_fp16(request, pipe):
         dump(request, pipe)
-        if b"nk_gemm_fp16" in request[1]:
+        if b"nk_gemm_sm90_fp16" in request[1]:
             next(child for child in children if child.stdin is pipe).kill()
 
     monkeypatch.setattr(workers.Workers, "_start", remember)

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.ops.gemm import function, grouped
 from nvrtc_kernels.plans.dispatch import forget_all_forms
 from tests.gpu.test_gemm import assert_passes, exact_product
 from tests.gpu.test_quantize import few_examples
@@ -24,8 +23,7 @@ SPLIT = nk.GemmConfig(split_k=8)
 @given(data=st.data())
 def test_any_shapes_views_and_configs(device, kind, data):
     call, rng = data.draw(fused_calls(kind, largest=400))
-    module = grouped if kind.spec._is_grouped else function
-    spec = next(module.implied_specs(call.tensors, call.options))
+    spec = next(kind.spec._implied(call.tensors, call.options))
     call.run(device, random_config(rng, spec, device.target))
     call.assert_done()
 

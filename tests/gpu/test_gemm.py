@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.ops.gemm.hopper import TILE_WIDTHS
-from nvrtc_kernels.ops.gemm.tiling import CLUSTERS
+from nvrtc_kernels.ops.gemm.families.hopper.family import TILE_WIDTHS
+from nvrtc_kernels.ops.gemm.kernel import CLUSTERS
 from nvrtc_kernels.testbed.suite import built_in_suite
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
 from tests.support.mirrors import Mirror

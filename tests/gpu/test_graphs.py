@@ -48,7 +48,7 @@ def test_attention_in_a_graph_that_is_then_updated(torch, make_graph):
 
         assert all(map(torch.equal, out, nk.attention(**arrays, **options, causal=True)))
         on_host = {name: array.cpu().numpy() for name, array in arrays.items()}
-        references = attention_reference(np.dtype("float16"), True, **on_host, **options)
+        references = attention_reference(np.dtype("float16"), causal=True, **on_host, **options)
         for name, result in zip(("out", "stats"), out, strict=True):
             assert compare(name, result.cpu().numpy(), references[name]).passed
         results.append(out)

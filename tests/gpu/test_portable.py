@@ -5,8 +5,8 @@ from itertools import product
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.ops.attention.portable import TILE_KEYS, TILE_QUERIES
-from nvrtc_kernels.ops.gemm.portable import WARPS
+from nvrtc_kernels.ops.attention.forward.families.portable import TILE_KEYS, TILE_QUERIES
+from nvrtc_kernels.ops.gemm.families.portable import WARPS
 from tests.gpu.test_gemm import LAYOUTS, assert_passes
 from tests.support.gemm_calls import DTYPE_PAIRS
 

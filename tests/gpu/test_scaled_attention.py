@@ -78,7 +78,7 @@ def test_mxfp8_views_of_a_packed_buffer(torch, length, size):
 
     assert results[0].dtype == torch.bfloat16
     assert results[0].transpose(1, 2).is_contiguous()
-    references = attention_reference(BF16, True, **arguments)
+    references = attention_reference(BF16, causal=True, **arguments)
     for name, result in zip(RESULTS, results, strict=True):
         comparison = compare(name, result.float().cpu().numpy(), references[name])
         assert comparison.passed, comparison.faults()

@@ -13,7 +13,7 @@ SPEC = nk.GemmSpec(1024, 1024, 1024, dtype="fp16")
 # Every GPU has these, and neither is a default.
 FAST = nk.GemmConfig(family="portable", tile=(64, 64, 64), stages=5)
 SLOW = nk.GemmConfig(family="portable", tile=(16, 128, 64), stages=2)
-FAST_NAME = "nk_gemm_portable_fp16_fp16_rc_64x64x64_1x1_s5"
+FAST_NAME = "nk_gemm_sm80_fp16_fp16_rc_64x64x64_1x1_s5"
 
 # Prints whether the result is right, and the GEMM kernels that were loaded.
 CALL = """

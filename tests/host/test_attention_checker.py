@@ -7,8 +7,8 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import E4M3, parse_dtype
+from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.ops.attention.reference import attention_reference
-from nvrtc_kernels.ops.attention.routes import Route, _operands
 from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.testbed.compare import compare
 
@@ -28,7 +28,7 @@ def as_a_kernel_would(sample, diagonal=0, dropped=slice(0)):
     v[:, :, dropped] = 0
     scores = np.where(np.tri(1024, k=diagonal, dtype=bool), q @ k.mT / 8, -np.inf)
     weights = np.exp(scores)
-    operands = _operands(sample.spec, Route.DENSE, "hopper")
+    operands = sample.spec._variants(HOPPER, None)[0].traits.operands
     dtype = E4M3 if operands.is_fp8 else operands.dtype
     # In FP8, against the largest weight so far, a tile at a time.
     tops = np.maximum.accumulate(weights.reshape(1024, -1, 128).max(-1), -1).repeat(128, -1)
@@ -56,7 +56,7 @@ def test_one_pass_fp8_rounding_passes_where_few_keys_hold_the_weight(tile):
     unit = tops.repeat(tile, -1) / 256
     rounded = (weights / unit).astype(E4M3.numpy).astype(float) * unit
     o = rounded @ v[0, 0].astype(float) / weights.sum(-1, keepdims=True)
-    reference = attention_reference(np.dtype("float32"), False, q, k, v, scale=5 / 8)["out"]
+    reference = attention_reference(np.dtype("float32"), q, k, v, scale=5 / 8)["out"]
     assert compare("out", o, reference).passed
     assert not compare("out", 1.08 * o, reference).passed
 

@@ -3,10 +3,10 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import BF16
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.program import KernelStep, TensorMap
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.ops.attention.arguments import Options
 from tests.support.attention_calls import MODIFIED_SPECS, attention_calls
 from tests.support.cards import cards, usual_card
 from tests.support.interpreter import Interpreter

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.targets import HOPPER
-from nvrtc_kernels.ops.gemm import function, grouped
 from nvrtc_kernels.plans.validation import checked_results
 from tests.host.test_gemm_lowering import linear_layer
 from tests.support.cards import cards, usual_card
@@ -19,8 +18,7 @@ from tests.support.interpreter import Interpreter
 @given(data=st.data(), card=cards)
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(kind, data, card):
     call, rng = data.draw(fused_calls(kind, largest=150))
-    module = grouped if kind.spec._is_grouped else function
-    spec = data.draw(st.sampled_from(list(module.implied_specs(call.tensors, call.options))))
+    spec = data.draw(st.sampled_from(list(kind.spec._implied(call.tensors, call.options))))
     checked_results(spec, call.tensors, call.options)
     config = random_config(rng, spec, card)
     program = spec._lower(call.tensors, call.options, card, config)

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import BF16
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.ops.gemm.arguments import Options
-from nvrtc_kernels.ops.gemm.function import implied_specs
 from nvrtc_kernels.plans.validation import checked_results
 from tests.support.cards import cards, hopper_cards, usual_card
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
@@ -27,7 +26,7 @@ def linear_layer(m, n, k, **changes):
 
 
 def lower(tensors, target=HOPPER):
-    return next(implied_specs(tensors, Options()))._lower(tensors, Options(), target, None)
+    return next(nk.GemmSpec._implied(tensors, Options()))._lower(tensors, Options(), target, None)
 
 
 @pytest.mark.parametrize(("dtype", "out_dtype"), DTYPE_PAIRS)
@@ -35,7 +34,7 @@ def lower(tensors, target=HOPPER):
 @given(data=st.data(), card=cards)
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out_dtype, data, card):
     call = data.draw(gemm_calls(dtype, out_dtype, largest=72))
-    spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, Options()))))
+    spec = data.draw(st.sampled_from(list(nk.GemmSpec._implied(call.tensors, Options()))))
     checked_results(spec, call.tensors, Options())
     others = [nk.GemmConfig(schedule="pingpong"), nk.GemmConfig(family="portable")]
     config = data.draw(st.sampled_from([None, None, *others * card.is_hopper]))
@@ -48,14 +47,14 @@ def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out
 @settings(max_examples=150)
 @given(call=gemm_calls("bf16", "fp16", largest=72), card=hopper_cards, splits=st.integers(1, 2))
 def test_a_turned_product_takes_any_views(call, card, splits):
-    specs = implied_specs(call.tensors, Options())
+    specs = nk.GemmSpec._implied(call.tensors, Options())
     spec = next((x for x in specs if (x.layout_a, x.layout_b) == ("row", "col")), None)
     assume(spec)
     config = nk.GemmConfig(turned=True, split_k=splits)
     program = spec._lower(call.tensors, Options(), card, config)
     Interpreter(program, call.operands, call.scalars).run()
     call.assert_done()
-    assert all(getattr(x, "arguments", {}).get("is_turned", True) for x in program.steps)
+    assert all(getattr(x, "arguments", {}).get("is_swap_ab", True) for x in program.steps)
     assert set(program.variants) <= set(spec._variants(HOPPER, config))
 
 
@@ -79,8 +78,8 @@ def test_a_spec_lists_every_kernel_that_a_call_can_pick(extents, loose, misalign
 def test_an_aligned_call_is_one_persistent_kernel_and_the_first_candidate(extents, card):
     program = lower(linear_layer(*extents), card)
     step, *rest = program.steps
-    assert [each.variant.name[:12] for each in rest] in ([], ["nk_add_parts"])
-    assert list(program.scratch) == ["parts"] * len(rest)
+    assert [each.variant.name[:17] for each in rest] in ([], ["nk_split_k_reduce"])
+    assert list(program.scratch) == ["partials"] * len(rest)
     assert step.blocks <= max(card.sm_count, prod(step.arguments.get("cluster", ())))
     assert step.variant.shared_bytes <= card.shared_bytes
     first = nk.GemmSpec(*extents)._candidates(card)[0]
@@ -136,7 +135,7 @@ def test_large_clusters_cut_only_the_wave_that_they_surely_leave_over():
     """An H100 is sure to hold 30 of them, so 2 of these 32 patches are left over."""
     config = nk.GemmConfig(tile=(64, 64, 64), cluster=(4, 1), split_k=15)
     step, _ = nk.GemmSpec()._lower(linear_layer(1024, 512, 9600), Options(), HOPPER, config).steps
-    assert (step.arguments["whole_patches"], step.arguments["split_patches"]) == (30, 2)
+    assert (step.arguments["whole_tiles"], step.arguments["split_tiles"]) == (30, 2)
 
 
 def test_a_turned_reduction_is_not_given_many_parts():
@@ -156,7 +155,7 @@ def test_a_long_product_of_few_tiles_is_cut_rather_than_given_short_tiles(rows):
     """Those would load half as much again from L2."""
     step, _ = lower(linear_layer(rows, 4096, 28672)).steps
     assert step.variant.traits.tile[0] == 128
-    assert step.arguments["units"] == 2 * step.arguments["split_patches"]
+    assert step.arguments["units"] == 2 * step.arguments["split_tiles"]
 
 
 @pytest.mark.parametrize("fields", [{}, {"layout_b": "row"}, {"epilogue": "silu(acc0) * acc1"}])

@@ -3,9 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.targets import HOPPER
-from nvrtc_kernels.ops.gemm.arguments import Options
-from nvrtc_kernels.ops.gemm.function import implied_specs
 from nvrtc_kernels.plans.validation import checked_results
 from tests.support.cards import cards, usual_card
 from tests.support.scaled_calls import (
@@ -30,9 +29,9 @@ def assert_lowers(spec, call, options, card=HOPPER, config=None):
 @given(data=st.data(), card=cards)
 def test_gemm_on_any_views(kind, data, card):
     call = data.draw(scaled_gemm_calls(kind, largest=290))
-    options = Options(call.formats, precision=kind.get("precision", "accurate"))
-    spec = data.draw(st.sampled_from(list(implied_specs(call.tensors, options))))
-    configs = [None, nk.GemmConfig(dequantize="ahead")] if spec._is_mx else [None]
+    options = Options([("scaled", call.formats), ("precision", kind.get("precision", "accurate"))])
+    spec = data.draw(st.sampled_from(list(nk.GemmSpec._implied(call.tensors, options))))
+    configs = [None, nk.GemmConfig(dequantize="ahead")] if spec._converts_to else [None]
     one_scale_each = all(call.tensors[f"{name}.scale"].rank == 0 for name, _ in call.formats)
     if card.is_hopper and one_scale_each and {spec.scale_a, spec.scale_b} <= {None, "tensor"}:
         configs.append(nk.GemmConfig(schedule="pingpong"))
@@ -45,7 +44,7 @@ def test_gemm_on_any_views(kind, data, card):
 def test_quantize_on_any_views(kind, data):
     spec = nk.QuantizeSpec(**kind)
     call = data.draw(quantize_calls(spec, largest=290))
-    assert_lowers(spec, call, (call.formats,))
+    assert_lowers(spec, call, Options([("scaled", call.formats)]))
 
 
 @settings(max_examples=200)
@@ -53,7 +52,7 @@ def test_quantize_on_any_views(kind, data):
 def test_dequantize_on_any_views(data, out_dtype):
     spec = nk.DequantizeSpec(dtype="e5m2", out_dtype=out_dtype)
     call = data.draw(dequantize_calls(spec, largest=290))
-    assert_lowers(spec, call, (call.formats,))
+    assert_lowers(spec, call, Options([("scaled", call.formats)]))
 
 
 def test_few_rows_read_mx_weights_in_place_and_many_dequantize_them():

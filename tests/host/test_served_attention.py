@@ -76,7 +76,7 @@ def test_any_call_lowers_to_the_specs_kernels_and_has_the_dense_calls_reference(
     arguments.pop("max_len_q", None)
     extras = {"formulas": spec._formulas, "result_scale": getattr(out, "scale", None)}
     o = data_of(out)
-    references = attention_reference(o.dtype, causal, **arguments, **extras)
+    references = attention_reference(o.dtype, causal=causal, **arguments, **extras)
     stats = np.empty(o.shape[1::-1] if spec.packed else o.shape[:3])
     stats.flat[references["stats"].rows] = references["stats"].values
     unpack(references["out"].values.reshape(o.shape), stats, references["amax"].values[0])
@@ -88,7 +88,7 @@ def test_decoding_shares_a_tile_among_heads_and_may_split_its_keys():
     spec, operands = nk.AttentionSpec(128, dtype="fp16"), {"q": q, "k": k, "v": k}
     _, attend, merge = steps_of(spec, **operands)
     assert (attend.arguments["group_heads"], attend.variant.traits.tile[0]) == (4, 64)
-    assert merge.variant.name == "nk_merge_parts_fp16"
+    assert merge.variant.name == "nk_split_kv_combine_fp16"
     assert len(steps_of(spec, config=nk.AttentionConfig(split_kv=1), **operands)) == 2
 
 

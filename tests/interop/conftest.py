@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from nvrtc_kernels.ops.attention import function as attention
-from nvrtc_kernels.ops.gemm import function as gemm
+from nvrtc_kernels.ops.attention import api as attention
+from nvrtc_kernels.ops.gemm import api as gemm
 
 collect_ignore_glob = [] if find_spec("torch") else ["test_*.py"]
 

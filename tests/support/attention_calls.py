@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
 from nvrtc_kernels.core.expressions.samples import input_shapes, random_inputs
-from nvrtc_kernels.ops.attention.modifiers import COORDINATES
-from nvrtc_kernels.ops.attention.operands import MX_SCHEMES
+from nvrtc_kernels.ops.attention.expressions import COORDINATES
+from nvrtc_kernels.ops.attention.problem import MX_FORMATS
 from nvrtc_kernels.ops.attention.reference import attention_reference
 from nvrtc_kernels.ops.quantize.reference import data_of
 from nvrtc_kernels.ops.quantize.samples import with_scales
@@ -133,7 +133,7 @@ def attention_calls(draw, spec, longest, decoding=False):
     _add_modifiers(draw, call, rng, (*rows, seq_kv))
     for name in "qkv":
         if operands[name].storage.itemsize == 1 and (spec.mx or pick(True, True, False)):
-            scheme = MX_SCHEMES[name] if spec.mx else pick("tensor", "head", "matrix")
+            scheme = MX_FORMATS[name][0] if spec.mx else pick("tensor", "head", "matrix")
             scaled = with_scales(rng, operands[name].view, scheme, 10 if name == "v" else 2)
             call.scales[name] = replace(place(draw, scaled), data=operands[name])
     if operands["out"].storage.itemsize == 1 and pick(True, True, False):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
-from nvrtc_kernels.ops.families import family_for
+from nvrtc_kernels.ops.gemm.selection import FAMILIES
 from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.ops.quantize.samples import with_scales
 from tests.support.mirrors import Mirror
@@ -120,7 +120,7 @@ def random_config(rng, spec, target):
     if rng.random() < 0.4:
         return None
     sized = replace(spec, m=int(rng.choice([8, 4096])))
-    offered = nk.candidates(sized, target.name, family=family_for(None, target))
+    offered = nk.candidates(sized, target.name, family=FAMILIES.choose(None, target).family)
     split_k = None if spec._is_grouped else int(rng.choice([1, 2, 3, 7]))
     chosen = rng.choice(offered)
     return nk.GemmConfig(tile=chosen.tile, dequantize=chosen.dequantize, split_k=split_k)
@@ -142,7 +142,7 @@ def fused_calls(draw, kind, largest):
         return values_of(as_placed(operand)).astype(np.float64)
 
     a = integers((*batch, m, k), dtype_a, spec.scale_a)
-    b = [integers((*groups, k, n), dtype_b, spec.scale_b) for _ in range(1 + spec._outcome.paired)]
+    b = [integers((*groups, k, n), dtype_b, spec.scale_b) for _ in range(1 + spec._epilogue.paired)]
     arguments = {"a": a, "b": tuple(b) if b[1:] else b[0], "alpha": float(rng.choice([1, -2]))}
     names = {"m": np.arange(m)[:, None], "n": np.arange(n)}
     if spec._is_grouped:

@@ -34,13 +34,13 @@ class Interpreter:
 
     def run(self):
         kernels = {
-            "copy.cu.jinja": self.copy,
-            "gemm_hopper.cu.jinja": self.hopper_gemm,
-            "gemm_portable.cu.jinja": self.portable_gemm,
-            "gemm_reduction.cu.jinja": self.add_parts,
-            "gemm_collective.cu.jinja": self.collective,
-            "quantize.cu.jinja": self.quantize,
-            "dequantize.cu.jinja": self.dequantize,
+            "copy/copy.cu.jinja": self.copy,
+            "gemm/sm90.cu.jinja": self.hopper_gemm,
+            "gemm/sm80.cu.jinja": self.portable_gemm,
+            "gemm/split_k_reduce.cu.jinja": self.split_k_reduce,
+            "gemm/collective.cu.jinja": self.collective,
+            "quantize/quantize.cu.jinja": self.quantize,
+            "quantize/dequantize.cu.jinja": self.dequantize,
         }
         for step in self.program.steps:
             if isinstance(step, MemsetStep):
@@ -70,7 +70,7 @@ class Interpreter:
         if isinstance(argument, list):
             return [self.resolve(each) for each in argument]
         if isinstance(argument, Scalar):
-            return self.scalars[argument.name]
+            return self.scalars.get(argument.name, argument.default)
         if not isinstance(argument, TensorMap):
             return argument
         tensor = argument.tensor.broadcast_to(argument.tensor.shape)
@@ -106,19 +106,19 @@ class Interpreter:
         self.view(destination, shape, p["destination_strides"])[...] = values
 
     def hopper_gemm(self, traits, **p):
-        for name, count in zip("ab", traits.operands.parts, strict=True):
+        for name, count in zip("ab", traits.operands.tensor_counts, strict=True):
             p[name] = [x for x in p[name] if x is not None][:count]
         launched = traits
-        if traits.narrows:
+        if traits.has_runtime_width:
             assert p["tile_columns"] in (*traits.narrower_widths, traits.tile[1])
             tile = traits.tile[0], p["tile_columns"], traits.tile[2]
             launched = replace(traits, tile=tile, cluster=p["cluster"])
-            assert p["stages"] * launched.operand_tile_bytes <= traits.ring_bytes
-            room = traits.ring_bytes + traits.epilogue_bytes
+            assert p["stages"] * launched.operand_tile_bytes <= traits.pipeline_bytes
+            room = traits.pipeline_bytes + traits.epilogue_bytes
             assert p["one_wave_stages"] * launched.operand_tile_bytes <= room
         assert 2 <= p["stages"] <= p["one_wave_stages"] <= traits.stages
-        if p["is_turned"]:
-            assert traits.turns
+        if p["is_swap_ab"]:
+            assert traits.can_swap_ab
             assert p["d_map"].shape[2:] == (p["columns"], p["rows"])
             assert p["c_map"] is None or p["c_map"].shape == p["d_map"].shape
             assert p["rows"] % 8 == 0 or p["d"].buffer in self.program.scratch
@@ -142,14 +142,14 @@ class Interpreter:
 
     def gemm(self, traits, p):
         operands, sums = traits.operands, []
-        for i in range(max(operands.parts)):
+        for i in range(max(operands.tensor_counts)):
             a, b = (self.factor(traits, name, min(i, len(p[name]) - 1), p) for name in "ab")
             sums.append(a @ b.mT)
         assert sums[0].shape[2:] == (p["rows"], p["columns"])
-        assert (p["patch_rows"], p["patch_columns"]) == traits.patch_grid(*sums[0].shape[2:])
+        assert (p["cluster_tiles_m"], p["cluster_tiles_n"]) == traits.tile_grid(*sums[0].shape[2:])
         assert p["k_steps"] == -(-a.shape[3] // traits.tile[2])
         assert p["inner_batches"] == a.shape[1]
-        results = self.finish(operands.outcome, sums, p)
+        results = self.finish(operands.epilogue, sums, p)
         d = self.view(p["d"], results.shape, p["d_strides"])
         if operands.grouped:
             assert operands.a_is_k_major  # a box must start on 16 bytes
@@ -158,47 +158,47 @@ class Interpreter:
             for group, (start, end) in enumerate(zip(starts, ends, strict=False)):
                 d[0, group, start : max(end, 0)] = results[0, group, start : max(end, 0)]
             return
-        patches = prod(d.shape[:2]) * p["patch_rows"] * p["patch_columns"]
-        assert p["whole_patches"] + p["split_patches"] == patches
-        splits = -(-p["k_steps"] // p["part_steps"])
-        assert p["units"] == p["whole_patches"] + splits * p["split_patches"]
-        if p["split_patches"]:
-            self.unfinished = d, results, splits * p["split_patches"]
+        tiles = prod(d.shape[:2]) * p["cluster_tiles_m"] * p["cluster_tiles_n"]
+        assert p["whole_tiles"] + p["split_tiles"] == tiles
+        splits = -(-p["k_steps"] // p["split_steps"])
+        assert p["units"] == p["whole_tiles"] + splits * p["split_tiles"]
+        if p["split_tiles"]:
+            self.unfinished = d, results, splits * p["split_tiles"]
         else:
             d[...] = results
 
-    def add_parts(self, traits, parts, part_size, patch, **p):
+    def split_k_reduce(self, traits, partials, partial_size, tile_shape, **p):
         d, results, count = self.unfinished
-        assert parts.size == count * patch[2] * patch[3] * part_size
+        assert partials.size == count * tile_shape[2] * tile_shape[3] * partial_size
         d[...] = results
 
-    def finish(self, outcome, sums, p):
+    def finish(self, epilogue, sums, p):
         shape = sums[0].shape
         c = self.view(p["c"], shape, p["c_strides"]).astype(np.float64) if p["has_c"] else 0
-        names = ("acc0", "acc1") if outcome.paired else ("acc",)
+        names = ("acc0", "acc1") if epilogue.paired else ("acc",)
         known = {x: p["alpha"] * y + p["beta"] * c for x, y in zip(names, sums, strict=True)}
         outer, inner, *place = np.indices(shape, sparse=True)
-        known |= zip("nm" if outcome.transposed else "mn", place, strict=True)
+        known |= zip("nm" if epilogue.transposed else "mn", place, strict=True)
         known["g"] = outer * shape[1] + inner
-        known |= {f"p.{param}": p[param] for param, used in outcome.inputs if used.axes is None}
-        for node in walk(outcome.tree):
+        known |= {f"p.{param}": p[param] for param, used in epilogue.inputs if used.axes is None}
+        for node in walk(epilogue.tree):
             if isinstance(node, Element):
                 extents, strides = p[f"{node.param}_shape"], p[f"{node.param}_strides"]
                 assert p[node.param].dtype is node.dtype
                 assert not node.is_bare or strides[-1] == 1 or extents[-1] == 1
                 known[node.param] = self.view(p[node.param], extents, strides)
         known = {name: Bounded(np.asarray(x)) for name, x in known.items()}
-        values = evaluate(outcome.tree, known, outcome.real).value
-        return np.broadcast_to(cast(values, outcome.out_dtype.numpy), shape)
+        values = evaluate(epilogue.tree, known, epilogue.real).value
+        return np.broadcast_to(cast(values, epilogue.out_dtype.numpy), shape)
 
-    def factor(self, traits, name, part, p):
+    def factor(self, traits, name, tensor, p):
         """Fetches scales no more often than the kernel does."""
-        operands, data = traits.operands, p[name][part]
+        operands, data = traits.operands, p[name][tensor]
         assert data.dtype == getattr(operands, f"dtype_{name}").numpy
         data = (data if getattr(operands, f"{name}_is_k_major") else data.mT).astype(np.float64)
-        if (scales := p.get(f"{name}_scales", [None] * 2)[part]) is None:
+        if (scales := p.get(f"{name}_scales", [None] * 2)[tensor]) is None:
             return data
-        layout, (outer, inner, span, depth) = p[f"{name}_scale_layouts"][part], data.shape
+        layout, (outer, inner, span, depth) = p[f"{name}_scale_strides"][tensor], data.shape
         lines, k = np.arange(span), np.arange(depth)
         lines -= lines % (operands.column_group if name == "b" else 1)
         steps = k // 128 if operands.scaling.name == "EACH_STEP" else 0 * k
@@ -220,7 +220,7 @@ class Interpreter:
         sums = alpha * (a.astype(np.float64) @ b.astype(np.float64))
         d[...] = sums + beta * c.astype(np.float64) if beta else sums
 
-    def patches(self, p):
+    def tiles(self, p):
         """The two sides' views, and the offset of each scale of every whole tile."""
         counts = p["tile_counts"][: p["rank"]][::-1]
         assert p["tiles"] == prod(counts)
@@ -242,7 +242,7 @@ class Interpreter:
         return *views, outer_sum(along)
 
     def dequantize(self, traits, **p):
-        data, result, offsets = self.patches(p)
+        data, result, offsets = self.tiles(p)
         values = data.astype(np.float64)
         if p["scale_bytes"]:
             dtype = {1: E8M0, 4: FP32}[p["scale_bytes"]]
@@ -250,7 +250,7 @@ class Interpreter:
         result[...] = values.astype(np.float32)
 
     def quantize(self, traits, **p):
-        source, data, offsets = self.patches(p)
+        source, data, offsets = self.tiles(p)
         if p["only_measure"]:
             return
         live = np.s_[..., : p["rows"], : p["columns"]]

@@ -7,7 +7,7 @@
 namespace nk::copy {
 
 // A block moves a piece of axes 0 and 1 at a time: rows of a warp's length, or, where axis 1 is the
-// source's innermost, a square that is turned in shared memory.
+// source's innermost, a square that is transposed in shared memory.
 template <class Traits>
 class StridedCopy {
   using Params = typename Traits::Params;
@@ -26,7 +26,7 @@ class StridedCopy {
     wait_for_previous_kernel();
     let_next_kernel_start();
     for (int64_t index = blockIdx.x; index < p.pieces; index += gridDim.x) {
-      p.turns ? turn_square(p, find(p, index)) : copy_rows(p, find(p, index));
+      p.transposes ? transpose_square(p, find(p, index)) : copy_rows(p, find(p, index));
     }
   }
 
@@ -64,7 +64,7 @@ class StridedCopy {
     }
   }
 
-  static NK_DEVICE void turn_square(const Params& p, Piece piece) {
+  static NK_DEVICE void transpose_square(const Params& p, Piece piece) {
     constexpr int kLines = kWarps * kWarpSize / kSide;
     // A row takes an odd number of banks, so a column meets them all.
     __shared__ From square[kSide][kSide + (sizeof(From) < 4 ? 4 / sizeof(From) : 1)];

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "nk/cutlass/prelude.cuh"
-#include "nk/primitives/tma.cuh"
+#include "nk/primitives/sm90/tma.cuh"
 
 #include <cute/arch/copy_sm90_desc.hpp>
 

@@ -1,4 +1,4 @@
-// Joins two results of attention over separate keys, by their stats.
+// Joins two results of attention over separate keys, by their LSE.
 #pragma once
 
 #include "nk/primitives/grid.cuh"
@@ -6,12 +6,12 @@
 
 namespace nk {
 
-// A row belongs to `lanes_per_row` lanes of one warp, which read its stats before any is written.
+// A row belongs to `lanes_per_row` lanes of one warp, which read its LSE before any is written.
 // So a result may take the place of a part.
 template <class Element, class Params>
 NK_DEVICE void merge_attention(const Params& p) {
-  constexpr int kRun = 16 / sizeof(Element), kResult = 2;
-  using Run = AlignedRun<Element, kRun>;
+  constexpr int kWidth = 16 / sizeof(Element), kResult = 2;
+  using Vector = AlignedArray<Element, kWidth>;
   let_next_kernel_start();
   wait_for_previous_kernel();
 
@@ -25,9 +25,9 @@ NK_DEVICE void merge_attention(const Params& p) {
     const auto offset = [&](const int64_t* strides) -> int64_t {
       return outer * strides[0] + middle * strides[1] + inner * strides[2];
     };
-    const auto stat = [&](int i) -> float& { return p.stats[i][offset(p.stats_strides + 3 * i)]; };
-    const auto runs = [&](int i) {
-      return reinterpret_cast<Run*>(p.o[i] + offset(p.o_strides + 3 * i));
+    const auto stat = [&](int i) -> float& { return p.lse[i][offset(p.lse_strides + 3 * i)]; };
+    const auto vectors = [&](int i) {
+      return reinterpret_cast<Vector*>(p.o[i] + offset(p.o_strides + 3 * i));
     };
 
     const float logs[2] = {stat(0), stat(1)}, top = fmaxf(logs[0], logs[1]);
@@ -40,17 +40,17 @@ NK_DEVICE void merge_attention(const Params& p) {
 
     const int lane = threadIdx.x % p.lanes_per_row;
     if (lane == 0) stat(kResult) = top + logf(total);
-    for (int i = lane; i * kRun < p.head_dim; i += p.lanes_per_row) {
-      const Run parts[2] = {runs(0)[i], runs(1)[i]};
-      Run merged;
+    for (int i = lane; i * kWidth < p.head_dim; i += p.lanes_per_row) {
+      const Vector parts[2] = {vectors(0)[i], vectors(1)[i]};
+      Vector merged;
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) {
+      for (int j = 0; j < kWidth; ++j) {
         float sum = 0;  // an empty part may hold anything
         if (weights[0] != 0) sum += weights[0] / total * to_float(parts[0].values[j]);
         if (weights[1] != 0) sum += weights[1] / total * to_float(parts[1].values[j]);
         merged.values[j] = round_to<Element>(sum);
       }
-      runs(kResult)[i] = merged;
+      vectors(kResult)[i] = merged;
     }
   }
 }

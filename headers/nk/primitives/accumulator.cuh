@@ -7,7 +7,7 @@ namespace nk {
 
 constexpr int kWarpRows = 16;
 
-// CUTLASS spells integer sums as unsigned.
+// CUTLASS spells integer accumulators as unsigned.
 NK_DEVICE float& as_operand(float& sum) { return sum; }
 NK_DEVICE uint32_t& as_operand(int& sum) { return reinterpret_cast<uint32_t&>(sum); }
 

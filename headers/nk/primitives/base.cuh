@@ -75,7 +75,7 @@ NK_DEVICE uint32_t shared_memory() {
 
 // Neighbours that one instruction loads or stores.
 template <class Element, int Width>
-struct alignas(Width * sizeof(Element)) AlignedRun {
+struct alignas(Width * sizeof(Element)) AlignedArray {
   Element values[Width];
 };
 

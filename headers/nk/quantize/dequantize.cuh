@@ -2,7 +2,7 @@
 #pragma once
 
 #include "nk/primitives/functions.cuh"
-#include "nk/quantize/patch.cuh"
+#include "nk/quantize/fragment.cuh"
 
 namespace nk::quantize {
 
@@ -19,30 +19,30 @@ NK_DEVICE void dequantize(const typename Traits::Params& p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   for (uint64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    Patch<Traits> patch(p, tile);
-    // Within a patch, the scales vary along one axis at most.
+    Fragment<Traits> fragment(p, tile);
+    // Within a fragment, the scales vary along one axis at most.
     const bool by_column = p.scale_columns.shift == 0;
     const ScaleAxis& varying = by_column ? p.scale_columns : p.scale_rows;
     const char* const line =
-        p.scales + patch.scale_offset +
-        (by_column ? p.scale_rows.offset(patch.row) : p.scale_columns.offset(patch.column));
-    float scales[kPatchSide];
+        p.scales + fragment.scale_offset +
+        (by_column ? p.scale_rows.offset(fragment.row) : p.scale_columns.offset(fragment.column));
+    float scales[kFragmentSide];
 #pragma unroll
-    for (int i = 0; i < kPatchSide; ++i) {
-      const int64_t offset = varying.offset((by_column ? patch.column : patch.row) + i);
+    for (int i = 0; i < kFragmentSide; ++i) {
+      const int64_t offset = varying.offset((by_column ? fragment.column : fragment.row) + i);
       scales[i] = read_scale(line + offset, p.scale_bytes);
     }
 
-    patch.load();
+    fragment.load();
 #pragma unroll
-    for (int i = 0; i < kPatchSide; ++i) {
+    for (int i = 0; i < kFragmentSide; ++i) {
 #pragma unroll
-      for (int j = 0; j < kPatchSide; ++j) {
-        float& value = patch.values[i][j];
+      for (int j = 0; j < kFragmentSide; ++j) {
+        float& value = fragment.values[i][j];
         value = saturated_product<Traits>(value, by_column ? scales[j] : scales[i]);
       }
     }
-    patch.store();
+    fragment.store();
   }
 }
 

@@ -1,7 +1,7 @@
 // Finds each block's scale from its largest magnitude, and divides the block by it.
 #pragma once
 
-#include "nk/quantize/patch.cuh"
+#include "nk/quantize/fragment.cuh"
 
 namespace nk::quantize {
 
@@ -13,10 +13,11 @@ template <class Traits>
 class Quantizer {
   using Params = typename Traits::Params;
   using Scale = typename Traits::Scale;
-  using Patch = quantize::Patch<Traits>;
+  using Fragment = quantize::Fragment<Traits>;
   static constexpr int kBlockRows = Traits::kBlockRows, kBlockColumns = Traits::kBlockColumns;
   static constexpr bool kByRow = kBlockRows == 1, kByColumn = kBlockColumns == 1;
-  static constexpr int kBlocks = kByRow || kByColumn ? kPatchSide : 1;  // that a patch touches
+  static constexpr int kBlocks =
+      kByRow || kByColumn ? kFragmentSide : 1;  // that a fragment touches
   static constexpr bool kIsE4m3 = kSame<typename Traits::To, e4m3>;
 
  public:
@@ -24,19 +25,19 @@ class Quantizer {
     wait_for_previous_kernel();
     let_next_kernel_start();
     for (uint64_t tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-      Patch patch(p, tile);
-      patch.load();
+      Fragment fragment(p, tile);
+      fragment.load();
       uint32_t amaxes[kBlocks] = {};
-      if (!p.amaxes || p.only_measure) measure(patch, amaxes);
+      if (!p.amaxes || p.only_measure) measure(fragment, amaxes);
 
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const int row = patch.row + kByRow * block, column = patch.column + kByColumn * block;
+        const int row = fragment.row + kByRow * block, column = fragment.column + kByColumn * block;
         if (!p.scale_rows.covers(row) || !p.scale_columns.covers(column)) continue;
         const bool leads = row % kBlockRows == 0 && column % kBlockColumns == 0;
         if (p.amaxes) {
-          uint32_t* const amax =
-              p.amaxes + patch.amax_offset + row * p.amax_strides[1] + column * p.amax_strides[0];
+          uint32_t* const amax = p.amaxes + fragment.amax_offset + row * p.amax_strides[1] +
+                                 column * p.amax_strides[0];
           if (p.only_measure) {
             if (leads) atomicMax(amax, amaxes[block]);
             continue;
@@ -45,29 +46,29 @@ class Quantizer {
         }
         const Scale scale = scale_for(amaxes[block]);
         if (leads) {
-          *reinterpret_cast<Scale*>(p.scales + patch.scale_offset + p.scale_rows.offset(row) +
+          *reinterpret_cast<Scale*>(p.scales + fragment.scale_offset + p.scale_rows.offset(row) +
                                     p.scale_columns.offset(column)) = scale;
         }
-        divide(patch, block, scale);
+        divide(fragment, block, scale);
       }
-      if (!p.only_measure) patch.store();
+      if (!p.only_measure) fragment.store();
     }
   }
 
  private:
   static NK_DEVICE int block_of(int i, int j) { return kByRow ? i : kByColumn ? j : 0; }
 
-  static NK_DEVICE void measure(const Patch& patch, uint32_t (&amaxes)[kBlocks]) {
+  static NK_DEVICE void measure(const Fragment& fragment, uint32_t (&amaxes)[kBlocks]) {
 #pragma unroll
-    for (int i = 0; i < kPatchSide; ++i) {
+    for (int i = 0; i < kFragmentSide; ++i) {
 #pragma unroll
-      for (int j = 0; j < kPatchSide; ++j) {
+      for (int j = 0; j < kFragmentSide; ++j) {
         uint32_t& amax = amaxes[block_of(i, j)];
-        amax = max(amax, __float_as_uint(patch.values[i][j]) & 0x7fffffff);
+        amax = max(amax, __float_as_uint(fragment.values[i][j]) & 0x7fffffff);
       }
     }
 #pragma unroll
-    for (int lanes = 1; lanes < kBlockColumns / kPatchSide; lanes *= 2) {
+    for (int lanes = 1; lanes < kBlockColumns / kFragmentSide; lanes *= 2) {
 #pragma unroll
       for (uint32_t& amax : amaxes) amax = max(amax, __shfl_xor_sync(kAllLanes, amax, lanes));
     }
@@ -75,18 +76,18 @@ class Quantizer {
   }
 
   static NK_DEVICE void join_rows(uint32_t (&amaxes)[kBlocks]) {
-    constexpr int kPatchesDown = kBlockRows / kPatchSide;
-    __shared__ uint32_t table[kPatchesAcross][kBlocks][kPatchesAcross];
-    const int down = threadIdx.x / kPatchesAcross, across = threadIdx.x % kPatchesAcross;
+    constexpr int kFragmentsDown = kBlockRows / kFragmentSide;
+    __shared__ uint32_t table[kFragmentsAcross][kBlocks][kFragmentsAcross];
+    const int down = threadIdx.x / kFragmentsAcross, across = threadIdx.x % kFragmentsAcross;
     __syncthreads();  // the last tile's readers are done
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) table[down][block][across] = amaxes[block];
     __syncthreads();
 #pragma unroll 4
-    for (int i = 0; i < kPatchesDown; ++i) {
+    for (int i = 0; i < kFragmentsDown; ++i) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        amaxes[block] = max(amaxes[block], table[down - down % kPatchesDown + i][block][across]);
+        amaxes[block] = max(amaxes[block], table[down - down % kFragmentsDown + i][block][across]);
       }
     }
   }
@@ -103,17 +104,17 @@ class Quantizer {
     }
   }
 
-  static NK_DEVICE void divide(Patch& patch, int block, Scale scale) {
+  static NK_DEVICE void divide(Fragment& fragment, int block, Scale scale) {
 #pragma unroll
-    for (int i = 0; i < kPatchSide; ++i) {
+    for (int i = 0; i < kFragmentSide; ++i) {
 #pragma unroll
-      for (int j = 0; j < kPatchSide; ++j) {
+      for (int j = 0; j < kFragmentSide; ++j) {
         if (block_of(i, j) != block) continue;
         if constexpr (kSame<Scale, e8m0>) {
           // The reciprocal is exact, and 0xFF stays 0xFF.
-          patch.values[i][j] *= to_float(e8m0{static_cast<uint8_t>(254 - scale.bits)});
+          fragment.values[i][j] *= to_float(e8m0{static_cast<uint8_t>(254 - scale.bits)});
         } else {
-          patch.values[i][j] /= scale;
+          fragment.values[i][j] /= scale;
         }
       }
     }

@@ -2,61 +2,37 @@
 
 from collections.abc import Mapping
 from math import prod
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.interop.torch import schema
-from nvrtc_kernels.ops.attention import function
+from nvrtc_kernels.interop.torch.options import OptionSchema
+from nvrtc_kernels.ops.attention import api
+from nvrtc_kernels.ops.attention.options import VARLEN, AttentionOptions, VarlenOptions
+from nvrtc_kernels.ops.attention.problem import result_dtype, result_shapes
 
-_PACKING = ("offsets_q", "offsets_kv", "max_len_q", "max_len_kv")
-
-# Each option's type in the schema. One that is None is not passed on.
-_OPTIONS = {
-    **dict.fromkeys(("seq_len_q", "seq_len_kv", "start_kv", "page_table"), "Tensor?"),
-    **dict.fromkeys(("bias", "alibi_slopes", "sinks", *_PACKING[:2]), "Tensor?"),
-    **dict.fromkeys(_PACKING[2:], "SymInt?"),
-    **dict.fromkeys(("scale", "softcap"), "float?"),
-    **dict.fromkeys(("align", "score", "precision"), "str?"),
-    **dict.fromkeys(("causal", "return_stats"), "bool?"),
-    "out_dtype": "ScalarType?",
-}
-_MASKING = {"mask_tensor": "Tensor?", "mask": "str?", "left": "SymInt?", "right": "SymInt?"}
+_OPTIONS = OptionSchema("attention", VARLEN, without=["return_amax"])
 
 
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    mask: Tensor | str | None = None,
-    window: tuple[int | None, int | None] | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> Any:
+def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
     """`nk.attention` as an operator. It has no gradient, `return_amax`, `out` or `config`."""
-    for name in options:
-        if name not in _OPTIONS:
-            raise SpecError(f"attention has no option {name!r}. {suggest(name, _OPTIONS)}")
-    if window is not None and (not isinstance(window, (tuple, list)) or len(window) != 2):
-        raise SpecError(f"window is {window!r}. Give (left, right), with None for an open side.")
-    operands, scaled = schema.flatten_scaled([q, k, v])
-    given, values = schema.flatten_inputs(inputs), [options.get(name) for name in _OPTIONS]
-    masks = (None, mask) if isinstance(mask, str) else (mask, None)
-    arguments = (operands, *scaled, *given, *masks, *(window or (None, None)), *values)
-    schema.refuse_gradients("attention", arguments)
-    o, stats = _operator(*arguments)
-    return (o, stats) if options.get("return_stats") else o
+    return _attend([q, k, v], [None, None], options)
 
 
 def attention_varlen(
-    q: Any, k: Any, v: Any, offsets_q: Tensor, offsets_kv: Tensor | None = None, **options: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    offsets_q: Tensor,
+    offsets_kv: Tensor | None = None,
+    **options: Unpack[VarlenOptions],
 ) -> Any:
     """`nk.attention_varlen`, likewise."""
-    return attention(q, k, v, offsets_q=offsets_q, offsets_kv=offsets_kv, **options)
+    return _attend([q, k, v], [offsets_q, offsets_kv], options)
 
 
 def scaled_dot_product_attention(
@@ -88,7 +64,7 @@ def scaled_dot_product_attention(
         inner = (1, 1, 1, *x.shape)[-3:]
         return x.expand((*outer, *inner)).reshape((prod(outer), *inner))
 
-    masking = {}
+    masking: Any = {}
     if attn_mask is not None:
         schema.require_broadcast("attn_mask", attn_mask, (*batch, q.shape[-2], k.shape[-2]))
         masking = {"mask" if attn_mask.dtype is torch.bool else "bias": with_four_axes(attn_mask)}
@@ -107,29 +83,34 @@ def _alignment(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> str:
     return "bottom_right" if bias.variant is CausalVariant.LOWER_RIGHT else "top_left"
 
 
-def _allocate(operands: list[Tensor], **options: Any) -> tuple[Tensor, Tensor]:
-    schema.refuse_gradients("attention", [operands, *options.values()])
+def _attend(qkv: list[Any], offsets: list[Tensor | None], options: Mapping[str, Any]) -> Any:
+    operands, scaled = schema.flatten_scaled(qkv)
+    arguments = (operands, *offsets, *scaled, *_OPTIONS.flatten(options))
+    schema.refuse_gradients("attention", arguments)
+    o, stats = _operator(*arguments)
+    return (o, stats) if options.get("return_stats") else o
+
+
+def _allocate(operands: list[Tensor], **flat: Any) -> tuple[Tensor, Tensor]:
+    schema.refuse_gradients("attention", [operands, *flat.values()])
     q, _, v = operands
-    dtype = options["out_dtype"] or (torch.bfloat16 if q.element_size() == 1 else q.dtype)
-    shape = (*q.shape[:-1], *v.shape[-1:])
+    dtype = flat["out_dtype"] or schema.usual_dtype(result_dtype, q.dtype)
+    shape, rows = result_shapes(q.shape, v.shape, is_varlen=flat["offsets_q"] is not None)
     order = (0, 2, 1, 3) if q.dim() == 4 and q.stride(1) < q.stride(2) else range(len(shape))
     o = torch.empty_permuted(shape, tuple(order), dtype=dtype, device=q.device)
-    rows = shape[:-1] if options["offsets_q"] is None else shape[1::-1]
-    return o, q.new_empty(rows if options["return_stats"] else (0,), dtype=torch.float32)
+    return o, q.new_empty(rows if flat["return_stats"] else (0,), dtype=torch.float32)
 
 
-def _run(out: tuple[Tensor, Tensor], operands: list[Tensor], **options: Any) -> None:
-    mask_tensor, mask, *window = map(options.pop, _MASKING)
-    attend: Any = function.attention if options["offsets_q"] is None else function.attention_varlen
-    attend(
-        *schema.restore_scaled(operands, *map(options.pop, schema.SCALED)),
-        inputs=schema.restore_inputs(*map(options.pop, schema.INPUTS)),
-        mask=mask if mask_tensor is None else mask_tensor,
-        window=window,
-        out=out if options["return_stats"] else out[0],
-        **{name: options[name] for name in _OPTIONS if options[name] is not None},
-    )
+def _run(out: tuple[Tensor, Tensor], operands: list[Tensor], **flat: Any) -> None:
+    q, k, v = schema.restore_scaled(operands, *map(flat.pop, schema.SCALED))
+    options = _OPTIONS.restore(flat)
+    options["out"] = out if flat["return_stats"] else out[0]
+    if flat["offsets_q"] is None:
+        api.attention(q, k, v, **options)
+    else:
+        api.attention_varlen(q, k, v, flat["offsets_q"], flat["offsets_kv"], **options)
 
 
-_PARAMETERS = {"operands": "Tensor[]", **schema.SCALED, **schema.INPUTS, **_MASKING, **_OPTIONS}
+_OPERANDS = {"operands": "Tensor[]", "offsets_q": "Tensor?", "offsets_kv": "Tensor?"}
+_PARAMETERS = _OPERANDS | schema.SCALED | _OPTIONS.parameters
 _operator = schema.define("attention", _PARAMETERS, "(Tensor, Tensor)", _run, _allocate)

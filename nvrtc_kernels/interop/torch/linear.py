@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.interop.torch import schema
-from nvrtc_kernels.ops.gemm import function
+from nvrtc_kernels.ops.gemm import api
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,7 +56,7 @@ def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         options["precision"] = "tf32"
     with torch.no_grad():  # `_backward` answers for the gradients
-        function.gemm(x, weight.mT, **options)
+        api.gemm(x, weight.mT, **options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,19 +1,19 @@
 """What the operators share: their library, and how richer arguments pass through a schema."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from nvrtc_kernels.core.dtypes import DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.runtime.arrays.pytorch_refusals import require_whole_and_dense
 
-# The results of `flatten_scaled` and `flatten_inputs`.
-SCALED = {"scales": "Tensor[]", "blocks": "int[]", "layouts": "str"}
-INPUTS = {"tensors": "Tensor[]", "numbers": "Scalar[]", "names": "str"}
+SCALED = {"scales": "Tensor[]", "blocks": "int[]", "layouts": "str"}  # from `flatten_scaled`
 
 Kernel = Callable[..., Any]
 
@@ -61,21 +61,10 @@ def restore_scaled(
     return operands
 
 
-def flatten_inputs(inputs: Mapping[str, Any] | None) -> tuple[list[Tensor], list[Any], str]:
-    """The arguments that `INPUTS` declares."""
-    given = inputs or {}
-    for name in given:
-        if not isinstance(name, str) or not name.isidentifier():
-            raise SpecError(f"inputs has the key {name!r}. Use a name that Python would take.")
-    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-    numbers = {name: x for name, x in given.items() if name not in tensors}
-    return list(tensors.values()), list(numbers.values()), " ".join([*tensors, *numbers])
-
-
-def restore_inputs(
-    tensors: Sequence[Tensor], numbers: Sequence[Any], names: str
-) -> dict[str, Any] | None:
-    return dict(zip(names.split(), [*tensors, *numbers], strict=True)) or None
+@cache
+def usual_dtype(rule: Callable[[DType], DType], operand: torch.dtype) -> torch.dtype:
+    """Of an operator's result, by its own rule."""
+    return getattr(torch, rule(parse_dtype(operand)).numpy.name)
 
 
 def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:

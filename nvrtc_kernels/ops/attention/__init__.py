@@ -1,1 +1,1 @@
-"""Fused attention, forward."""
+"""Fused attention."""

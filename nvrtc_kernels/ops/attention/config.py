@@ -1,12 +1,14 @@
 """How attention is computed, as opposed to what."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from nvrtc_kernels.core.fields import parse_count, settle
-from nvrtc_kernels.ops.families import FAMILIES, settle_tiling
+from nvrtc_kernels.core import declare
+from nvrtc_kernels.core.fields import settle
+from nvrtc_kernels.ops.families import family_field, stages_field
 
-MOST_PARTS = 256
+MOST_SPLITS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,15 +16,15 @@ class AttentionConfig:
     """Fields that are left unset are chosen. For the sizes and counts, so is "auto".
 
     `tile` is one step's (queries, keys). `stages` counts the tiles of K and V in shared memory.
-    `split_kv` is the most parts that a sequence's keys are cut into.
+    `split_kv` is the most ways in which a sequence's keys are split.
     """
 
-    family: str | None = None
-    tile: Any = None
-    stages: Any = None
-    split_kv: Any = None
+    family: str | None = family_field(Path(__file__).parent / "forward" / "families")
+    tile: Any = declare.sizes((2,), "Queries by keys, as 128x128.")
+    stages: Any = stages_field()
+    split_kv: Any = declare.count("The most splits of the keys, or auto.")
 
     def __post_init__(self) -> None:
-        settle_tiling(self, FAMILIES, 2, "split_kv")
+        declare.parse_fields(self)
         if self.split_kv is not None:
-            settle(self, split_kv=min(parse_count(self.split_kv, "split_kv"), MOST_PARTS))
+            settle(self, split_kv=min(self.split_kv, MOST_SPLITS))

@@ -1,4 +1,4 @@
-"""Where each sequence lies in host operands that may be paged or packed."""
+"""Where each sequence lies in host operands that may be paged or varlen."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ from nvrtc_kernels.core.expressions.tree import (
     bounds_of,
     walk,
 )
-from nvrtc_kernels.ops.attention.modifiers import NAMES
+from nvrtc_kernels.ops.attention.expressions import NAMES
 
 _MOST_TERMS = 2  # on each side, since they stay in registers
 _COSTLY = ("//", "%", "**")
@@ -38,14 +38,14 @@ _OF_INTEGERS = {
 _OF_BOOLS = {"&": _ANY_KIND["min"], "|": _ANY_KIND["max"], "~": "Range::opposite({0})"}
 
 
-class SplitMask(NamedTuple):
+class HoistedMask(NamedTuple):
     """`rest` names the terms as `query.term0`, `key.term0` and so on."""
 
     rest: Expression
     terms: dict[str, list[Expression]]
 
 
-def split_mask(mask: Expression) -> SplitMask:
+def hoist_terms(mask: Expression) -> HoistedMask:
     terms: dict[str, list[Expression]] = {"query": [], "key": []}
 
     def rest_of(node: Expression) -> Expression:
@@ -65,7 +65,7 @@ def split_mask(mask: Expression) -> SplitMask:
                 return replace(node, operand=rest_of(node.operand))
         return node
 
-    return SplitMask(rest_of(mask), terms)
+    return HoistedMask(rest_of(mask), terms)
 
 
 def reads_by_key(tree: Expression) -> bool:

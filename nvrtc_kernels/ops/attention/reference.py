@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -15,8 +15,8 @@ from nvrtc_kernels.core.sampling import sample_rows
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.core.spec import Reference
 from nvrtc_kernels.core.tensor import Shape
+from nvrtc_kernels.ops.attention.expressions import COORDINATES, NAMES, SCORE, Formulas
 from nvrtc_kernels.ops.attention.host_layout import HostLayout
-from nvrtc_kernels.ops.attention.modifiers import COORDINATES, NAMES, SCORE, Formulas
 from nvrtc_kernels.ops.quantize.reference import data_of, values_of
 
 Floats = NDArray[np.float64]
@@ -29,43 +29,40 @@ _NO_FORMULAS = Formulas(None, None)
 _BF16, _E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
+class _Place(NamedTuple):
+    """Some queries of one head, down, by all its keys, across. An expression has these names."""
+
+    b: int
+    h: int
+    i: NDArray[np.int64]
+    j: NDArray[np.int64]
+    delta: int
+    len_q: int
+    len_kv: int
+
+    @property
+    def distance(self) -> NDArray[np.int64]:
+        """From the diagonal."""
+        return self.j - self.i - self.delta
+
+    def pick(self, array: NDArray[Any], shape: Shape) -> NDArray[Any]:
+        return np.asarray(np.broadcast_to(array, shape)[self.b, self.h, self.i[:, 0]])
+
+
 def attention_reference(
-    out_dtype: np.dtype[Any],
-    causal: bool,
-    q: Any,
-    k: Any,
-    v: Any,
-    scale: float | None = None,
-    align: str | None = None,
-    window: tuple[int | None, int | None] | None = None,
-    seq_len_q: NDArray[Any] | None = None,
-    seq_len_kv: NDArray[Any] | None = None,
-    start_kv: NDArray[Any] | None = None,
-    bias: NDArray[Any] | None = None,
-    softcap: float | None = None,
-    alibi_slopes: NDArray[Any] | None = None,
-    sinks: NDArray[Any] | None = None,
-    mask: NDArray[Any] | None = None,
-    inputs: dict[str, Any] | None = None,
-    page_table: NDArray[Any] | None = None,
-    offsets_q: NDArray[Any] | None = None,
-    offsets_kv: NDArray[Any] | None = None,
-    formulas: Formulas = _NO_FORMULAS,
-    return_stats: bool = False,
-    return_amax: bool = False,
-    result_scale: NDArray[Any] | None = None,
+    out_dtype: np.dtype[Any], q: Any, k: Any, v: Any, **options: Any
 ) -> dict[str, Reference]:
+    """Beside the function's `options`, it takes the parsed `formulas` and a `result_scale`."""
+    given = {name: value for name, value in options.items() if value is not None}
     is_mx = isinstance(k, Scaled) and k.block is not None
     dtype = _BF16 if is_mx else data_of(q).dtype
     copies = _LEAST_COLUMNS // data_of(v).shape[-1] if data_of(v).itemsize == 1 else 1
     q, k, v = map(values_of, (q, k, v))
-    layout = HostLayout(q, k, page_table, offsets_q, offsets_kv)
+    layout = HostLayout(q, k, *map(given.get, ("page_table", "offsets_q", "offsets_kv")))
     batch, heads, _, _ = shape = layout.score_shape
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    left, right = window or (None, None)
-    lens_q = _clamped(layout.room_q if seq_len_q is None else seq_len_q, layout.room_q)
-    lens_kv = _clamped(layout.room_kv if seq_len_kv is None else seq_len_kv, layout.room_kv)
-    starts = _clamped(0 if start_kv is None else start_kv, layout.room_kv)
+    lens_q = _clamped(given.get("seq_len_q", layout.room_q), layout.room_q)
+    lens_kv = _clamped(given.get("seq_len_kv", layout.room_kv), layout.room_kv)
+    starts = _clamped(given.get("start_kv", 0), layout.room_kv)
 
     row_count = prod(q.shape[:-1])
     rows = sample_rows(row_count, _row_budget(shape[3]))
@@ -75,37 +72,20 @@ def attention_reference(
     matrices = entries * heads + row_heads
     for matrix in np.unique(matrices[entries < batch]).tolist():
         (b, h), own = divmod(matrix, heads), np.flatnonzero(matrices == matrix)
-        i, j = queries[own, None], np.arange(layout.room_kv[b])
-        delta = lens_kv[b] - lens_q[b] if align == "bottom_right" else 0
-        distance, picked = j - i - delta, (b, h, i[:, 0])
-        names = {"b": b, "h": h, "i": i, "j": j, "delta": delta}
-        names |= {"len_q": lens_q[b], "len_kv": lens_kv[b]}
-        visible = (i < lens_q[b]) & (starts[b] <= j) & (j < lens_kv[b])
-        visible &= (distance <= 0) if causal else True
-        visible &= True if left is None else -distance <= left
-        visible &= True if right is None else distance <= right
-        visible &= True if mask is None else np.broadcast_to(mask, shape)[picked]
-        if formulas.mask:
-            visible &= _value(formulas.mask, names, inputs, shape).astype(bool)
-
+        delta = lens_kv[b] - lens_q[b] if given.get("align") == "bottom_right" else 0
+        at = _Place(
+            b, h, queries[own, None], np.arange(layout.room_kv[b]), delta, lens_q[b], lens_kv[b]
+        )
+        visible = _visible(given, at, shape) & (starts[b] <= at.j)
         keys, vals = (layout.keys(x, b, h) for x in (k, v))
         vals[~visible.any(axis=0)] = 0
         with np.errstate(all="ignore"):
-            scores = scale * (
-                q[np.unravel_index(rows[own], q.shape[:-1])].astype(np.float64) @ keys.T
-            )
-            if softcap is not None:
-                scores = softcap * np.tanh(scores / softcap)
-            if formulas.score:
-                scores[...] = _value(formulas.score, names | {"s": scores}, inputs, shape)
-            if bias is not None:
-                scores += np.broadcast_to(bias, shape)[picked].astype(np.float64)
-            if alibi_slopes is not None:
-                scores -= float(np.broadcast_to(alibi_slopes, shape[:2])[b, h]) * np.abs(distance)
+            products = q[np.unravel_index(rows[own], q.shape[:-1])].astype(np.float64) @ keys.T
+            scores = _scores(given, at, shape, given.get("scale", q.shape[-1] ** -0.5) * products)
             scores[~visible] = -np.inf
-            if sinks is not None:  # one more key, whose value is zero
-                sink = float(np.broadcast_to(sinks, shape[:2])[b, h])
-                scores = np.hstack([scores, np.where(i < lens_q[b], sink, -np.inf)])
+            if "sinks" in given:  # one more key, whose value is zero
+                sink = float(np.broadcast_to(given["sinks"], shape[:2])[b, h])
+                scores = np.hstack([scores, np.where(at.i < at.len_q, sink, -np.inf)])
                 vals = np.pad(vals, [(0, 1), (0, 0)])
             weights, stats[own] = _softmax(scores)
             values[own] = weights @ vals
@@ -114,13 +94,13 @@ def attention_reference(
     # Weights are rounded to 16 bits or fewer, so a wider result is no more exact than that.
     working = _BF16 if dtype.itemsize == 1 else dtype
     references = {}
-    if return_amax:
+    if given.get("return_amax"):
         assert len(rows) == row_count, "amax takes every row"
         top = np.abs(values).max(initial=0)
         allowed = _tolerance(values, plain_error, [working]).max(initial=0)
         references["amax"] = Reference(np.zeros(1, np.int64), np.array([top]), np.array([allowed]))
-    if result_scale is not None:
-        per_row = np.broadcast_to(result_scale, (*q.shape[:-1], 1)).astype(np.float64)
+    if "result_scale" in given:
+        per_row = np.broadcast_to(given["result_scale"], (*q.shape[:-1], 1)).astype(np.float64)
         divisors = per_row[np.unravel_index(rows, q.shape[:-1])]
         values, plain_error = values / divisors, plain_error / np.abs(divisors[:, 0])
     if out_dtype.itemsize == 1:
@@ -128,7 +108,7 @@ def attention_reference(
         values = values.clip(-largest, largest)
     tolerance = np.where(stats == -np.inf, 0, _tolerance(values, plain_error, [working, out_dtype]))
     references["out"] = Reference(rows, values, np.broadcast_to(tolerance[:, None], values.shape))
-    if return_stats:
+    if given.get("return_stats"):
         allowed = _STATS_ABSOLUTE + _STATS_RELATIVE * np.abs(stats)
         references["stats"] = Reference(stats_rows, stats, np.nan_to_num(allowed, posinf=0))
     return references
@@ -138,12 +118,41 @@ def samples_every_row(rows: int, keys: int) -> bool:
     return rows <= _row_budget(keys)
 
 
+def _visible(given: dict[str, Any], at: _Place, shape: Shape) -> NDArray[np.bool_]:
+    left, right = given.get("window", (None, None))
+    visible: NDArray[np.bool_] = (at.i < at.len_q) & (at.j < at.len_kv)
+    if given.get("causal"):
+        visible &= at.distance <= 0
+    if left is not None:
+        visible &= -at.distance <= left
+    if right is not None:
+        visible &= at.distance <= right
+    if "mask" in given:
+        visible &= at.pick(given["mask"], shape)
+    if formula := given.get("formulas", _NO_FORMULAS).mask:
+        visible &= _value(formula, at._asdict(), given, shape).astype(bool)
+    return visible
+
+
+def _scores(given: dict[str, Any], at: _Place, shape: Shape, scores: Floats) -> Floats:
+    if "softcap" in given:
+        scores = given["softcap"] * np.tanh(scores / given["softcap"])
+    if formula := given.get("formulas", _NO_FORMULAS).score:
+        scores[...] = _value(formula, at._asdict() | {"s": scores}, given, shape)
+    if "bias" in given:
+        scores += at.pick(given["bias"], shape).astype(np.float64)
+    if "alibi_slopes" in given:
+        slope = float(np.broadcast_to(given["alibi_slopes"], shape[:2])[at.b, at.h])
+        scores -= slope * np.abs(at.distance)
+    return scores
+
+
 def _value(
-    formula: Formula, names: dict[str, Any], inputs: dict[str, Any] | None, scores: Shape
+    formula: Formula, names: dict[str, Any], given: dict[str, Any], scores: Shape
 ) -> NDArray[Any]:
     variables = NAMES | {"s": SCORE}
     known = {variables[name].cpp: Bounded(np.asarray(value)) for name, value in names.items()}
-    known |= known_inputs(formula, inputs or {}, scores, COORDINATES)
+    known |= known_inputs(formula, given.get("inputs", {}), scores, COORDINATES)
     return evaluate(formula.tree, known, FP32).value
 
 

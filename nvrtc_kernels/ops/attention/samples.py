@@ -1,36 +1,71 @@
-"""Random attention problems within a spec."""
+"""Attention problems within a spec: random ones to check, and a typical one to take notes on."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import FP8, parse_dtype
+from nvrtc_kernels.core import declare
+from nvrtc_kernels.core.dtypes import BOOL, FP8, INT32, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.expressions.samples import input_shapes, random_inputs
-from nvrtc_kernels.core.extents import bounds, clamp, round_up
+from nvrtc_kernels.core.extents import bounds, ceil_div, clamp, round_up
 from nvrtc_kernels.core.fields import parse_choice
 from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.core.spec import Sample
-from nvrtc_kernels.core.tensor import Shape
-from nvrtc_kernels.ops.attention.arguments import ALIGNMENTS
-from nvrtc_kernels.ops.attention.modifiers import COORDINATES
-from nvrtc_kernels.ops.attention.operands import MX_SCHEMES
+from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
+from nvrtc_kernels.ops.attention.expressions import COORDINATES
+from nvrtc_kernels.ops.attention.fields import AttentionFields
+from nvrtc_kernels.ops.attention.options import ALIGNMENTS, ATTENTION, CU_SEQLENS
+from nvrtc_kernels.ops.attention.problem import ARRAY_AXES, MX_FORMATS
 from nvrtc_kernels.ops.attention.reference import samples_every_row
 from nvrtc_kernels.ops.quantize.samples import with_scales
 
-if TYPE_CHECKING:
-    from nvrtc_kernels.ops.attention.spec import AttentionSpec
+FLAGS = {
+    "scale": declare.value("float", "Else 1 / sqrt(head size)."),
+    "align": declare.choice(ALIGNMENTS, "Else either."),
+    "left": declare.value("int", "The window's width on this side.", turns_on="window"),
+    "right": declare.value("int", "The window's width on this side.", turns_on="window"),
+    "padded": declare.switch("Random lengths, with NaN beyond."),
+}
 
 _REACH = {"batch": 2, "heads": 7, "seq_q": 1023, "seq_kv": 1279}
 _MOST_HEADS_TRIED = 512
-_PATCH = 200
+_MASK_BLOCK = 200
+
+
+def typical_tensors(spec: AttentionFields) -> Tensors:
+    batch, heads, seq_q, seq_kv = spec._typical_shape
+    rows = (seq_q, heads) if spec.packed else (batch, heads, seq_q)
+    keys = (seq_kv, heads) if spec.packed else (batch, heads, seq_kv)
+    forms: dict[str, tuple[Any, Shape]] = {}
+    if spec.packed:
+        forms |= dict.fromkeys(CU_SEQLENS[: 1 if spec.page_size else 2], (INT32, (batch + 1,)))
+    if spec.page_size:
+        pages = ceil_div(seq_kv, spec.page_size)
+        keys, seq_kv = (batch * pages, heads, spec.page_size), pages * spec.page_size
+        forms |= {"page_table": (INT32, (batch, pages)), "seq_len_kv": (INT32, (batch,))}
+    forms |= {
+        "q": (spec.dtype, (*rows, spec.head_dim)),
+        "k": (spec._dtypes[1], (*keys, spec.head_dim)),
+        "v": (spec._dtypes[1], (*keys, spec.head_dim_v)),
+        "out": (spec.out_dtype, (*rows, spec.head_dim_v)),
+        "mask": (spec.mask_tensor and BOOL, (seq_q, seq_kv)),
+    }
+    extents = {"b": batch, "h": heads, "i": seq_q, "j": seq_kv}
+    for name, along in ARRAY_AXES.items():
+        forms[name] = getattr(spec, name), tuple(extents[axis] for axis in along)
+    for name, (dtype, axes) in spec._input_types.items():
+        if axes is not None:
+            forms[argument_name(name)] = dtype, (1,) * len(axes)
+    return {x: Tensor.dense(x, parse_dtype(dt), shape) for x, (dt, shape) in forms.items() if dt}
 
 
 def attention_samples(
-    spec: "AttentionSpec",
+    spec: AttentionFields,
     rng: np.random.Generator,
     scale: float | None = None,
     align: str | None = None,
@@ -59,9 +94,7 @@ def attention_samples(
             "return_stats": True,
             "return_amax": samples_every_row(entries * heads * seq_q, seq_kv),
         }
-        if spec.bias:
-            arguments["bias"] = _normal(rng, spec.bias, 1, heads, seq_q, seq_kv)
-        arguments |= _modifiers(spec, rng, (batch, heads, seq_q, seq_kv))
+        arguments |= _options(spec, rng, (batch, heads, seq_q, seq_kv))
         if padded and not spec.packed:
             _pad(arguments, rng)
         if spec.page_size:
@@ -82,25 +115,22 @@ def attention_samples(
         yield Sample(label, spec._with_extents(extents), arguments, result_scale=result_scale)
 
 
-def _modifiers(spec: "AttentionSpec", rng: np.random.Generator, scores: Shape) -> dict[str, Any]:
-    batch, heads, seq_q, seq_kv = scores
+def _options(spec: AttentionFields, rng: np.random.Generator, scores: Shape) -> dict[str, Any]:
+    batch, _, seq_q, seq_kv = scores
     shapes = input_shapes(spec._input_types, spec._formulas.given, scores, COORDINATES)
     arguments: dict[str, Any] = {"inputs": random_inputs(rng, spec._input_types, shapes)}
-    if spec.softcap:
-        arguments["softcap"] = 2 ** rng.uniform(0, 5)
-    if spec.alibi_slopes:
-        slopes = 2 ** rng.uniform(-8, -1, heads)
-        arguments["alibi_slopes"] = slopes.astype(parse_dtype(spec.alibi_slopes).numpy)
-    if spec.sinks:
-        arguments["sinks"] = rng.uniform(-2, 9, heads).astype(parse_dtype(spec.sinks).numpy)
-    if spec.mask_tensor:  # in patches that are empty, full or mixed
-        shares = rng.choice([0, 0.5, 1], (seq_q // _PATCH + 1, seq_kv // _PATCH + 1))
-        shares = shares[np.arange(seq_q)[:, None] // _PATCH, np.arange(seq_kv) // _PATCH]
+    for name, option in ATTENTION.items():
+        if option.draw and (field := getattr(spec, name)):
+            value = option.draw(rng, scores)
+            arguments[name] = value if field is True else value.astype(parse_dtype(field).numpy)
+    if spec.mask_tensor:  # in blocks that are empty, full or mixed
+        shares = rng.choice([0, 0.5, 1], (seq_q // _MASK_BLOCK + 1, seq_kv // _MASK_BLOCK + 1))
+        shares = shares[np.arange(seq_q)[:, None] // _MASK_BLOCK, np.arange(seq_kv) // _MASK_BLOCK]
         arguments["mask"] = rng.random((batch, 1, seq_q, seq_kv), np.float32) < shares
     return arguments
 
 
-def _head_counts(spec: "AttentionSpec", near: int, rng: np.random.Generator) -> dict[str, int]:
+def _head_counts(spec: AttentionFields, near: int, rng: np.random.Generator) -> dict[str, int]:
     least, most = bounds(spec.heads)
     tried = range(max(least, min(near, 1)), min(most, least + _MOST_HEADS_TRIED) + 1)
     for heads in sorted(tried, key=lambda count: abs(count - near)):
@@ -118,17 +148,17 @@ def _normal(rng: np.random.Generator, dtype: str, *shape: int) -> NDArray[Any]:
     return rng.standard_normal(shape, np.float32).astype(parse_dtype(dtype).numpy)
 
 
-def _scaled(rng: np.random.Generator, data: NDArray[Any], name: str, spec: "AttentionSpec") -> Any:
+def _scaled(rng: np.random.Generator, data: NDArray[Any], name: str, spec: AttentionFields) -> Any:
     """Scales of q and k stay near 1, or the softmax would be flat."""
     octaves = 8 if name == "v" else 2 if spec.mx else 1
     if spec.packed or spec.page_size:
         shape = (data.shape[1], 1, 1)[: (data.ndim - 1) * int(rng.integers(2))]
         return Scaled(data, np.asarray(2 ** rng.uniform(-octaves, octaves, shape), np.float32))
-    scheme = MX_SCHEMES[name] if spec.mx else str(rng.choice(["tensor", "head", "matrix"]))
+    scheme = MX_FORMATS[name][0] if spec.mx else str(rng.choice(["tensor", "head", "matrix"]))
     return with_scales(rng, data, scheme, octaves)
 
 
-def _whole_pages(spec: "AttentionSpec", keys: int) -> int:
+def _whole_pages(spec: AttentionFields, keys: int) -> int:
     page = spec.page_size or 1
     for rounded in (round_up(keys, page), keys // page * page):
         if clamp(rounded, spec.seq_kv) == rounded:

@@ -22,14 +22,14 @@ class CopyTraits:
     destination: str
     warps: int = 8
     run_length: int = 512
-    side: int = 64  # of a square that is turned
+    side: int = 64  # of a square that is transposed
 
 
 @cache
 def copy_variant(source: DType, destination: DType) -> Variant:
     """A plain copy moves bits, so dtypes of one size share it. The other kind converts to fp32."""
     if source is destination:
-        name = f"nk_copy_{8 * source.size}bit"
+        name = f"nk_copy_{source.bits}bit"
         traits = CopyTraits(_BITS[source.size], _BITS[source.size])
     else:
         name = f"nk_copy_{source}_to_{destination}"
@@ -40,10 +40,12 @@ def copy_variant(source: DType, destination: DType) -> Variant:
         **dict.fromkeys(("shape", "steps", "counts"), LONG.array(MAX_RANK)),
         **dict.fromkeys(("source_strides", "destination_strides"), LONG.array(MAX_RANK)),
         pieces=LONG,
-        **dict.fromkeys(("rank", "turns"), INT),
+        **dict.fromkeys(("rank", "transposes"), INT),
     )
-    blocks = 4 if source.size < 8 else 2
-    return Variant(name, "copy.cu.jinja", traits, params, 32 * traits.warps, blocks_per_sm=blocks)
+    blocks = 4 if source.bits < 64 else 2
+    return Variant(
+        name, "copy/copy.cu.jinja", traits, params, 32 * traits.warps, blocks_per_sm=blocks
+    )
 
 
 def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
@@ -60,10 +62,12 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
     # Each axis's extent and two strides, innermost first.
     axes = [*zip(shape, *strides, strict=True)][::-1] + [(1, 0, 0)] * (MAX_RANK - len(shape))
     nearest = min(range(MAX_RANK), key=lambda i: abs(axes[i][1]) or inf)
-    turns = nearest > 0 and axes[0][1] != 0
+    transposes = nearest > 0 and axes[0][1] != 0
     warps, run, side = CopyTraits.warps, CopyTraits.run_length, CopyTraits.side
-    piece = (side, side) if turns else (run, warps) if axes[1][0] >= warps else (warps * run, 1)
-    axes.insert(1, axes.pop(nearest if turns else 1))
+    piece = (
+        (side, side) if transposes else (run, warps) if axes[1][0] >= warps else (warps * run, 1)
+    )
+    axes.insert(1, axes.pop(nearest if transposes else 1))
     extents, source_strides, destination_strides = zip(*axes, strict=True)
     steps = piece + (1,) * (MAX_RANK - 2)
     counts = tuple(map(ceil_div, extents, steps))
@@ -77,7 +81,7 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
         "destination_strides": destination_strides,
         "pieces": prod(counts),
         "rank": max(len(shape), 2),
-        "turns": turns,
+        "transposes": transposes,
     }
     blocks = min(prod(counts), MOST_LOOPING_BLOCKS)
     program.steps.append(
@@ -88,6 +92,6 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
 def add_repack(program: Program, tensor: Tensor, expand: bool = False) -> Tensor:
     """A copy in scratch memory that TMA can read. Broadcast outer axes stay so, unless `expand`."""
     shape = tensor.shape if expand else (*tensor.without_repeats().shape[:-1], tensor.shape[-1])
-    packed = program.add_scratch(f"packed {tensor.buffer}", tensor.dtype, shape)
+    packed = program.add_scratch(f"repacked {tensor.buffer}", tensor.dtype, shape)
     add_copy(program, tensor.with_axes(shape, tensor.strides), packed)
     return packed.broadcast_to(tensor.shape)

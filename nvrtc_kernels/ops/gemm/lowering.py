@@ -6,31 +6,23 @@ from dataclasses import replace
 from nvrtc_kernels.core.dtypes import FP32, DType
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.program import MemsetStep, Program, tma_can_read, tma_can_write
-from nvrtc_kernels.core.scaled import MX_BLOCKS
-from nvrtc_kernels.core.spec import Tensors
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
-from nvrtc_kernels.ops.gemm.choice import Choice
+from nvrtc_kernels.ops.gemm.heuristic import Choice
 from nvrtc_kernels.ops.gemm.inputs import input_arguments
-from nvrtc_kernels.ops.gemm.operands import WEIGHTS
-from nvrtc_kernels.ops.gemm.tiling import Factor, Tiling, Views
-from nvrtc_kernels.ops.quantize.grid import Grids, ScaleGrid
+from nvrtc_kernels.ops.gemm.kernel import Factor, GemmKernel, Views
+from nvrtc_kernels.ops.gemm.options import WEIGHTS
+from nvrtc_kernels.ops.gemm.problem import Problem
+from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 
 _WORD_BYTES = 4
 
 
-def lower(
-    tensors: Tensors,
-    grids: Grids,
-    formula: Formula,
-    choice: Choice,
-    target: Target,
-    alpha_is_zero: bool,
-) -> Program:
+def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) -> Program:
     """A grouped GEMM is a batch whose matrices all share `a` and `out`."""
-    program, kernel = Program(), choice.kernel
+    program, kernel, tensors, grids = Program(), choice.kernel, problem.tensors, problem.scales
     out, wanted, offsets = tensors["out"], kernel.operands, tensors.get("offsets")
     if out.size == 0:
         return program
@@ -39,14 +31,16 @@ def lower(
     a = [Factor(tensors["a"], grids.get("a"))]
     b = [Factor(tensors[name], grids.get(name)).transposed() for name in WEIGHTS if name in tensors]
     # b is also empty with no groups, where a has a K that nothing reads.
-    if b[0].data.size == 0 or (alpha_is_zero and not kernel.tests_alpha):
+    if b[0].data.size == 0 or (problem.alpha_is_zero and not kernel.tests_alpha):
         a = [Factor(a[0].data.with_axes((*a[0].data.shape[:-1], 0), a[0].data.strides), None)]
         b = [Factor(x.data.with_axes((out.shape[-1], 0), (0, 0)), None) for x in b]
     c = tensors["c"].broadcast_to(out.shape) if "c" in tensors else None
-    inputs = input_arguments(program, formula, wanted.outcome, tensors, out.shape, grids.get("out"))
-    if wanted.outcome.transposed:
+    inputs = input_arguments(
+        program, formula, wanted.epilogue, tensors, out.shape, grids.get("out")
+    )
+    if wanted.epilogue.transposed:
         a, b, c, out = b, a, c and c.transposed(), out.transposed()
-    if wanted.turned:
+    if wanted.swaps_at_launch:
         a, b = b, a
     a = [_for_kernel(program, each, wanted.dtype_a, wanted.a_is_k_major, batch) for each in a]
     b = [_for_kernel(program, each, wanted.dtype_b, wanted.b_is_k_major, batch) for each in b]
@@ -78,7 +72,7 @@ def _for_kernel(
         data, scales = add_dequantized(program, data, scales, dtype), None
     if scales:
         view = scales.view
-        if view.dtype is not FP32 and scales.block not in MX_BLOCKS:
+        if view.dtype is not FP32 and FP32 in scales.format.scale_dtypes:
             unique = view.without_repeats()
             widened = program.add_scratch(f"widened {view.buffer}", FP32, unique.shape)
             add_copy(program, unique, widened)
@@ -115,14 +109,14 @@ def _gatherable(program: Program, grid: ScaleGrid, tangled: bool) -> ScaleGrid:
     return replace(grid, view=add_repack(program, view, expand=tangled))
 
 
-def _addend(program: Program, c: Tensor, d: Tensor, kernel: Tiling, tangled: bool) -> Tensor:
+def _addend(program: Program, c: Tensor, d: Tensor, kernel: GemmKernel, tangled: bool) -> Tensor:
     """If c must be copied, the result's own memory is the place for it, where that will do."""
-    dtype = kernel.operands.outcome.c_dtype
+    dtype = kernel.operands.epilogue.c_dtype
     if c.dtype is dtype and not tangled and (kernel.stores_directly or tma_can_read(c)):
         return c
     copy = d
     if d.dtype is not dtype or not (kernel.stores_directly or tma_can_read(d)):
-        copy = program.add_scratch("packed c", dtype, d.shape)
+        copy = program.add_scratch("repacked c", dtype, d.shape)
     add_copy(program, c, copy)
     return copy
 

@@ -1,7 +1,7 @@
 """GEMM on the host in float64, and how close a kernel must come to it."""
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,11 +13,9 @@ from nvrtc_kernels.core.expressions.tree import Kind, Variable, apply
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference, Sample
 from nvrtc_kernels.core.tensor import Shape
-from nvrtc_kernels.ops.gemm.outcome import COORDINATES, PAIR
+from nvrtc_kernels.ops.gemm.epilogue import COORDINATES, PAIR
+from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.quantize.reference import data_of, values_of
-
-if TYPE_CHECKING:
-    from nvrtc_kernels.ops.gemm.product import ProductSpec
 
 Rows = NDArray[np.int64]
 
@@ -36,9 +34,9 @@ _MOST_MULTIPLIES = 2**33
 _MOST_VALUES, _MOST_FUSED_VALUES = 2**22, 2**19
 
 
-def gemm_reference(spec: "ProductSpec", sample: Sample) -> Reference:
-    given, outcome = sample.arguments, spec._outcome
-    weights = given["b"] if outcome.paired else (given["b"],)
+def gemm_reference(spec: GemmFields, sample: Sample) -> Reference:
+    given, epilogue = sample.arguments, spec._epilogue
+    weights = given["b"] if epilogue.paired else (given["b"],)
     shape_a, shape_b = data_of(given["a"]).shape, data_of(weights[0]).shape
     batch = () if "offsets" in given else np.broadcast_shapes(shape_a[:-2], shape_b[:-2])
     (m, k), n = shape_a[-2:], shape_b[-1]
@@ -51,7 +49,7 @@ def gemm_reference(spec: "ProductSpec", sample: Sample) -> Reference:
 
     names = {"g": matrices[:, None], "m": rows[:, None] % max(m, 1), "n": np.arange(n)}
     known = {name: Bounded(values) for name, values in names.items()}
-    for name, b in zip(PAIR if outcome.paired else ("acc",), weights, strict=True):
+    for name, b in zip(PAIR if epilogue.paired else ("acc",), weights, strict=True):
         known[name] = _acc(spec, sample, b, shape, rows, matrices)
     whole = (shape_b[0], m, n) if "offsets" in given else shape
     known |= known_inputs(spec._formula, given.get("inputs") or {}, whole, COORDINATES)
@@ -59,7 +57,7 @@ def gemm_reference(spec: "ProductSpec", sample: Sample) -> Reference:
     if sample.result_scale is not None:
         known["scale"] = Bounded(_picked(sample.result_scale, shape, rows))
         tree = apply("/", tree, Variable("scale", Kind.FLOAT))
-    result = known["acc"] if outcome.is_plain else evaluate(tree, known, outcome.real)
+    result = known["acc"] if epilogue.is_plain else evaluate(tree, known, epilogue.real)
 
     live = (matrices < shape_b[0])[:, None] if "offsets" in given else True
     values, error = (np.where(live, x, np.zeros((len(rows), n))) for x in result)
@@ -67,7 +65,7 @@ def gemm_reference(spec: "ProductSpec", sample: Sample) -> Reference:
 
 
 def _acc(
-    spec: "ProductSpec", sample: Sample, b: Any, shape: Shape, rows: Rows, matrices: Rows
+    spec: GemmFields, sample: Sample, b: Any, shape: Shape, rows: Rows, matrices: Rows
 ) -> Bounded:
     given, (*batch, m, n) = sample.arguments, shape
     alpha, beta = given.get("alpha", 1.0), given.get("beta", 1.0)
@@ -95,8 +93,8 @@ def _acc(
     return Bounded(values, 0.0 if sample.exact else _SUM_ERRORS[_kind_of_sum(spec)] * magnitudes)
 
 
-def _kind_of_sum(spec: "ProductSpec") -> str:
-    if spec._is_mx:
+def _kind_of_sum(spec: GemmFields) -> str:
+    if spec._converts_to:
         return "mx"
     if spec._dtypes[0] in FP8:
         return f"{spec.precision} fp8"

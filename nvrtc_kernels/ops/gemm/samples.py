@@ -1,24 +1,35 @@
-"""Random GEMM problems within a spec."""
+"""GEMM problems within a spec: random ones to check, and a typical one to take notes on."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core import declare
+from nvrtc_kernels.core.dtypes import INT32, DType
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.expressions.samples import LARGEST_INTEGER, random_inputs, random_values
 from nvrtc_kernels.core.fields import parse_choice, parse_fp32
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.sampling import sample_extents
-from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.core.scaled import Scaled, scale_name
 from nvrtc_kernels.core.spec import Sample
-from nvrtc_kernels.core.tensor import Shape
-from nvrtc_kernels.ops.gemm.operands import LAYOUTS
-from nvrtc_kernels.ops.quantize.samples import unblocked_shape, with_scales
+from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
+from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.options import WEIGHTS
+from nvrtc_kernels.ops.gemm.problem import LAYOUTS, SCALED, ProblemShape, dense_matrix
+from nvrtc_kernels.ops.quantize.samples import typical_scale, unblocked_shape, with_scales
 
-if TYPE_CHECKING:
-    from nvrtc_kernels.ops.gemm.product import ProductSpec
+FLAGS = {
+    "alpha": declare.value("float", "Multiplies the product.", 1.0),
+    "integers": declare.switch("Only small integers."),
+}
+C_FLAGS = {
+    "beta": declare.value("float", "Multiplies c.", 0.0),
+    "layout_c": declare.choice(LAYOUTS, "Of c, if it differs from the result's."),
+}
 
 _REACH = {"m": 2047, "n": 2047, "k": 1023, "batch": 2, "groups": 7}
 _EXACT_BELOW = 2**24  # whole numbers below this are exact in fp32
@@ -26,8 +37,27 @@ _FAST_EXACT_BELOW = 2**13
 _OCTAVES, _EXACT_OCTAVES = 8, 2  # that scales range over
 
 
+def typical_call(spec: GemmFields) -> tuple[Tensors, Options]:
+    sizes, tensors, scaled = spec._typical_shape, {}, []
+    layouts = spec.layout_a, spec.layout_b, spec._result_layout
+    sides = zip(spec._dtypes, spec._shapes(sizes), layouts, strict=True)
+    matrices = dict(zip("abd", sides, strict=True))
+    for name, side in SCALED.items():
+        if name != WEIGHTS[1] or spec._epilogue.paired:
+            tensors[name] = dense_matrix(name, *matrices[side])
+            if per := getattr(spec, f"scale_{side}"):
+                tensors[scale_name(name)], layout = typical_scale(tensors[name], per)
+                scaled.append((name, layout))
+    if spec._is_grouped:
+        tensors["offsets"] = Tensor.dense("offsets", INT32, (sizes.batch,))
+    for name, shape in spec._input_shapes(sizes).items():
+        if (declared := spec._input_types[name]).axes is not None:
+            tensors[argument_name(name)] = Tensor.dense(argument_name(name), declared.dtype, shape)
+    return tensors, Options([("scaled", tuple(scaled))])
+
+
 def gemm_samples(
-    spec: "ProductSpec",
+    spec: GemmFields,
     rng: np.random.Generator,
     alpha: float = 1.0,
     beta: float = 0.0,
@@ -36,14 +66,14 @@ def gemm_samples(
 ) -> Iterator[Sample]:
     """Normal data, unless `integers`; then small integers, if these scalars keep sums exact."""
     alpha, beta = parse_fp32(alpha, "alpha"), parse_fp32(beta, "beta")
-    usual_c = "col" if spec._result_is_column_major else "row"
+    usual_c = spec._result_layout
     layout_c = parse_choice(layout_c or usual_c, "layout_c", LAYOUTS)
     if beta and spec._is_grouped:
         raise SpecError(f"beta is {beta}, but a grouped GEMM has no c. Leave it out.")
     dtype_a, dtype_b, out_dtype = spec._dtypes
     for extents in sample_extents({x: getattr(spec, x) for x in spec._extents}, _REACH, rng):
-        m, n, k, count = extents.values()
-        shape_a, shape_b, shape = spec._shapes(extents)
+        m, n, k, count = sizes = ProblemShape(*extents.values())
+        shape_a, shape_b, shape = spec._shapes(sizes)
         kinds = [False] * (not integers) + [True] * _sums_are_exact(spec, k, alpha, beta)
         if not kinds:
             raise SpecError(
@@ -55,14 +85,14 @@ def gemm_samples(
             a = _matrix(rng, shape_a, dtype_a, spec.layout_a, exact)
             b = [
                 with_scales(rng, each, spec.scale_b, octaves, exact)
-                for _ in range(1 + spec._outcome.paired)
+                for _ in range(1 + spec._epilogue.paired)
                 for each in [_matrix(rng, shape_b, dtype_b, spec.layout_b, exact)]
             ]
             arguments: dict[str, Any] = {
                 "a": with_scales(rng, a, spec.scale_a, octaves, exact),
-                "b": tuple(b) if spec._outcome.paired else b[0],
+                "b": tuple(b) if spec._epilogue.paired else b[0],
                 "alpha": alpha,
-                "inputs": random_inputs(rng, spec._input_types, spec._input_shapes(extents), exact),
+                "inputs": random_inputs(rng, spec._input_types, spec._input_shapes(sizes), exact),
             }
             if beta:
                 arguments |= {"beta": beta, "c": _matrix(rng, shape, out_dtype, layout_c, exact)}
@@ -77,7 +107,7 @@ def gemm_samples(
             yield Sample(label, spec._with_extents(extents), arguments, exact, scale)
 
 
-def _sums_are_exact(spec: "ProductSpec", k: int, alpha: float, beta: float) -> bool:
+def _sums_are_exact(spec: GemmFields, k: int, alpha: float, beta: float) -> bool:
     # In sixteenths, so that scalars such as 0.5 count too.
     largest = 16 * (abs(alpha) * k * LARGEST_INTEGER + abs(beta)) * LARGEST_INTEGER
     largest *= 2 ** (_EXACT_OCTAVES * (bool(spec.scale_a) + bool(spec.scale_b)))

@@ -1,23 +1,125 @@
-"""What a GEMM computes."""
+"""What a GEMM computes: `GemmSpec` and `GroupedGemmSpec`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, Self
 
+import numpy as np
+
+from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import FP32, DType
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions import binding
+from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.extents import Extent
-from nvrtc_kernels.core.fields import parse_choice, parse_flag, settle
-from nvrtc_kernels.core.spec import Call, Tensors
-from nvrtc_kernels.core.tensor import Shape, Tensor
-from nvrtc_kernels.ops.gemm.arguments import Options, sort_arguments
-from nvrtc_kernels.ops.gemm.operands import LAYOUTS, read_problem, require_layout
-from nvrtc_kernels.ops.gemm.outcome import COORDINATES
-from nvrtc_kernels.ops.gemm.product import ProductSpec, usual_result
+from nvrtc_kernels.core.fields import require_same
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.options import Call, Options
+from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.spec import Reference, Sample
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
+from nvrtc_kernels.ops.gemm import lowering, reference, samples, scales, selection
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.epilogue import COORDINATES
+from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.options import GEMM, GROUPED_GEMM, WEIGHTS, gemm_call, grouped_call
+from nvrtc_kernels.ops.gemm.problem import (
+    LAYOUTS,
+    SCALED,
+    ProblemShape,
+    dense_matrix,
+    possible_layouts,
+    read_problem,
+    require_layout,
+    result_dtype,
+)
+
+
+@dataclass(frozen=True)
+class _AnyGemmSpec(GemmFields):
+    @classmethod
+    def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
+        problem = read_problem(tensors, options, cls._is_grouped)
+        grids, fields = problem.scales, cls._keywords.implied(tensors, options)
+        fields |= dict(zip(cls._extents, problem.shape, strict=True))
+        fields |= {"dtype": tensors["a"].dtype, "dtype_b": tensors["b"].dtype}
+        texts = [] if fields["epilogue"] is None else [read_text(fields["epilogue"], "epilogue")]
+        inputs = binding.implied_declarations(
+            texts, options.get("inputs", ()), tensors, problem.result_shape, cls._coordinates
+        )
+        each_b = [scales.possible("b", grids.get(name)) for name in WEIGHTS if name in tensors]
+        choices: dict[str, list[Any]] = {
+            "layout_a": possible_layouts(tensors["a"], "row"),
+            "layout_b": possible_layouts(tensors["b"], "col"),
+            "scale_a": scales.possible("a", grids.get("a")),
+            "scale_b": [name for name in each_b[0] if name in each_b[-1]] or each_b[0],
+            "scale_d": scales.possible("d", grids.get("out")),
+            "inputs": list(inputs),
+        }
+        if (out := tensors.get("out")) and out.rank >= 2 and not cls._is_grouped:
+            choices["layout_d"] = possible_layouts(out, "row")
+        for chosen in product(*choices.values()):
+            yield cls(**fields, **dict(zip(choices, chosen, strict=True)))
+
+    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        problem = read_problem(tensors, options, self._is_grouped)
+        self._require_within(dict(zip(self._extents, problem.shape, strict=True)))
+        require_same(self.dtype, tensors["a"].dtype.name, "dtype")
+        require_same(self.dtype_b or self.dtype, tensors["b"].dtype.name, "dtype_b")
+        self._keywords.require(self, tensors, options)
+        if self._epilogue.paired != (WEIGHTS[1] in tensors):
+            raise SpecError(
+                f"b is {'one matrix' if self._epilogue.paired else 'a pair'}, and the epilogue is "
+                f"{self.epilogue!r}. Use acc0 and acc1 with a pair, and only then."
+            )
+        grids = problem.scales
+        for name in SCALED.keys() & (tensors.keys() | {"out"}):
+            field, possible = (
+                f"scale_{SCALED[name]}",
+                scales.possible(SCALED[name], grids.get(name)),
+            )
+            if getattr(self, field) not in possible:
+                require_same(getattr(self, field), possible[0], field)
+        require_layout(tensors["a"], self.layout_a, "layout_a")
+        require_layout(tensors["b"], self.layout_b, "layout_b")
+        shape, formula = problem.result_shape, self._formula
+        binding.require_declared(self.inputs, options.get("inputs", ()), tensors, self._coordinates)
+        binding.require_shapes(formula, tensors, shape, self._coordinates)
+        reach = binding.extents_of(self._coordinate_shape(problem.shape), COORDINATES)
+        binding.require_reach(formula, tensors, reach)
+        return [dense_matrix("out", self._dtypes[2], shape, self._result_layout)]
+
+    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+        shape = read_problem(tensors, Options(), self._is_grouped).shape
+        return dict(zip(self._extents, shape, strict=True))
+
+    def _candidates(self, target: Target) -> list[GemmConfig]:
+        return selection.candidates(self, target)
+
+    def _variants(self, target: Target, config: GemmConfig | None) -> list[Variant]:
+        return selection.variants(self, config or GemmConfig(), target)
+
+    def _lower(
+        self, tensors: Tensors, options: Options, target: Target, config: GemmConfig | None
+    ) -> Program:
+        problem = read_problem(tensors, options, self._is_grouped)
+        choice = selection.choose(self, config or GemmConfig(), problem.shape, target)
+        return lowering.lower(problem, self._formula, choice, target)
+
+    def _typical_call(self) -> tuple[Tensors, Options]:
+        return samples.typical_call(self)
+
+    def _samples(self, rng: np.random.Generator, **flags: Any) -> Iterator[Sample]:
+        return samples.gemm_samples(self, rng, **flags)
+
+    def _reference(self, sample: Sample) -> dict[str, Reference]:
+        return {"out": reference.gemm_reference(self, sample)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class GemmSpec(ProductSpec):
+class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
     """d = epilogue(alpha * a @ b + beta * c), for a of (..., m, k) and b of (..., k, n).
 
     An extent is a number, a range, or None for any; `batch` is the product of the batch axes.
@@ -25,65 +127,48 @@ class GemmSpec(ProductSpec):
     to `dtype`, but the result of FP8 is bf16, and of int8 is int32. `scale_a`, `scale_b` and
     `scale_d` say how a `Scaled` operand or result shares its scales: "tensor", "row" or "column",
     or a block, such as "1x128". `inputs` declares the epilogue's, as {"bias": "bf16[n]"}.
+    `epilogue`, `precision` and `batch_invariant` are as in `gemm`.
     Every kernel takes an optional c of any layout, so the spec says nothing of it.
     """
 
-    batch: Extent = 1
-    layout_d: str = "row"
-    batch_invariant: bool = False
+    batch: Extent = declare.extent("The product of the batch axes.", 1, alias="--l")
+    layout_d: str = declare.choice(LAYOUTS, "Of the result.", "row")
 
     _operator = "gemm"
+    _keywords = GEMM
+    _check_flags = samples.FLAGS | samples.C_FLAGS
     _extents = ("m", "n", "k", "batch")
     _in_place = frozenset({("c", "out")})
     _is_grouped = False
     _coordinates = COORDINATES
-    _typical_count = 1
+    _typical_batch = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        settle(
-            self,
-            layout_d=parse_choice(self.layout_d, "layout_d", LAYOUTS),
-            batch_invariant=parse_flag(self.batch_invariant, "batch_invariant"),
-        )
+    def _call(self, a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Any) -> Call:
+        return gemm_call(a, b, c, out, GEMM.for_plan(options))
 
-    def _call(
-        self,
-        a: Any,
-        b: Any,
-        c: Any = None,
-        *,
-        alpha: Any = 1.0,
-        beta: Any = 1.0,
-        inputs: Any = None,
-        out: Any = None,
-    ) -> Call:
-        arrays, scalars, formats, given = sort_arguments(a, b, c, alpha, beta, inputs, out)
-        return Call(arrays, scalars, Options(formats, given, not scalars["alpha"]))
+    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        (result,), c = super()._results(tensors, options), tensors.get("c")
+        if "out" in tensors and tensors["out"].rank >= 2:
+            require_layout(tensors["out"], self.layout_d, "layout_d")
+        if c and not c.broadcasts_to(result.shape):
+            raise SpecError(
+                f"c has shape {c.shape}, which does not broadcast to the result's {result.shape}. "
+                "Give each of its axes the result's size, or 1."
+            )
+        if c and c.dtype not in self._c_dtypes:
+            raise SpecError(
+                f"c is {c.dtype} and the result is {result.dtype}. Cast c, or set out_dtype."
+            )
+        return [result]
 
-    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
-        return read_problem(tensors).extents
-
-    def _shapes(self, extents: Mapping[str, int]) -> tuple[Shape, Shape, Shape]:
-        m, n, k, batch = (extents[name] for name in self._extents)
+    def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:
+        m, n, k, batch = shape
         lead = () if batch == 1 else (batch,)
         return (*lead, m, k), (*lead, k, n), (*lead, m, n)
 
-    def _result(self, tensors: Tensors) -> Tensor:
-        shape = read_problem(tensors).result_shape
-        if "out" in tensors and tensors["out"].rank >= 2:
-            require_layout(tensors["out"], self.layout_d, "layout_d")
-        order = list(range(len(shape)))
-        if self._result_is_column_major:
-            order[-2:] = order[-1], order[-2]
-        result = Tensor.dense("out", self._dtypes[2], shape, order)
-        if "c" in tensors:
-            self._check_c(tensors["c"], result)
-        return result
-
     @property
-    def _result_is_column_major(self) -> bool:
-        return self.layout_d == "col"
+    def _result_layout(self) -> str:
+        return self.layout_d
 
     @property
     def _may_split(self) -> bool:
@@ -91,16 +176,31 @@ class GemmSpec(ProductSpec):
 
     @property
     def _c_dtypes(self) -> list[DType]:
-        widens = self._outcome.c_dtype is FP32
-        return [self._dtypes[2], *[usual_result(self._dtypes[0])] * widens]
+        widens = self._epilogue.c_dtype is FP32
+        return [self._dtypes[2], *[result_dtype(self._dtypes[0])] * widens]
 
-    def _check_c(self, c: Tensor, result: Tensor) -> None:
-        if not c.broadcasts_to(result.shape):
-            raise SpecError(
-                f"c has shape {c.shape}, which does not broadcast to the result's {result.shape}. "
-                "Give each of its axes the result's size, or 1."
-            )
-        if c.dtype not in self._c_dtypes:
-            raise SpecError(
-                f"c is {c.dtype} and the result is {result.dtype}. Cast c, or set out_dtype."
-            )
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedGemmSpec(_AnyGemmSpec):
+    """Runs of a's rows, each times its own matrix of b.
+
+    a is (m, k), b is (groups, k, n) and the result is (m, n), so `m` counts all the rows. The other
+    fields are as in `GemmSpec`.
+    """
+
+    groups: Extent = declare.extent("The matrices in b.")
+
+    _operator = "grouped_gemm"
+    _keywords = GROUPED_GEMM
+    _check_flags = samples.FLAGS
+    _extents = ("m", "n", "k", "groups")
+    _is_grouped = True
+    _coordinates = {name: COORDINATES[name] for name in "mn"}  # noqa: RUF012
+    _typical_batch = 8
+
+    def _call(self, a: Any, b: Any, offsets: Any, *, out: Any = None, **options: Any) -> Call:
+        return grouped_call(a, b, offsets, out, GROUPED_GEMM.for_plan(options))
+
+    def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:
+        m, n, k, groups = shape
+        return (m, k), (groups, k, n), (m, n)

@@ -14,8 +14,7 @@ from nvrtc_kernels.core.program import (
     Program,
     tma_can_write,
 )
-from nvrtc_kernels.core.spec import Tensors
-from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
+from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor, Tensors
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
 
 _THREADS, _WARP = 256, 32
@@ -25,14 +24,14 @@ _THREADS, _WARP = 256, 32
 def merge_variant(dtype: DType) -> Variant:
     params = declare_params(
         o=pointer_to(dtype.cpp).array(3),
-        stats=pointer_to("float").array(3),
-        **dict.fromkeys(("o_strides", "stats_strides"), LONG.array(9)),
+        lse=pointer_to("float").array(3),
+        **dict.fromkeys(("o_strides", "lse_strides"), LONG.array(9)),
         rows=LONG,
         **dict.fromkeys(("middle", "inner", "lanes_per_row"), UINT),
         head_dim=INT,
     )
     return Variant(
-        f"nk_merge_attention_{dtype}", "merge_attention.cu.jinja", dtype, params, _THREADS
+        f"nk_merge_attention_{dtype}", "merge/merge_attention.cu.jinja", dtype, params, _THREADS
     )
 
 
@@ -46,17 +45,17 @@ def lower(tensors: Tensors) -> Program:
     result = out if tma_can_write(out) else program.add_scratch("result", out.dtype, out.shape)
     values = [_with_rank(each, 4) for each in (*parts, result)]
     stats = [tensors[name] for name in ("stats1", "stats2", "stats")]
-    if out.rank == 3:  # (tokens, heads), but their stats are (heads, tokens)
+    if out.rank == 3:  # (tokens, heads), but their LSE is (heads, tokens)
         stats = [_with_rank(each.transposed(), 3) for each in stats]
     order = _with_rank(out, 4).order
     order = tuple(axis for axis in order if axis < 3)
-    rows, runs = prod(out.shape[:-1]), ceil_div(out.shape[-1] * out.dtype.size, ALIGNMENT)
-    lanes = min(1 << (runs - 1).bit_length(), _WARP)
+    rows, vectors = prod(out.shape[:-1]), ceil_div(out.shape[-1] * out.dtype.size, ALIGNMENT)
+    lanes = min(1 << (vectors - 1).bit_length(), _WARP)
     arguments: dict[str, Argument] = {
         "o": list(values),
-        "stats": list(stats),
+        "lse": list(stats),
         "o_strides": tuple(each.strides[axis] for each in values for axis in order),
-        "stats_strides": tuple(each.strides[axis] for each in stats for axis in order),
+        "lse_strides": tuple(each.strides[axis] for each in stats for axis in order),
         "rows": rows,
         "middle": values[0].shape[order[1]],
         "inner": values[0].shape[order[2]],

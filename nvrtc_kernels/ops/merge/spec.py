@@ -1,22 +1,24 @@
 """What merging two results of attention computes."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import BF16, FP16, FP32, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.extents import Extent, bounds, clamp, parse_extent
-from nvrtc_kernels.core.fields import parse_supported_dtype, require_same, require_within, settle
+from nvrtc_kernels.core.extents import Extent, bounds, clamp
+from nvrtc_kernels.core.fields import require_same
 from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.sampling import sample_extents
-from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
+from nvrtc_kernels.core.spec import Reference, Sample, Spec
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.core.tensor import Tensor, Tensors
 from nvrtc_kernels.ops.copy.lowering import copy_variant
 from nvrtc_kernels.ops.families import SoleConfig
 from nvrtc_kernels.ops.merge import lowering
@@ -27,14 +29,16 @@ _TYPICAL = {"rows": 65_536, "head_dim": 128}
 _EMPTY_SHARE = 0.2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MergeAttentionSpec(Spec):
-    """Joins two results of `dtype`, each with `rows` rows in all, of `head_dim` values."""
+    """Two results of attention, merged by their stats (LSE).
 
-    _: KW_ONLY
-    dtype: Any = "bf16"
-    rows: Extent = None
-    head_dim: Extent = None
+    Each has `rows` rows in all, of `head_dim` values.
+    """
+
+    dtype: Any = declare.dtype((FP16, BF16, FP32), "Of both results.", "bf16")
+    rows: Extent = declare.extent("Of each result, in all.")
+    head_dim: Extent = declare.extent("The values in a row.")
 
     _operator = "merge_attention"
     _config_type = SoleConfig
@@ -42,10 +46,13 @@ class MergeAttentionSpec(Spec):
     _in_place = frozenset({("o1", "out"), ("o2", "out"), ("stats1", "stats"), ("stats2", "stats")})
 
     def __post_init__(self) -> None:
-        dtype = parse_supported_dtype(self.dtype, "dtype", (FP16, BF16, FP32))
-        settle(self, dtype=dtype.name, **{x: parse_extent(getattr(self, x), x) for x in _REACH})
+        super().__post_init__()
         if bounds(self.head_dim)[1] == 0:
             raise SpecError("head_dim is 0. Give each row at least one value.")
+
+    @classmethod
+    def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
+        yield cls(dtype=tensors["o1"].dtype, **read_extents(tensors))
 
     def _candidates(self, target: Target) -> list[SoleConfig]:
         return [SoleConfig(family="portable")]
@@ -55,11 +62,10 @@ class MergeAttentionSpec(Spec):
         return [lowering.merge_variant(dtype), copy_variant(dtype, dtype)]
 
     def _call(self, o1: Any, stats1: Any, o2: Any, stats2: Any, *, out: Any = None) -> Call:
-        return Call(sort_arguments(o1, stats1, o2, stats2, out), {})
+        return merge_call(o1, stats1, o2, stats2, out)
 
-    def _results(self, tensors: Tensors, options: None) -> list[Tensor]:
-        for name, value in read_extents(tensors).items():
-            require_within(getattr(self, name), value, name)
+    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        self._require_within(read_extents(tensors))
         o = tensors["o1"]
         require_same(self.dtype, o.dtype.name, "dtype")
         out = Tensor.dense("out", o.dtype, o.shape, o.meaningful_order)
@@ -68,16 +74,16 @@ class MergeAttentionSpec(Spec):
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
         return read_extents(tensors)
 
-    def _typical_call(self) -> tuple[Tensors, None]:
+    def _typical_call(self) -> tuple[Tensors, Options]:
         shape = (1, 1, *(clamp(value, getattr(self, name)) for name, value in _TYPICAL.items()))
         tensors = {x: Tensor.dense(x, parse_dtype(self.dtype), shape) for x in ("o1", "o2", "out")}
         names = ("stats1", "stats2", "stats")
-        return tensors | {name: Tensor.dense(name, FP32, shape[:3]) for name in names}, None
+        return tensors | {name: Tensor.dense(name, FP32, shape[:3]) for name in names}, Options()
 
-    def _lower(self, tensors: Tensors, options: None, target: Target, config: Any) -> Program:
+    def _lower(self, tensors: Tensors, options: Options, target: Target, config: Any) -> Program:
         return lowering.lower(tensors)
 
-    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:  # type: ignore[override]
+    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:
         for extents in sample_extents({name: getattr(self, name) for name in _REACH}, _REACH, rng):
             rows, size = extents["rows"], max(extents["head_dim"], 1)
             heads = int(np.gcd(rows, 12))
@@ -88,7 +94,7 @@ class MergeAttentionSpec(Spec):
             spec = self._with_extents({"rows": rows, "head_dim": size})
             for label, *parts in (
                 ("dense", o[:, None], stats[:, None]),
-                ("packed", o.swapaxes(1, 2), stats),
+                ("varlen", o.swapaxes(1, 2), stats),
             ):
                 arguments = {
                     f"{x}{i + 1}": y[i]
@@ -101,15 +107,14 @@ class MergeAttentionSpec(Spec):
         return merge_reference(**sample.arguments)
 
 
-def sort_arguments(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> dict[str, Any]:
+def merge_call(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> Call:
     arrays = {"o1": o1, "stats1": stats1, "o2": o2, "stats2": stats2}
-    if out is None:
-        return arrays
-    if not isinstance(out, tuple | list) or len(out) != 2:
+    if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
         raise SpecError(
             f"out is a {type(out).__name__}, and there are two results. Give (o, stats)."
         )
-    return arrays | {x: y for x, y in zip(("out", "stats"), out, strict=True) if y is not None}
+    results = zip(("out", "stats"), out or (None, None), strict=True)
+    return Call(arrays | {name: x for name, x in results if x is not None}, {}, Options())
 
 
 def read_extents(tensors: Tensors) -> dict[str, int]:

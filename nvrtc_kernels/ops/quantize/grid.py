@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, Self
 
-from nvrtc_kernels.core.dtypes import E8M0, FP8, FP32, UINT8, DType
+from nvrtc_kernels.core.dtypes import E8M0, FP8, UINT8, DType
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.extents import ceil_div, round_up
+from nvrtc_kernels.core.formats import BY_BLOCK, WHOLE, Format
 from nvrtc_kernels.core.params import ParamType
-from nvrtc_kernels.core.scaled import MX_BLOCKS, Format, Formats, block_name, scale_name
-from nvrtc_kernels.core.spec import Tensors
-from nvrtc_kernels.core.tensor import Shape, Tensor
+from nvrtc_kernels.core.scaled import ScaleLayout, ScaleLayouts, scale_name
+from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 
 SCALE_AXIS = ParamType("nk::ScaleAxis", "qqqqii", 8)
-WHOLE = 2**31  # the block of a scale that broadcasts along an axis
 
 # A tile of the 128x4 layout. A plane is the run of tiles that covers 128 rows.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_BYTES = 128, 4, 512
@@ -39,10 +38,8 @@ class ScaleGrid:
     tiled: bool = False
 
     @property
-    def scheme(self) -> str:
-        """Such as "row" or "1x128". "tensor" also covers a scale for each matrix of a batch."""
-        names = {unblocked(per): per for per in ("tensor", "row", "column")}
-        return names.get(self.block) or block_name(self.block)
+    def format(self) -> Format:
+        return BY_BLOCK[self.block[0], self.block[1]]
 
     def transposed(self) -> Self:
         view = self.view if self.tiled else self.view.transposed()
@@ -69,18 +66,18 @@ class ScaleGrid:
 Grids = dict[str, ScaleGrid]
 
 
-def read_grids(tensors: Tensors, formats: Formats, allowed: Collection[str]) -> Grids:
-    for name, _ in formats:
+def read_grids(tensors: Tensors, scaled: ScaleLayouts, allowed: Collection[str]) -> Grids:
+    for name, _ in scaled:
         if name not in allowed:
             raise UnsupportedError(f"{name} is a Scaled, which has no kernel. Give a plain array.")
-    return {name: read_grid(tensors[name], tensors[scale_name(name)], its) for name, its in formats}
+    return {name: read_grid(tensors[name], tensors[scale_name(name)], its) for name, its in scaled}
 
 
-def read_grid(data: Tensor, scale: Tensor, form: Format) -> ScaleGrid:
+def read_grid(data: Tensor, scale: Tensor, form: ScaleLayout) -> ScaleGrid:
     if data.dtype not in FP8:
         raise SpecError(f"{data.buffer} is a Scaled of {data.dtype} data. Give e4m3 or e5m2 data.")
-    require_matrix(data)
-    scale = replace(scale, dtype=scale_dtype(scale.dtype, scale.buffer, form))
+    require_matrix(data.buffer, data.shape)
+    scale = replace(scale, dtype=scale_dtype(scale.dtype, scale.buffer, form.block))
     if form.block is None:
         return _broadcast_grid(data, scale)
     batch, counts = data.shape[:-2], _counts(data.shape, form.block)
@@ -109,12 +106,7 @@ def read_grid(data: Tensor, scale: Tensor, form: Format) -> ScaleGrid:
     return ScaleGrid(scale.with_axes(shape, dense.strides), form.block, counts, tiled=True)
 
 
-def unblocked(per: str | None) -> Shape:
-    """The block that a scale for each row, each column, or anything larger amounts to."""
-    return 1 if per == "row" else WHOLE, 1 if per == "column" else WHOLE
-
-
-def scale_shape(shape: Shape, form: Format) -> Shape:
+def scale_shape(shape: Shape, form: ScaleLayout) -> Shape:
     """Of a blocked format."""
     assert form.block
     counts = _counts(shape, form.block)
@@ -123,19 +115,22 @@ def scale_shape(shape: Shape, form: Format) -> Shape:
     return (prod((*shape[:-2], *_planes(counts, form.block))),)
 
 
-def scale_dtype(given: DType, field: str, form: Format) -> DType:
-    dtype = E8M0 if given is UINT8 else given
-    if form.block in MX_BLOCKS and dtype is not E8M0:
-        raise SpecError(f"{field} is {given}. For blocks of {form.block}, give e8m0 or uint8.")
-    if dtype not in (FP32, E8M0):
-        raise SpecError(f"{field} is {given}. Give fp32, or e8m0 or uint8 for powers of two.")
+def scale_dtype(given: DType, field: str, block: tuple[int, int] | None) -> DType:
+    dtype, allowed = (
+        E8M0 if given is UINT8 else given,
+        BY_BLOCK[block or (WHOLE, WHOLE)].scale_dtypes,
+    )
+    if dtype not in allowed:
+        names = " or ".join("e8m0 or uint8" if each is E8M0 else each.name for each in allowed)
+        remedy = f"For blocks of {block}, give" if block else "Give"
+        raise SpecError(f"{field} is {given}. {remedy} {names}.")
     return dtype
 
 
-def require_matrix(tensor: Tensor) -> None:
-    if tensor.rank < 2:
+def require_matrix(name: str, shape: Shape) -> None:
+    if len(shape) < 2:
         raise SpecError(
-            f"{tensor.buffer} has shape {tensor.shape}, and needs two axes or more. "
+            f"{name} has shape {shape}, and needs two axes or more. "
             "Give a vector an axis of size 1."
         )
 

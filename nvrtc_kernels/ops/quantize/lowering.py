@@ -7,6 +7,7 @@ from math import prod
 from nvrtc_kernels.core.dtypes import INT32, DType
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.formats import WHOLE, block_name
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, ParamType, declare_params, pointer_to
 from nvrtc_kernels.core.program import (
@@ -16,12 +17,11 @@ from nvrtc_kernels.core.program import (
     MemsetStep,
     Program,
 )
-from nvrtc_kernels.core.scaled import block_name
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor, merge_axes
-from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, WHOLE, Axis, ScaleGrid
+from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, Axis, ScaleGrid
 
 TILE_SIDE = 128
-_PATCH_SIDE = 8
+_FRAGMENT_SIDE = 8
 _MAX_RANK = 8
 
 
@@ -39,14 +39,14 @@ def quantize_variant(source: DType, destination: DType, scale: DType, block: Sha
     name = f"nk_quantize_{source}_to_{destination}_{scale}_{block_name(block)}"
     traits = Traits(source, destination, scale, block)
     own = {"scales": pointer_to("char"), "amaxes": pointer_to("unsigned"), "only_measure": INT}
-    return _variant(name, "quantize.cu.jinja", traits, own)
+    return _variant(name, "quantize/quantize.cu.jinja", traits, own)
 
 
 @cache
 def dequantize_variant(source: DType, destination: DType) -> Variant:
     name, traits = f"nk_dequantize_{source}_to_{destination}", Traits(source, destination)
     own = {"scales": pointer_to("const char"), "scale_bytes": INT}
-    return _variant(name, "dequantize.cu.jinja", traits, own)
+    return _variant(name, "quantize/dequantize.cu.jinja", traits, own)
 
 
 def add_quantize(program: Program, source: Tensor, data: Tensor, grid: ScaleGrid) -> None:
@@ -98,7 +98,7 @@ def _variant(name: str, template: str, traits: Traits, own: dict[str, ParamType]
         **dict.fromkeys(("rank", "rows", "columns", "from_is_aligned", "to_is_aligned"), INT),
         **own,
     )
-    threads = (TILE_SIDE // _PATCH_SIDE) ** 2
+    threads = (TILE_SIDE // _FRAGMENT_SIDE) ** 2
     return Variant(name, template, traits, params, threads=threads, blocks_per_sm=2)
 
 
@@ -152,7 +152,7 @@ def _is_column_major(tensor: Tensor) -> bool:
 
 
 def _moves_whole_rows(tensor: Tensor) -> bool:
-    """Whether each row of a thread's patch is one aligned vector."""
+    """Whether each row of a thread's fragment is one aligned vector."""
     *outer, inner = tensor.broadcast_to(tensor.shape).byte_strides
-    unit = min(_PATCH_SIDE * tensor.dtype.size, ALIGNMENT)
+    unit = min(_FRAGMENT_SIDE * tensor.dtype.size, ALIGNMENT)
     return tensor.aligned and inner == tensor.dtype.size and all(s % unit == 0 for s in outer)

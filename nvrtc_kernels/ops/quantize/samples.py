@@ -7,22 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import E8M0, FP32, DType
-from nvrtc_kernels.core.scaled import (
-    BLOCKS,
-    LAYOUTS,
-    MX_BLOCKS,
-    Format,
-    Scaled,
-    block_name,
-    scale_name,
-)
+from nvrtc_kernels.core.formats import BLOCKS, BY_NAME, LAYOUTS, PER
+from nvrtc_kernels.core.scaled import Scaled, ScaleLayout, scale_name
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.quantize.grid import scale_shape
 from nvrtc_kernels.ops.quantize.reference import tiled_offsets
 
-UNBLOCKED = ("tensor", "matrix", "head", "row", "column")
-_BLOCKS = {block_name(block): block for block in BLOCKS}
-SCHEMES = (*UNBLOCKED, *_BLOCKS)
+SCHEMES = (*PER, *BLOCKS)  # a format, or one of the ways to batch a scale per tensor
 
 
 def unblocked_shape(shape: Shape, per: str) -> Shape:
@@ -34,12 +25,11 @@ def unblocked_shape(shape: Shape, per: str) -> Shape:
     return tuple(n if i in kept[per] else 1 for i, n in enumerate(shape)) if per in kept else ()
 
 
-def typical_scale(data: Tensor, scheme: str) -> tuple[Tensor, Format]:
-    block, name = _BLOCKS.get(scheme), scale_name(data.buffer)
-    if block is None:
-        return Tensor.dense(name, FP32, unblocked_shape(data.shape, scheme)), Format()
-    form, dtype = (Format(block, "128x4"), E8M0) if block in MX_BLOCKS else (Format(block), FP32)
-    return Tensor.dense(name, dtype, scale_shape(data.shape, form)), form
+def typical_scale(data: Tensor, scheme: str) -> tuple[Tensor, ScaleLayout]:
+    own, name = BY_NAME[scheme], scale_name(data.buffer)
+    form = ScaleLayout(BLOCKS.get(scheme), LAYOUTS[own.may_be_tiled])
+    shape = scale_shape(data.shape, form) if form.block else unblocked_shape(data.shape, scheme)
+    return Tensor.dense(name, own.scale_dtypes[0], shape), form
 
 
 def with_scales(
@@ -56,13 +46,15 @@ def with_scales(
     """
     if scheme is None:
         return data
-    block = _BLOCKS.get(scheme)
-    shape = scale_shape(data.shape, Format(block)) if block else unblocked_shape(data.shape, scheme)
-    dtype: DType = E8M0 if block in MX_BLOCKS or rng.random() < 0.25 else FP32
+    own, block = (BY_NAME | PER)[scheme], BLOCKS.get(scheme)
+    shape = unblocked_shape(data.shape, scheme)
+    if block:
+        shape = scale_shape(data.shape, ScaleLayout(block))
+    dtype = E8M0 if FP32 not in own.scale_dtypes or rng.random() < 0.25 else FP32
     whole = exact or dtype is E8M0
     exponents = rng.integers(0, octaves + 1, shape) if whole else rng.uniform(0, octaves, shape)
     scale = np.asarray(2.0**-exponents).astype(dtype.numpy)
-    layout = (layout or str(rng.choice(LAYOUTS))) if block in MX_BLOCKS else "plain"
+    layout = (layout or str(rng.choice(LAYOUTS))) if own.may_be_tiled else "plain"
     if block and layout != "plain":
         offsets, size = tiled_offsets(shape, block)
         plain, scale = scale, np.full(size, np.nan, ml_dtypes.float8_e8m0fnu)

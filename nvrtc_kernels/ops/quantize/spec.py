@@ -1,69 +1,46 @@
 """What quantising and dequantising compute."""
 
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import BF16, E8M0, FP8, FP16, FP32, UINT8, DType, parse_dtype
+from nvrtc_kernels.core import declare
+from nvrtc_kernels.core.dtypes import E8M0, FP8, UINT8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.extents import Extent, clamp, parse_extent
-from nvrtc_kernels.core.fields import (
-    parse_choice,
-    parse_supported_dtype,
-    require_same,
-    require_within,
-    settle,
-)
+from nvrtc_kernels.core.extents import Extent, clamp
+from nvrtc_kernels.core.fields import require_same, settle
+from nvrtc_kernels.core.formats import BY_BLOCK, PER, Format, block_name
 from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.sampling import sample_extents
-from nvrtc_kernels.core.scaled import (
-    MX_BLOCKS,
-    Format,
-    Formats,
-    Scaled,
-    block_name,
-    parse_format,
-    scale_name,
-    split_scaled,
-)
-from nvrtc_kernels.core.spec import Call, Reference, Sample, Spec, Tensors
+from nvrtc_kernels.core.scaled import Scaled, ScaleLayout, parse_scale_layout, scale_name
+from nvrtc_kernels.core.spec import Reference, Sample, Spec
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import Shape, Tensor
+from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.families import SoleConfig
 from nvrtc_kernels.ops.quantize import grid, lowering, reference, samples
+from nvrtc_kernels.ops.quantize.options import QUANTIZE, WIDE
 
-_WIDE = (FP16, BF16, FP32)
 _REACH = {"batch": 2, "rows": 599, "columns": 1099}
 _TYPICAL = {"batch": 1, "rows": 4096, "columns": 4096}
 _OUT_SCALE = scale_name("out")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _ConversionSpec(Spec):
-    """A call's options end with its formats."""
-
-    _: KW_ONLY
     dtype: Any
     out_dtype: Any
-    batch: Extent = None
-    rows: Extent = None
-    columns: Extent = None
+    batch: Extent = declare.extent("The product of the leading axes.")
+    rows: Extent = declare.extent("Of each matrix.")
+    columns: Extent = declare.extent("Of each matrix.")
 
     _config_type = SoleConfig
     _extents = tuple(_REACH)
-
-    def _settle(self, sources: tuple[DType, ...], results: tuple[DType, ...]) -> None:
-        settle(
-            self,
-            dtype=parse_supported_dtype(self.dtype, "dtype", sources).name,
-            out_dtype=parse_supported_dtype(self.out_dtype, "out_dtype", results).name,
-            **{name: parse_extent(getattr(self, name), name) for name in _REACH},
-        )
 
     def _candidates(self, target: Target) -> list[SoleConfig]:
         return [SoleConfig(family="portable")]
@@ -73,8 +50,7 @@ class _ConversionSpec(Spec):
 
     def _converted(self, tensors: Tensors) -> Tensor:
         x = tensors["x"]
-        for name, value in extents_of(x).items():
-            require_within(getattr(self, name), value, name)
+        self._require_within(extents_of(x))
         require_same(self.dtype, x.dtype.name, "dtype")
         return Tensor.dense("out", parse_dtype(self.out_dtype), x.shape, x.meaningful_order)
 
@@ -88,60 +64,59 @@ class _ConversionSpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeSpec(_ConversionSpec):
+class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[misc]
     """Turns x, of `dtype` and shape (..., rows, columns), into `out_dtype` data and its scales.
 
     `block`, `per`, `scale_dtype` and `layout` are as for `quantize`. `batch` is the product of
     the leading axes.
     """
 
-    dtype: Any = "bf16"
-    out_dtype: Any = "e4m3"
-    block: Any = None
-    per: str | None = None
-    scale_dtype: Any = None
-    layout: str = "plain"
+    dtype: Any = declare.dtype(WIDE, "Of x.", "bf16")
+    out_dtype: Any = declare.dtype(FP8, "Of the data.", "e4m3")
 
     _operator = "quantize"
+    _keywords = QUANTIZE
 
     def __post_init__(self) -> None:
-        self._settle(_WIDE, FP8)
-        form = parse_format(self.block, self.layout)
-        if form.block and self.per is not None:
-            raise SpecError(f"block is {form.block} and per is {self.per!r}. Give only one.")
-        scale = E8M0 if form.block in MX_BLOCKS else FP32
+        super().__post_init__()
+        block = self._scale_layout.block
+        if block and self.per is not None:
+            raise SpecError(f"block is {block} and per is {self.per!r}. Give only one.")
+        settle(self, block=block and block_name(block), per=None if block else self.per or "tensor")
+        scale = self._format.scale_dtypes[0]
         if self.scale_dtype is not None:
-            scale = grid.scale_dtype(
-                parse_dtype(self.scale_dtype, "scale_dtype"), "scale_dtype", form
-            )
-        per = None if form.block else parse_choice(self.per or "tensor", "per", samples.UNBLOCKED)
-        block = form.block and block_name(form.block)
-        settle(self, block=block, per=per, scale_dtype=scale.name, layout=form.layout)
+            given = parse_dtype(self.scale_dtype, "scale_dtype")
+            scale = grid.scale_dtype(given, "scale_dtype", block)
+        settle(self, scale_dtype=scale.name)
+
+    @classmethod
+    def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
+        fields = QUANTIZE.implied(tensors, options) | extents_of(tensors["x"])
+        yield cls(dtype=tensors["x"].dtype, out_dtype=options.get("dtype"), **fields)
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
-        block = tuple(min(side, lowering.TILE_SIDE) for side in self._block)
+        block = tuple(min(side, lowering.TILE_SIDE) for side in self._format.block)
         dtypes = [parse_dtype(name) for name in (self.dtype, self.out_dtype, self.scale_dtype)]
         blocks = (block, block[::-1])
         return list(dict.fromkeys(lowering.quantize_variant(*dtypes, each) for each in blocks))
 
     def _call(self, x: Any, *, out: Any = None) -> Call:
-        arrays, formats = sort_arguments(x, out)
-        return Call(arrays, {}, (formats,))
+        return conversion_call(x, None, out, {})
 
-    def _results(self, tensors: Tensors, options: tuple[Formats]) -> list[Tensor]:
-        formats, data = dict(options[-1]), self._converted(tensors)
-        if "out" in tensors and formats.get("out") != self._format:
+    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        data = self._converted(tensors)
+        if "out" in tensors and dict(options.scaled).get("out") != self._scale_layout:
             raise SpecError(
-                f"out is not a Scaled with block {self._format.block} and layout "
+                f"out is not a Scaled with block {self._scale_layout.block} and layout "
                 f"{self.layout!r}, as the result is. Make it one."
             )
         if self.per == "head" and data.rank < 3:
             raise SpecError(f"per is 'head', but x has shape {data.shape}. Give (..., H, S, D).")
-        grid.read_grids(tensors, options[-1], allowed=["out"])
+        grid.read_grids(tensors, options.scaled, allowed=["out"])
         if self.per:
             shape = samples.unblocked_shape(data.shape, self.per)
         else:
-            shape = grid.scale_shape(data.shape, self._format)
+            shape = grid.scale_shape(data.shape, self._scale_layout)
         scale = Tensor.dense(_OUT_SCALE, parse_dtype(self.scale_dtype), shape)
         if given := tensors.get(_OUT_SCALE):
             if given.dtype is UINT8 and scale.dtype is E8M0:
@@ -150,22 +125,26 @@ class QuantizeSpec(_ConversionSpec):
                 scale = scale.with_axes(given.shape, given.strides)
         return [data, scale]
 
-    def _result_format(self, options: Any) -> Format:
-        return self._format
+    def _result_scale_layout(self, options: Options) -> ScaleLayout:
+        return self._scale_layout
 
-    def _typical_call(self) -> tuple[Tensors, Any]:
+    def _typical_call(self) -> tuple[Tensors, Options]:
         tensors = {"x": self._typical_operand()}
-        return tensors | {each.buffer: each for each in self._results(tensors, ((),))}, ((),)
+        return tensors | {
+            each.buffer: each for each in self._results(tensors, Options())
+        }, Options()
 
-    def _lower(self, tensors: Tensors, options: Any, target: Target, config: Any) -> Program:
+    def _lower(self, tensors: Tensors, options: Options, target: Target, config: Any) -> Program:
         program, data, scale = Program(), tensors["out"], tensors[_OUT_SCALE]
         if scale.size:
             # A scale for each of one row looks like one for the tensor, which is another kernel.
-            scales = replace(grid.read_grid(data, scale, self._format), block=self._block)
+            scales = replace(
+                grid.read_grid(data, scale, self._scale_layout), block=self._format.block
+            )
             lowering.add_quantize(program, tensors["x"], data, scales)
         return program
 
-    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:  # type: ignore[override]
+    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:
         for spec, shape in self._sample_shapes(rng):
             x = samples.uneven_normal(rng, shape, parse_dtype(self.dtype))
             label = f"{shape[1]} x {shape[2]}x{shape[3]}"
@@ -175,16 +154,17 @@ class QuantizeSpec(_ConversionSpec):
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         data, scale = (parse_dtype(name).numpy for name in (self.out_dtype, self.scale_dtype))
         x = sample.arguments["x"]
-        result = reference.quantize_on_host(x, data, scale, *self._format, self.per)
+        result = reference.quantize_on_host(x, data, scale, *self._scale_layout, self.per)
         return {"out": _exactly(result.data), _OUT_SCALE: _exactly(result.scale)}
 
     @property
-    def _format(self) -> Format:
-        return parse_format(self.block, self.layout)
+    def _scale_layout(self) -> ScaleLayout:
+        return parse_scale_layout(self.block, self.layout)
 
     @property
-    def _block(self) -> Shape:
-        return self._format.block or grid.unblocked(self.per)
+    def _format(self) -> Format:
+        block = self._scale_layout.block
+        return BY_BLOCK[block] if block else PER[self.per]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,36 +174,39 @@ class DequantizeSpec(_ConversionSpec):
     One kernel takes scales of any kind, so the spec says nothing of them.
     """
 
-    dtype: Any = "e4m3"
-    out_dtype: Any = "bf16"
+    dtype: Any = declare.dtype(FP8, "Of the data.", "e4m3")
+    out_dtype: Any = declare.dtype(WIDE, "Of the result.", "bf16")
 
     _operator = "dequantize"
 
-    def __post_init__(self) -> None:
-        self._settle(FP8, _WIDE)
+    @classmethod
+    def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
+        x, dtype = tensors["x"], options.get("dtype")
+        if dtype is None:
+            dtype = tensors["out"].dtype if "out" in tensors else "bf16"
+        yield cls(dtype=x.dtype, out_dtype=dtype, **extents_of(x))
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         return [lowering.dequantize_variant(parse_dtype(self.dtype), parse_dtype(self.out_dtype))]
 
     def _call(self, scaled: Any, *, out: Any = None) -> Call:
-        arrays, formats = sort_arguments(require_scaled(scaled), out)
-        return Call(arrays, {}, (formats,))
+        return conversion_call(require_scaled(scaled), None, out, {})
 
-    def _results(self, tensors: Tensors, options: tuple[Formats]) -> list[Tensor]:
-        grid.read_grids(tensors, options[-1], allowed=["x"])
+    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        grid.read_grids(tensors, options.scaled, allowed=["x"])
         return [self._converted(tensors)]
 
-    def _typical_call(self) -> tuple[Tensors, Any]:
+    def _typical_call(self) -> tuple[Tensors, Options]:
         tensors = {"x": self._typical_operand()}
-        return tensors | {"out": self._converted(tensors)}, ((),)
+        return tensors | {"out": self._converted(tensors)}, Options()
 
-    def _lower(self, tensors: Tensors, options: Any, target: Target, config: Any) -> Program:
-        program, scales = Program(), grid.read_grids(tensors, options[-1], allowed=["x"])
+    def _lower(self, tensors: Tensors, options: Options, target: Target, config: Any) -> Program:
+        program, scales = Program(), grid.read_grids(tensors, options.scaled, allowed=["x"])
         if tensors["x"].size:
             lowering.add_dequantize(program, tensors["x"], scales.get("x"), tensors["out"])
         return program
 
-    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:  # type: ignore[override]
+    def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:
         for spec, shape in self._sample_shapes(rng):
             data = rng.standard_normal(shape, np.float32).astype(parse_dtype(self.dtype).numpy)
             for scheme in samples.SCHEMES:
@@ -236,9 +219,9 @@ class DequantizeSpec(_ConversionSpec):
         return {"out": _exactly(reference.dequantize_on_host(sample.arguments["scaled"], dtype))}
 
 
-def sort_arguments(x: Any, out: Any) -> tuple[dict[str, Any], Formats]:
-    arrays = {"x": x} if out is None else {"x": x, "out": out}
-    return arrays, split_scaled(arrays)
+def conversion_call(x: Any, dtype: Any, out: Any, options: Mapping[str, Any]) -> Call:
+    arrays, scalars, keys = QUANTIZE.call({"x": x}, options, {} if out is None else {"out": out})
+    return Call(arrays, scalars, Options([*keys, ("dtype", dtype)]))
 
 
 def require_scaled(given: Any) -> Scaled:
@@ -247,8 +230,8 @@ def require_scaled(given: Any) -> Scaled:
     return given
 
 
-def extents_of(x: Tensor) -> dict[str, int]:
-    grid.require_matrix(x)
+def extents_of(x: Tensor) -> dict[str, Any]:
+    grid.require_matrix(x.buffer, x.shape)
     return {"batch": prod(x.shape[:-2]), "rows": x.shape[-2], "columns": x.shape[-1]}
 
 

@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from nvrtc_kernels.ops.gemm.function import gemm
-from nvrtc_kernels.ops.gemm.grouped import grouped_gemm
+from nvrtc_kernels.ops.gemm.api import gemm, grouped_gemm
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 

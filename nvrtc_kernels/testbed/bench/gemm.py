@@ -10,8 +10,8 @@ import torch
 
 from nvrtc_kernels.core.dtypes import parse_dtype
 from nvrtc_kernels.core.tensor import Shape
+from nvrtc_kernels.ops.gemm.api import gemm
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.function import gemm
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 

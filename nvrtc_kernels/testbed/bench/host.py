@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nvrtc_kernels.ops.gemm.function import gemm
+from nvrtc_kernels.ops.gemm.api import gemm
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.plans.launch import DeviceLaunch
 from nvrtc_kernels.plans.plan import Plan

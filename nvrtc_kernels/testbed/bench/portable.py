@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.ops.attention.config import AttentionConfig
-from nvrtc_kernels.ops.attention.function import attention
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.testbed.bench.gemm import race_gemm
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race

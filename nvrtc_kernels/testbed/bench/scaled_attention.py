@@ -5,8 +5,8 @@ from itertools import product
 
 from nvrtc_kernels.core.fields import PRECISIONS
 from nvrtc_kernels.core.tensor import Shape
-from nvrtc_kernels.ops.attention.function import attention
-from nvrtc_kernels.ops.quantize.function import dequantize, quantize
+from nvrtc_kernels.ops.attention.api import attention
+from nvrtc_kernels.ops.quantize.api import dequantize, quantize
 from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention, cudnn_fp8_attention
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from nvrtc_kernels.core.scaled import Scaled
-from nvrtc_kernels.ops.gemm.function import gemm
-from nvrtc_kernels.ops.quantize.function import dequantize, quantize
+from nvrtc_kernels.ops.gemm.api import gemm
+from nvrtc_kernels.ops.quantize.api import dequantize, quantize
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nvrtc_kernels.ops.attention.function import attention, attention_varlen
+from nvrtc_kernels.ops.attention.api import attention, attention_varlen
 from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row

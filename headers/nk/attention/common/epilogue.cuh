@@ -1,0 +1,188 @@
+// Writes the results straight from registers, which leaves all of shared memory to the operands.
+#pragma once
+
+#include "nk/attention/common/rows.cuh"
+#include "nk/attention/common/softmax.cuh"
+#include "nk/primitives/functions.cuh"
+#include "nk/primitives/global.cuh"
+
+namespace nk::attention {
+
+// A split of a tile writes a partial result instead, in fp32, with an LSE of its own.
+template <class Traits>
+class Epilogue {
+  using Params = typename Traits::Params;
+  using Result = typename Traits::Result;
+
+ public:
+  // Writes the LSE of a thread's two rows, and gives what their accumulators are to be multiplied
+  // by. That is 0 for a padded row, or one that saw no key. `first_row` is the warp's, within the
+  // tile.
+  template <class Softmax>
+  static NK_DEVICE void close_rows(const Params& p, const Work& work, int first_row,
+                                   const Softmax& softmax, float scale, float (&norms)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const ExpSum of_keys = softmax.total(half, scale);
+      const Row row = own_row(p, work, first_row, half);
+      const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
+      ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
+      float kept = (Traits::kHasScales ? work.scales.of_values : 1) / Softmax::kUnit;
+      if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
+      if (exists(p, work, row) && lane_index() % 4 == 0) store_lse(p, work, row, total);
+      norms[half] = live ? __fdividef(kept, total.weight) : 0;
+    }
+  }
+
+  // A norm of 0 gives zeros even if the accumulators are NaN.
+  template <class AccO>
+  static NK_DEVICE void store(const Params& p, const Work work, int first_row, const AccO& acc_o,
+                              const float (&norms)[2]) {
+    if constexpr (Traits::kSplitKv) {
+      if (work.partial != Work::kWhole) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const Row row = own_row(p, work, first_row, half);
+          store_row(p, p.partial_o + row_in_partials(p, work, row) * p.head_dim_v,
+                    exists(p, work, row), acc_o.values + 2 * half, norms[half] != 0, norms[half]);
+        }
+        return;
+      }
+    }
+    if (p.amax) record_amax(p.amax, acc_o, norms);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float norm = Traits::kHasScales ? norms[half] * work.scales.of_result : norms[half];
+      const Row row = own_row(p, work, first_row, half);
+      store_row(p, p.o + offset(p.o_strides, work, row), exists(p, work, row),
+                acc_o.values + 2 * half, norms[half] != 0, norm);
+    }
+  }
+
+  // A whole tile that sees no key, by one warp.
+  static NK_DEVICE void store_empty(const Params& p, const Work& work) {
+    constexpr int kLanesPerRow = 8, kPerStore = sizeof(uint4) / sizeof(Result);
+    const int piece = lane_index() % kLanesPerRow;
+    if (work.first_query >= Rows<Traits>::end_query(p, work)) return;
+#pragma unroll 1
+    for (int i = lane_index() / kLanesPerRow; i < Traits::kTileM; i += kWarpSize / kLanesPerRow) {
+      const Row row = Rows<Traits>::locate(p, work, i);
+      if (!exists(p, work, row)) continue;
+      if (p.lse && piece == 0) p.lse[offset(p.lse_strides, work, row)] = sink(p, work, row);
+      Result* const to = p.o + offset(p.o_strides, work, row) + piece * kPerStore;
+#pragma unroll
+      for (int column = 0; column < Traits::kHeadDimV; column += kLanesPerRow * kPerStore) {
+        if (column + piece * kPerStore < p.head_dim_v) store_16_bytes(to + column, {});
+      }
+    }
+  }
+
+ private:
+  static NK_DEVICE Row own_row(const Params& p, const Work& work, int first_row, int half) {
+    return Rows<Traits>::locate(p, work, first_row + lane_index() / 4 + half * 8);
+  }
+
+  static NK_DEVICE bool exists(const Params& p, const Work& work, Row row) {
+    return row.query < Rows<Traits>::end_query(p, work);
+  }
+
+  // It counts as a key of the first split.
+  static NK_DEVICE float sink(const Params& p, const Work& work, Row row) {
+    if (row.query >= work.sequence.len_q || (Traits::kSplitKv && work.split > 0)) return -kInfinity;
+    return Traits::sink(p, Rows<Traits>::sequence(work, row));
+  }
+
+  static NK_DEVICE void store_lse(const Params& p, const Work& work, Row row, ExpSum total) {
+    if constexpr (Traits::kSplitKv) {
+      if (work.partial != Work::kWhole) {
+        p.partial_lse[row_in_partials(p, work, row)] = total;
+        return;
+      }
+    }
+    if (p.lse) p.lse[offset(p.lse_strides, work, row)] = total.log();
+  }
+
+  // Returns the factor by which the keys' weights shrink.
+  static NK_DEVICE float add_sink(ExpSum& total, float sink) {
+    const float top = fmaxf(total.reference, sink);
+    const float rescale = ExpSum{total.reference, 1}.beside(top);
+    total = {top, total.weight * rescale + ExpSum{sink, 1}.beside(top)};
+    return rescale;
+  }
+
+  // As integers, magnitudes keep their order and NaN comes above them all.
+  template <class AccO>
+  static NK_DEVICE void record_amax(uint32_t* amax, const AccO& acc_o, const float (&norms)[2]) {
+    float tops[2] = {};
+#pragma unroll
+    for (int i = 0; i < AccO::kSize; ++i)
+      tops[AccO::half(i)] = maximum(tops[AccO::half(i)], fabsf(acc_o[i]));
+    uint32_t top = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (norms[half] != 0) top = max(top, __float_as_uint(tops[half] * fabsf(norms[half])));
+    }
+    top = __reduce_max_sync(kAllLanes, top);
+    if (lane_index() == 0) atomicMax(amax, top);
+  }
+
+  // `values` starts at the row's first in an Accumulator.
+  template <class To>
+  static NK_DEVICE void store_row(const Params& p, To* to, bool exists, const float* values,
+                                  bool live, float norm) {
+    const int quad_lane = lane_index() % 4;
+    if constexpr (sizeof(To) == 4) {
+#pragma unroll
+      for (int column = 0; column < Traits::kHeadDimV; column += 8, values += 4) {
+        const float2 pair = live ? float2{values[0] * norm, values[1] * norm} : float2{};
+        if (exists && column < p.head_dim_v) {
+          *reinterpret_cast<float2*>(to + column + 2 * quad_lane) = pair;
+        }
+      }
+    } else {
+#pragma unroll
+      for (int column = 0; column < Traits::kHeadDimV; column += 32, values += 16) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          pairs[i] = live ? pack<To>(values[4 * i] * norm, values[4 * i + 1] * norm) : 0;
+        }
+        transpose_in_quad(pairs);
+        if (!exists || column + 8 * quad_lane >= p.head_dim_v) continue;
+        if constexpr (sizeof(To) == 2) {
+          store_16_bytes(to + column + 8 * quad_lane, pairs);
+        } else {
+          *reinterpret_cast<uint2*>(to + column + 8 * quad_lane) = {join_pairs(pairs[0], pairs[1]),
+                                                                    join_pairs(pairs[2], pairs[3])};
+        }
+      }
+    }
+  }
+
+  static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, Row row) {
+    const int token = row.query + (Traits::kSplitKv ? work.tokens.first_query : 0);
+    return work.sequence.b * strides[0] + row.h * strides[1] + token * strides[2];
+  }
+
+  static NK_DEVICE uint32_t row_in_partials(const Params& p, const Work& work, Row row) {
+    return work.partial * p.partial_rows + (row.query - work.first_query) * p.group_heads + row.h -
+           work.sequence.h;
+  }
+
+  // Lane i's word j becomes lane j's word i, so that each lane holds 8 neighbouring values.
+  static NK_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+      const bool upper = lane_index() & bit;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i & bit) continue;
+        const uint32_t got = __shfl_xor_sync(kAllLanes, upper ? words[i] : words[i + bit], bit);
+        words[i] = upper ? got : words[i];
+        words[i + bit] = upper ? words[i + bit] : got;
+      }
+    }
+  }
+};
+
+}  // namespace nk::attention

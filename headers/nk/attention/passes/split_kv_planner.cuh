@@ -1,0 +1,155 @@
+// Before attention over lengths that only the device knows: lays out the batch's tiles, and
+// decides how finely to split their keys so that every SM has as much to do. One block runs this.
+#pragma once
+
+#include "nk/attention/common/lengths.cuh"
+#include "nk/attention/common/split_kv_plan.cuh"
+#include "nk/primitives/grid.cuh"
+#include "nk/primitives/warp.cuh"
+
+namespace nk::attention {
+
+template <class Params, int Threads>
+class SplitKvPlanner {
+  static constexpr int kWarps = Threads / kWarpSize;
+  // Each warp tries one limit on a split's steps, from an eighth of an SM's share upwards.
+  static constexpr float kLeastShare = 0.125f, kTrialsPerOctave = 4;
+  static constexpr uint32_t kNoLimit = 1u << 30;
+  // In steps.
+  static constexpr float kUnitCost = 1, kCombineCost = 2, kPartialRowCost = 1.0f / 64;
+
+ public:
+  static NK_DEVICE void run(const Params& p) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    read_sequences(p);
+    __syncthreads();
+    number_units(p, choose_limit(p));
+  }
+
+ private:
+  // A sequence ends at the largest of cu_seqlens so far, within the tokens, so bad ones only make
+  // sequences empty. Two more hold the padding: the queries past the last offset, and then those
+  // before the first.
+  static NK_DEVICE void read_sequences(const Params& p) {
+    const auto offset = [&](int side, uint32_t index, int most) -> uint32_t {
+      return max(0, min(p.cu_seqlens[side][index * p.cu_seqlens_strides[side]], most));
+    };
+    const uint32_t leading = p.cu_seqlens[0] ? offset(0, 0, p.seq_q) : 0;
+    uint32_t end_q = leading, end_kv = p.cu_seqlens[1] ? offset(1, 0, p.seq_kv) : 0;
+    for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
+      const bool is_real = b < p.batch;
+      const uint32_t last_q = is_real && p.cu_seqlens[0] ? offset(0, b + 1, p.seq_q) : p.seq_q;
+      const uint32_t last_kv = is_real && p.cu_seqlens[1] ? offset(1, b + 1, p.seq_kv) : p.seq_kv;
+      const uint32_t first_q = p.cu_seqlens[0] ? scan(last_q, end_q, Larger()) : 0;
+      const uint32_t first_kv = p.cu_seqlens[1] ? scan(last_kv, end_kv, Larger()) : 0;
+      if (b >= p.sequences) continue;
+
+      PlanEntry& entry = p.plan->entries[b];
+      const bool leads = b > p.batch;
+      const int queries = leads ? leading : max(last_q, first_q) - first_q;
+      const int keys = max(last_kv, first_kv) - first_kv;
+      // Spelled out, since in a conditional NVRTC leaves omitted members unset.
+      const Sequence at =
+          is_real ? read_sequence(p, b, 0, queries, keys) : Sequence{int(b), 0, 0, 0, 0, 0};
+      entry.sequence = at;
+      entry.tokens = {leads ? 0 : int(first_q), int(first_kv), queries};
+      entry.tiles = divide_up(queries, p.tile_queries);
+      entry.steps = count_steps(p, at);
+    }
+  }
+
+  static NK_DEVICE uint32_t count_steps(const Params& p, const Sequence& at) {
+    const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
+    const int end = min(at.len_kv, at.len_q + at.delta + p.right);
+    return at.len_q && first < end ? divide_up(end - first, p.tile_keys) : 0;
+  }
+
+  static NK_DEVICE uint32_t count_splits(const Params& p, uint32_t steps, uint32_t limit) {
+    return max(1u, min(divide_up(steps, limit), p.max_splits));
+  }
+
+  static NK_DEVICE uint32_t choose_limit(const Params& p) {
+    __shared__ float times[kWarps];
+    __shared__ uint32_t limits[kWarps];
+    float share = 0;
+    for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
+      share += float(p.plan->entries[b].tiles) * p.plan->entries[b].steps;
+    }
+    share = join_lanes(share, Add()) * (float(p.groups) / p.blocks);
+
+    const int warp = warp_index();
+    const float tried = ceilf(share * kLeastShare * exp2f(warp / kTrialsPerOctave));
+    const uint32_t limit = warp == kWarps - 1 ? kNoLimit : fminf(fmaxf(tried, 1), kNoLimit);
+    const float time = estimate(p, share, limit);
+    if (lane_index() == 0) {
+      times[warp] = time;
+      limits[warp] = limit;
+    }
+    __syncthreads();
+    int best = kWarps - 1;
+#pragma unroll
+    for (int trial = kWarps - 2; trial >= 0; --trial)
+      best = times[trial] < times[best] ? trial : best;
+    return limits[best];
+  }
+
+  // Blocks claim units in order, so the last one ends within either of two bounds.
+  static NK_DEVICE float estimate(const Params& p, float share, uint32_t limit) {
+    uint32_t units = 0, partials = 0, longest = 0;
+    for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
+      const PlanEntry& entry = p.plan->entries[b];
+      const uint32_t splits = count_splits(p, entry.steps, limit);
+      units += entry.tiles * p.groups * splits;
+      partials += splits > 1 ? entry.tiles * p.groups * splits : 0;
+      longest = max(longest, divide_up(entry.steps, splits));
+    }
+    units = __reduce_add_sync(kAllLanes, units);
+    partials = __reduce_add_sync(kAllLanes, partials);
+    longest = __reduce_max_sync(kAllLanes, longest);
+    if (partials > p.max_partials) return 1e38f;
+    const uint32_t waves = divide_up(units, p.blocks);
+    const float combining =
+        partials ? kCombineCost + kPartialRowCost * p.partial_rows * partials / p.blocks : 0;
+    return fminf(float(waves) * longest, share + longest) + waves * kUnitCost + combining;
+  }
+
+  static NK_DEVICE void number_units(const Params& p, uint32_t limit) {
+    PlanCounts total = {};
+    for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
+      PlanEntry& entry = p.plan->entries[min(b, p.sequences - 1)];
+      const uint32_t tiles = b < p.sequences ? entry.tiles : 0;
+      const uint32_t splits = count_splits(p, entry.steps, limit),
+                     units = tiles * p.groups * splits;
+      const PlanCounts first = {scan(units, total.units, Add()),
+                                scan(splits > 1 ? units : 0, total.partials, Add()),
+                                scan(tiles, total.tiles, Add())};
+      if (b >= p.sequences) continue;
+      entry.first = first;
+      entry.splits = splits;
+    }
+    if (threadIdx.x == 0) {
+      p.plan->total = total;
+      p.plan->claimed = 0;
+    }
+  }
+
+  // Joins `total` with the values of the threads before this one. `total` then takes in them all.
+  template <class Join>
+  static NK_DEVICE uint32_t scan(uint32_t value, uint32_t& total, Join join) {
+    __shared__ uint32_t of_warps[kWarps];
+    value = scan_lanes(value, join);
+    __syncthreads();
+    if (lane_index() == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    uint32_t before = from_lane_below(value, 0u);
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) {
+      if (warp == threadIdx.x / kWarpSize) before = join(before, total);
+      total = join(total, of_warps[warp]);
+    }
+    return before;
+  }
+};
+
+}  // namespace nk::attention

@@ -1,0 +1,129 @@
+// Passes a warp's accumulators through shared memory, eight rows at a time, so that lanes hold
+// whole vectors and the functor is compiled only a few times.
+#pragma once
+
+#include "nk/gemm/common/vector_epilogue.cuh"
+#include "nk/gemm/sm80/accumulators.cuh"
+#include "nk/primitives/shared.cuh"
+
+namespace nk::gemm {
+
+template <class Traits>
+class PortableEpilogue {
+  using Params = typename Traits::Params;
+  using Accums = WarpAccumulators<Traits>;
+  using ElementAccum = typename Traits::Functor::ElementAccum;
+  using Result = typename Traits::Functor::Result;
+  using Vectorized = VectorEpilogue<typename Traits::Functor>;
+  template <class Element>
+  using Vector = typename Vectorized::template Vector<Element>;
+  static constexpr int kStagedRows = 8, kProducts = Accums::kProducts;
+  static constexpr int kRowBytes =
+      (Accums::kColumns + 8) * sizeof(ElementAccum);  // so that banks do not meet
+  static constexpr int kLanesPerRow = Accums::kResultColumns / Vectorized::kWidth;
+  static constexpr int kPassRows = kWarpSize / kLanesPerRow, kPasses = kStagedRows / kPassRows;
+
+  using Pair = AlignedArray<ElementAccum, 2>;
+
+ public:
+  static constexpr int kWarpBytes = kStagedRows * kRowBytes;
+
+  // `partial` is null, or else the row-major matrix that takes the accumulators as they are.
+  static NK_DEVICE void store(const Params& p, const Accums& accums, const Tile& tile,
+                              ElementAccum* partial, uint32_t buffer, int warp) {
+    const int down = lane_index() / kLanesPerRow;
+    const int across = lane_index() % kLanesPerRow * Vectorized::kWidth;
+    const int first_row = Accums::first_row(warp), column = Accums::first_column(warp) + across;
+    const int rows = min(Accums::kRows, tile.end_row - tile.row - first_row);
+    Result* const aligned =
+        find_aligned(p, tile, tile.row + first_row + down, tile.column + column);
+#pragma unroll 1
+    for (int pass_row = 0; pass_row < rows; pass_row += kStagedRows) {
+      spread(accums, pass_row, buffer);
+      Vector<ElementAccum> vectors[kPasses][kProducts];
+#pragma unroll
+      for (int i = 0; i < kPasses * kProducts; ++i) {
+        const int staged_row = down + i / kProducts * kPassRows;
+        const int staged_column = across + i % kProducts * Accums::kResultColumns;
+        vectors[i / kProducts][i % kProducts] = shared_at<Vector<ElementAccum>>(
+            buffer + staged_row * kRowBytes + staged_column * sizeof(ElementAccum));
+      }
+      __syncwarp();
+      if (tile.column + column >= p.columns) continue;
+      if (partial) {
+        store_partial(vectors, partial + (first_row + pass_row + down) * Traits::kTileN + column);
+      } else {
+        finish(p, vectors, tile, tile.row + first_row + pass_row + down, tile.column + column,
+               aligned ? aligned + pass_row * p.d_strides[2] : nullptr);
+      }
+    }
+  }
+
+ private:
+  // The place of a lane's first run, if that and those below it can each be stored at once.
+  static NK_DEVICE Result* find_aligned(const Params& p, const Tile& tile, int row, int column) {
+    Result* const first = Vectorized::Op::locate(p.d, p.d_strides, tile, row, column);
+    const uint64_t steps = reinterpret_cast<uint64_t>(first) | p.d_strides[2] * sizeof(Result);
+    const bool is_whole = column + Vectorized::kWidth <= p.columns && p.d_strides[3] == 1;
+    return is_whole && steps % sizeof(Vector<Result>) == 0 ? first : nullptr;
+  }
+
+  // Registers cannot be indexed, so each eight rows have stores of its own.
+  static NK_DEVICE void spread(const Accums& accums, int pass_row, uint32_t buffer) {
+    const uint32_t own = buffer + lane_index() / 4 * kRowBytes + lane_index() % 4 * sizeof(Pair);
+#pragma unroll
+    for (int each = 0; each < Accums::kRows / kStagedRows; ++each) {
+      if (each * kStagedRows != pass_row) continue;
+      const ElementAccum* const values = accums.strips[each / 2].values + each % 2 * 2;
+#pragma unroll
+      for (int block = 0; block < Accums::kColumns / 8; ++block) {
+        shared_at<Pair>(own + block * 8 * sizeof(ElementAccum)) = {values[4 * block],
+                                                                   values[4 * block + 1]};
+      }
+    }
+    __syncwarp();
+  }
+
+  static NK_DEVICE void store_partial(const Vector<ElementAccum> (&vectors)[kPasses][kProducts],
+                                      ElementAccum* first) {
+#pragma unroll
+    for (int i = 0; i < kPasses * kProducts; ++i) {
+      const int down = i / kProducts * kPassRows, across = i % kProducts * Traits::kTileN / 2;
+      *reinterpret_cast<Vector<ElementAccum>*>(first + down * Traits::kTileN + across) =
+          vectors[i / kProducts][i % kProducts];
+    }
+  }
+
+  // All results are made first, since a load of c or of an input cannot pass a store.
+  static NK_DEVICE void finish(const Params& p,
+                               const Vector<ElementAccum> (&vectors)[kPasses][kProducts],
+                               const Tile& tile, int first_row, int column, Result* aligned) {
+    Vector<Result> results[kPasses] = {};
+    const auto make_results = [&](bool has_c) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = min(first_row + pass * kPassRows, tile.end_row - 1);
+        results[pass] = Vectorized::finish(p, tile, row, column, has_c, false, vectors[pass]);
+      }
+    };
+    // In one piece of code, c's addresses would be worked out even where there is none.
+    if (!tile.is_padding) p.has_c ? make_results(true) : make_results(false);
+    const auto store_each = [&](auto store) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (first_row + pass * kPassRows < tile.end_row) store(pass * kPassRows, results[pass]);
+      }
+    };
+    if (aligned) {
+      store_each([&](int down, Vector<Result> vector) {
+        *reinterpret_cast<Vector<Result>*>(aligned + down * p.d_strides[2]) = vector;
+      });
+    } else {
+      store_each([&](int down, Vector<Result> vector) {
+        Vectorized::store(p, tile, first_row + down, column, vector);
+      });
+    }
+  }
+};
+
+}  // namespace nk::gemm

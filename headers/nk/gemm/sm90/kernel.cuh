@@ -1,0 +1,135 @@
+// A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands and two their
+// scales; the other warpgroups multiply and store.
+#pragma once
+
+#include "nk/gemm/sm90/operands.cuh"
+#include "nk/gemm/sm90/scales.cuh"
+#include "nk/primitives/grid.cuh"
+
+namespace nk::gemm {
+
+template <class Traits, class Scheduler, class Mainloop, class Epilogue>
+class HopperKernel {
+  using Params = typename Traits::Params;
+  using Operands = HopperOperands<Traits>;
+  using Stages = typename Operands::Stages;
+  using Scales = HopperScales<Traits>;
+  using ScaleStages = typename Scales::Stages;
+  static constexpr int kOperandWarp = 0, kRowScaleWarp = 1, kColumnScaleWarp = 2;
+  static constexpr bool kScaled = Traits::kScaling != Scaling::kNone;
+
+  // Shared memory holds the stages, the epilogue's buffers, the scales, and then the barriers.
+  static constexpr int kBuffersAt = Traits::kPipelineBytes;
+  static constexpr int kScalesAt = kBuffersAt + Epilogue::kSharedBytes;
+  static constexpr int kBarriersAt = kScalesAt + ScaleStages::kDataBytes;
+  static constexpr int kScaleBarriersAt = kBarriersAt + Stages::kBarrierBytes;
+
+  // A lone consumer already has all the registers that a thread can address.
+  static constexpr bool kMoveRegisters = Traits::kConsumers > 1;
+
+ public:
+  static constexpr int kThreads = (1 + Traits::kConsumers) * kWarpgroupSize;
+  static constexpr int kSharedBytes = kScaleBarriersAt + ScaleStages::kBarrierBytes;
+
+  static NK_DEVICE void run(const Params& p) {
+    const int warp = warp_index();
+    Stages stages = Operands::stages(p, shared_memory(), shared_memory() + kBarriersAt);
+    const ScaleStages scale_stages(shared_memory() + kScalesAt, shared_memory() + kScaleBarriersAt);
+    if (warp == kOperandWarp && elect_one()) {
+      Operands::prefetch_maps(p);
+      Epilogue::prefetch_maps(p);
+      stages.init(Traits::kConsumers * kWarpsPerGroup);
+      Scales::init(scale_stages, Traits::kConsumers * kWarpsPerGroup);
+    }
+    publish_barriers<Operands::kClusterSize>();
+
+    if (warp < kWarpsPerGroup) {
+      if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();
+      if (warp == kOperandWarp) load_operands(p, stages);
+      if constexpr (kScaled) {
+        if (warp == kRowScaleWarp) load_scales<&Scales::load_for_rows>(p, Scales(scale_stages));
+        if (warp == kColumnScaleWarp)
+          load_scales<&Scales::load_for_columns>(p, Scales(scale_stages));
+      }
+    } else {
+      if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
+      consume(p, stages, Scales(scale_stages), warp - kWarpsPerGroup);
+    }
+  }
+
+ private:
+  static NK_DEVICE bool is_split(const Scheduler& work) {
+    if constexpr (Scheduler::kSplits) return work.is_split();
+    return false;
+  }
+
+  // The whole warp follows the scheduler, and always the same lane loads.
+  static NK_DEVICE void load_operands(const Params& p, Stages& stages) {
+    for (Scheduler work(p); work.has_tile(); work.advance()) {
+      const Tile tile = work.tile();
+      Steps steps = work.steps();
+      if (elect_one()) {
+        wait_for_previous_kernel();
+        if constexpr (Traits::kSharesSm) {
+          // The next kernel's blocks move in beside these, and are ready when these end. Were
+          // they to come much earlier, or later, they would crowd onto the SMs that stand idle.
+          const int last = is_split(work) ? steps.count : min(steps.count, Traits::kMaxStages);
+          Operands::load(p, stages, tile, {steps.first, steps.count - last});
+          let_next_kernel_start();
+          steps = {steps.first + steps.count - last, last};
+        }
+        Operands::load(p, stages, tile, steps);
+        if (p.has_c && !is_split(work)) Epilogue::load_c(p, stages, tile);
+      }
+      __syncwarp();
+    }
+    let_next_kernel_start();
+    if (elect_one()) stages.producer_tail();
+  }
+
+  template <auto Load>
+  static NK_DEVICE void load_scales(const Params& p, Scales scales) {
+    wait_for_previous_kernel();
+    for (Scheduler work(p); work.has_tile(); work.advance()) {
+      (scales.*Load)(p, work.tile(), work.steps());
+      __syncwarp();
+    }
+    finish_copies();
+  }
+
+  static NK_DEVICE void consume(const Params& p, Stages& stages, Scales scales, int warp) {
+    Mainloop mainloop;
+    Epilogue epilogue(p, shared_memory() + kBuffersAt, warp);
+    // The first MMA of a tile overwrites these, but NVRTC 12.8 serialises wgmma if they are unset.
+    TileAccumulators<Traits> accums = {};
+    wait_for_previous_kernel();
+    Tile tile = {};
+    for (Scheduler work(p); work.has_tile(); work.advance()) {
+      // The first MMA names the old accumulators as inputs. Without this, the epilogue frees no
+      // register.
+      if constexpr (Traits::kClearsAccums) accums = {};
+      const int steps = work.steps().count, handover = min(Traits::kHeldChunks, steps - 1);
+      if constexpr (Traits::kHasShortSteps) tile = work.tile();
+      // Under the first steps' MMAs, the last tile is stored, and then this one's place is found.
+      mainloop.multiply(p, steps, stages, scales, warp, accums, [&](int step) {
+        if constexpr (!Traits::kHasShortSteps) {
+          epilogue.store_held(tile, step == handover);
+          if (step == handover) tile = work.tile();
+        }
+      });
+      if constexpr (Scales::kEachTile) scales.apply(accums, warp);
+      if constexpr (Scheduler::kSplits) {
+        if (work.is_split()) {
+          const int64_t start = int64_t{work.partial_index()} * Traits::kTileM * Traits::kTileN;
+          accums.store_partial(p.partials + start, warp, p.rows - tile.row);
+          epilogue.skip();
+          continue;
+        }
+      }
+      epilogue.finish(accums, stages, tile);
+    }
+    epilogue.close(tile);
+  }
+};
+
+}  // namespace nk::gemm

@@ -1,0 +1,82 @@
+// The K loop of accurate FP8. Its MMA keeps only about 14 bits of a running sum, so each step's
+// products start from zero, and are then promoted: added to the tile's accumulators in fp32.
+#pragma once
+
+#include "nk/gemm/sm90/operands.cuh"
+#include "nk/gemm/sm90/scales.cuh"
+
+namespace nk::gemm {
+
+// A consumer multiplies one slice of its accumulators at a time, so that the two sets fit in
+// registers. While it promotes a slice, another consumer has the tensor cores. Blockwise scales
+// then come free.
+template <class Traits>
+class PromotingMainloop {
+  using Operands = HopperOperands<Traits>;
+  using TileA = typename Operands::TileA;
+  using TileB = typename Operands::TileB;
+  using Stages = typename Operands::Stages;
+  using Accums = TileAccumulators<Traits>;
+  using Scales = HopperScales<Traits>;
+  using Partial = Accumulator<Traits::kAtomColumns>;
+  static constexpr int kSlicesAcross = Traits::kTileN / Traits::kAtomColumns;
+  static constexpr int kSlices = kSlicesAcross * Accums::kStrips;
+
+ public:
+  template <class Meanwhile>
+  NK_DEVICE void multiply(const typename Traits::Params&, int steps, Stages& stages, Scales& scales,
+                          int warp, Accums& accums, Meanwhile meanwhile) {
+    accums = {};
+    int step = 0;
+#pragma unroll 1
+    do {
+      const auto stage = stages.consumer_wait();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const int strip = slice / kSlicesAcross,
+                  column = slice % kSlicesAcross * Traits::kAtomColumns;
+        start_slice(stage.data + Operands::strip_offset(warp, strip),
+                    stage.data + TileA::kBytes + TileB::offset(column, 0));
+        if (slice == 0) meanwhile(step);
+
+        float* const accum = accums.strips[strip].values + column / 2;
+        if constexpr (Scales::kEachStep) {
+          if (slice == 0) scales.take();
+          const auto factors = scales.template factors<Traits::kAtomColumns>(
+              Accums::first_row(warp, slice * Partial::kSize), column);
+          finish_slice(stage, slice);
+#pragma unroll
+          for (int i = 0; i < Partial::kSize; ++i)
+            accum[i] = fmaf(partial_[i], factors[i], accum[i]);
+          if (slice == kSlices - 1) scales.release();
+        } else {
+          finish_slice(stage, slice);
+#pragma unroll
+          for (int i = 0; i < Partial::kSize; ++i) accum[i] += partial_[i];
+        }
+      }
+    } while (++step < steps);
+  }
+
+ private:
+  NK_DEVICE void start_slice(uint32_t a, uint32_t b) {
+    partial_.pin();
+    mma_begin();
+#pragma unroll
+    for (int k = 0; k < Traits::kTileK; k += Operands::kDepth) {
+      mma<typename Traits::Atom>(partial_, TileA::descriptor(a, 0, k), TileB::descriptor(b, 0, k),
+                                 k > 0);
+    }
+    mma_commit();
+  }
+
+  NK_DEVICE void finish_slice(typename Stages::Stage stage, int slice) {
+    mma_wait<0>();
+    partial_.pin();
+    if (slice == kSlices - 1) Stages::consumer_release(stage);
+  }
+
+  Partial partial_ = {};
+};
+
+}  // namespace nk::gemm

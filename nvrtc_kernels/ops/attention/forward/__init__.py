@@ -1,0 +1,1 @@
+"""The forward pass: its kernel families, the choice among them, and its lowering."""

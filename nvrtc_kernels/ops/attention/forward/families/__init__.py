@@ -1,0 +1,1 @@
+"""Each module here is a family: a subclass of `AttentionKernel`, named `FAMILY`."""

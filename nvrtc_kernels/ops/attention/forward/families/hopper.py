@@ -1,0 +1,239 @@
+"""The `hopper` family: persistent, warp-specialised attention on TMA and wgmma."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from nvrtc_kernels.core.dtypes import E4M3
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.params import TENSOR_MAP
+from nvrtc_kernels.core.program import Argument
+from nvrtc_kernels.core.targets import HOPPER, Target
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.arch import sm90
+from nvrtc_kernels.ops.attention.forward.kernel import WORK_BYTES, AttentionKernel, KvLoad, Operands
+from nvrtc_kernels.ops.attention.tiling import Tiling
+
+TILE_QUERIES = (64, 128, 192)
+TILE_KEYS = tuple(range(32, 257, 16))
+
+_MOST_DEFAULT_STAGES, _MOST_DEFAULT_FP8_STAGES = 6, 8
+_STREAMING_STAGES, _LARGE_STAGE_BYTES = 4, 2**15  # more in flight only slow memory down
+_WORKING_REGISTERS = 32  # for addresses and the softmax, beside the MMAs' operands
+_REGISTER_MARGIN = 16
+_STORING_MARGINS = {1: 32, 2: 16, 4: 24}  # by the size of a result's element
+_LEAN_PRODUCER = sm90.Registers(24, 240)
+_CP_ASYNC_REGISTERS = {1: sm90.Registers(128, 248), 2: sm90.Registers(72, 216)}
+_LEAN_CP_ASYNC = sm90.Registers(56, 224)  # beside two consumers of the widest values
+_QUEUE_STAGES = 4
+_BIAS_STAGES = 2
+_THIRD_CONSUMER_GAIN = 0.055  # at a head size of 128, in 16 bits
+
+
+@dataclass(frozen=True)
+class HopperAttention(AttentionKernel):
+    family, arch, only_on, priority = "hopper", "sm90", HOPPER, 1
+    has_tma = has_fp8_mma = True
+    query_params = {"q": TENSOR_MAP}  # noqa: RUF012
+    least_default_stages = 4  # two each of K and V
+
+    @classmethod
+    def default_tiles(cls, operands: Operands) -> dict[int, tuple[int, ...]]:
+        keys = (128, 96, 64, 32)
+        return {64: keys, 128: keys} if operands.is_split_kv else {128: keys, 192: (128, 96, 80)}
+
+    @classmethod
+    def configure(
+        cls, operands: Operands, tile: tuple[int, ...], stages: int | None, target: Target
+    ) -> Self:
+        if tile[0] not in TILE_QUERIES or tile[1] not in TILE_KEYS:
+            raise SpecError(
+                f"tile is {tile}, which has no kernel. Use queries in {TILE_QUERIES}, and a "
+                f"multiple of 16 keys from {TILE_KEYS[0]} to {TILE_KEYS[-1]}."
+            )
+        if operands.is_fp8 and tile[1] % 32:
+            raise SpecError(f"tile is {tile}. In FP8, use a multiple of 32 keys.")
+        bare = cls(operands, tile, stages=0)
+        if bare.staged and tile[1] * bare.staged.size % sm90.SLAB_ROW_BYTES:
+            multiple = sm90.SLAB_ROW_BYTES // bare.staged.size
+            raise SpecError(f"tile is {tile}. With this bias, use a multiple of {multiple} keys.")
+        most = (HOPPER.shared_bytes - bare.shared_bytes) // bare.stage_bytes
+        bare.require_room(bare.fits_registers, stages, most)
+        enough = _MOST_DEFAULT_FP8_STAGES if operands.is_fp8 else _MOST_DEFAULT_STAGES
+        if bare.prefetches_kv and bare.stage_bytes >= _LARGE_STAGE_BYTES:
+            enough = _STREAMING_STAGES
+        return replace(bare, stages=stages or min(most, enough))
+
+    @property
+    def speed(self) -> float:
+        """A third consumer hides more of the softmax, which matters more for smaller heads."""
+        head_bytes = (
+            self.operands.head_dim_qk + self.operands.head_dim_v
+        ) * self.operands.dtype.size
+        return 1 + _THIRD_CONSUMER_GAIN * (512 / max(head_bytes, 256)) ** 2 * (self.strips == 3)
+
+    def query_arguments(self, q: Tensor, tiling: Tiling) -> dict[str, Argument]:
+        if self.operands.is_split_kv:
+            return {
+                "q": sm90.slab_map(q.permuted((0, 2, 1, 3)), (tiling.box_queries, tiling.group))
+            }
+        return {"q": sm90.slab_map(q, (sm90.MMA_ROWS,))}
+
+    @property
+    def threads(self) -> int:
+        return (self.producers + self.consumers) * sm90.WARPGROUP_THREADS
+
+    @property
+    def loaders(self) -> int:
+        """Several warps, where a tile is more than one thread can keep up with."""
+        return (
+            1 if self.operands.kv_load is KvLoad.TMA else min(self.stages, 4 * self.producers - 1)
+        )
+
+    @property
+    def producers(self) -> int:
+        """Warpgroups. Three warps could not copy as fast as a lone consumer drains."""
+        return 2 if self.operands.kv_load is KvLoad.CP_ASYNC and self.consumers == 1 else 1
+
+    @property
+    def prefetches_kv(self) -> bool:
+        """Into L2, while it waits for the planner."""
+        return self.reads_keys_once and self.operands.kv_load is not KvLoad.CP_ASYNC
+
+    @property
+    def mainloop(self) -> str:
+        return "fp8" if self.operands.is_fp8 else "overlapped"
+
+    @property
+    def promotes_scores(self) -> bool:
+        """Over more channels, the FP8 MMA's truncated sum would show in the stats."""
+        return self.operands.is_fp8 and self.operands.head_dim_qk > 192
+
+    @property
+    def partial_width(self) -> int:
+        """The columns of one P @ V. To be promoted, they must fit beside the accumulators."""
+        width = self.operands.head_dim_v
+        if not self.operands.promotes:
+            return width
+        room = sm90.REGISTERS[self.consumers].consumer - _REGISTER_MARGIN
+        room -= _WORKING_REGISTERS * (width > 128)
+        if width + self.tile[1] // 8 <= room:
+            return width
+        return 32 if width % 64 else 64
+
+    @property
+    def pingpong_length(self) -> int:
+        """In FP8, a thread's exponentials before the next consumer may start. Found by timing."""
+        eighths = 3 if self.operands.head_dim_v < 128 else 2 * self.operands.promotes
+        return self.tile[1] // 16 * (4 if self.consumers == 2 else eighths)
+
+    @property
+    def consumers(self) -> int:
+        return self.strips
+
+    @property
+    def registers(self) -> sm90.Registers:
+        needed = self._needed_registers + self.queries_in_registers * self.operands.head_dim_qk // 4
+        usual = self._usual_registers
+        return self._most_registers if needed + self._margin > usual.consumer else usual
+
+    @property
+    def fits_registers(self) -> bool:
+        return self._needed_registers <= self.registers.consumer
+
+    @property
+    def may_spill(self) -> bool:
+        operands, spare = self.operands, self.registers.consumer - self._needed_registers
+        is_plain = operands.functors.is_plain and not operands.is_split_kv
+        if self.consumers == 3 and (self.promotes_scores or not is_plain):
+            return True
+        if self.consumers == 3 and operands.is_fp8:
+            return operands.bias is not None or (operands.window and spare < _REGISTER_MARGIN)
+        if self.consumers == 3:
+            return operands.head_dim_qk > 128
+        if self.promotes_scores and operands.head_dim_v > 192:
+            return self.tile[1] > 96
+        if operands.is_fp8 and operands.head_dim_v == 256:
+            return self.tile[1] > (128 if operands.promotes else 96)
+        return spare < self._margin
+
+    @property
+    def queries_in_registers(self) -> bool:
+        """Then Q @ K reads a third less shared memory."""
+        room = self._most_registers.consumer
+        needed = self._needed_registers + self.operands.head_dim_qk // 4
+        operands = self.operands
+        reads = self.operands.functors.reads_by_key or any(
+            self.operands.functors.hoisted_mask.terms.values()
+        )
+        crowded = operands.bias or operands.head_dim_v == 256 or reads
+        return not crowded and not operands.is_fp8 and needed + self._margin <= room
+
+    @property
+    def score_atom(self) -> sm90.Atom:
+        source = "R" if self.queries_in_registers else "S"
+        return sm90.Atom(self.tile[1], self.operands.dtype, self.operands.dtype_kv, source)
+
+    @property
+    def half_score_atom(self) -> sm90.Atom:
+        return sm90.Atom(self.tile[1] // 2, self.operands.dtype, self.operands.dtype_kv, "S")
+
+    @property
+    def value_atom(self) -> sm90.Atom:
+        weights = E4M3 if self.operands.is_fp8 else self.operands.dtype
+        return sm90.Atom(self.partial_width, weights, self.operands.dtype_kv, "R", ("K", "MN"))
+
+    @property
+    def staged_bytes(self) -> int:
+        return self.tile[0] * self.tile[1] * self.staged.size if self.staged else 0
+
+    @property
+    def stage_bytes(self) -> int:
+        keys = self.tile[1] * self._row_bytes(self.operands.head_dim_qk)
+        rows, columns = self.value_tile
+        return max(keys, rows * self._row_bytes(columns)) + 2 * sm90.BARRIER_BYTES
+
+    @property
+    def value_tile(self) -> tuple[int, int]:
+        """As it lies in memory."""
+        keys, width = self.tile[1], self.operands.head_dim_v
+        return (width, keys) if self.operands.is_fp8 else (keys, width)
+
+    @property
+    def shared_bytes(self) -> int:
+        queries = self.tile[0] * self._row_bytes(self.operands.head_dim_qk)
+        others = _BIAS_STAGES * self.staged_bytes + _QUEUE_STAGES * WORK_BYTES
+        barriers = 2 * (self.consumers + _BIAS_STAGES + _QUEUE_STAGES) + 1
+        return self.stages * self.stage_bytes + queries + others + barriers * sm90.BARRIER_BYTES
+
+    @property
+    def _needed_registers(self) -> int:
+        """For the scores, their rounded weights, the output, and what is read directly."""
+        scores = self.tile[1] // 2
+        direct = scores if self.operands.functors.reads_by_key else 0
+        weights = 0 if self.operands.is_fp8 else scores // 2  # in FP8 they replace the scores
+        return scores + weights + self.operands.head_dim_v // 2 + direct + _WORKING_REGISTERS
+
+    @property
+    def _most_registers(self) -> sm90.Registers:
+        """A lean producer has too few to stage a bias, follow a plan, or fill rows with fp32."""
+        is_busy = self.staged or self.operands.is_split_kv or self.operands.out_dtype.bits == 32
+        can_be_lean = self.consumers == 2 and not is_busy
+        return _LEAN_PRODUCER if can_be_lean else self._usual_registers
+
+    @property
+    def _usual_registers(self) -> sm90.Registers:
+        if self.operands.kv_load is not KvLoad.CP_ASYNC:
+            return sm90.REGISTERS[self.consumers]
+        if self.consumers == 2 and self.operands.head_dim_v == 256:
+            return _LEAN_CP_ASYNC
+        return (sm90.REGISTERS | _CP_ASYNC_REGISTERS)[self.consumers]
+
+    @property
+    def _margin(self) -> int:
+        """A 16-bit kernel stores a result while it holds the next scores."""
+        if self.operands.is_fp8 or self.staged:  # a staged bias leaves no smaller tile to take
+            return _REGISTER_MARGIN
+        return _STORING_MARGINS[self.operands.out_dtype.size]
+
+
+FAMILY = HopperAttention

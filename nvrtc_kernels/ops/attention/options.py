@@ -1,0 +1,212 @@
+"""The options of `attention` and `attention_varlen`.
+
+To add one, declare it here, give it its effect in functors.py, and repeat that in reference.py.
+"""
+
+from collections.abc import Mapping
+from dataclasses import Field
+from typing import Annotated, Any, TypedDict
+
+import numpy as np
+
+from nvrtc_kernels.core import declare
+from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.fields import (
+    PRECISIONS,
+    parse_choice,
+    parse_count,
+    parse_flag,
+    parse_fp32,
+    require_same,
+)
+from nvrtc_kernels.core.options import (
+    Array,
+    Arrays,
+    Call,
+    Constant,
+    Inputs,
+    Keywords,
+    Number,
+    Option,
+    ResultDType,
+    Scalars,
+    Switch,
+)
+from nvrtc_kernels.core.tensor import Tensors
+
+ALIGNMENTS = ("top_left", "bottom_right")
+LENGTHS = ("seq_len_q", "seq_len_kv", "start_kv")
+CU_SEQLENS = ("offsets_q", "offsets_kv")
+MOST_DECODING_QUERIES = 64
+
+# Sums of a position, the diagonal's offset and a window's width must fit int32.
+LONGEST_SEQUENCE, OPEN_SIDE = 2**28, 2**30
+
+_FLOATS = (FP16, BF16, FP32)
+_WIDEST_CAP = 2.0**64
+
+
+class _Align(Option):
+    type = "str"
+
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+        scalars["bottom_right"] = parse_choice(value, name, ALIGNMENTS) == "bottom_right"
+        return True
+
+
+class _Window(Option):
+    """A spec with a window also serves calls without one."""
+
+    type = "window"
+    field = declare.switch("Random, unless a width is given.")
+
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise SpecError(f"window is {value!r}. Give (left, right), with None for an open side.")
+        try:
+            for i, (side, width) in enumerate(zip(("left", "right"), value, strict=True)):
+                width = OPEN_SIDE if width is None else parse_count(width, f"window[{i}]", 0)
+                scalars[side] = min(width, OPEN_SIDE)
+        except SpecError as error:
+            raise SpecError(f"{error} None leaves a side open.") from None
+        return value[0] is not None or value[1] is not None
+
+    def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
+        return {name: bool(key)}
+
+    def require(self, name: str, spec: Any, tensors: Tensors, key: Any) -> None:
+        require_same(spec.window, key or spec.window, name)
+
+
+class _Mask(Option):
+    """An expression, which is compiled in, or else a tensor."""
+
+    type = "mask"
+
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> str | None:
+        if isinstance(value, str):
+            return value
+        arrays[name] = value
+        return None
+
+    def fields(self, name: str) -> dict[str, Field[Any]]:
+        expression = declare.value("str", "As 'i // 512 == j // 512'.")
+        return {name: expression, "mask_tensor": declare.switch("A random boolean mask.")}
+
+    def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
+        return {name: key, "mask_tensor": name in tensors}
+
+    def require(self, name: str, spec: Any, tensors: Tensors, key: Any) -> None:
+        require_same(spec.mask_tensor, name in tensors, "mask_tensor")
+
+
+class _MaxLength(Option):
+    """A hint. Lengths past `most` all get one kernel, and so share a key."""
+
+    type = "int"
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> int:
+        return min(parse_count(value, name, 0), self.most)
+
+
+def _parse_cap(given: Any, name: str) -> float:
+    cap = parse_fp32(given, name)
+    if not 1 / _WIDEST_CAP <= cap <= _WIDEST_CAP:
+        raise SpecError(f"{name} is {cap}. Give a number from 2^-64 to 2^64, or None for no cap.")
+    return cap
+
+
+class AttentionOptions(TypedDict, total=False):
+    """`draw` makes a random value for `check`, given the scores' shape (b, h, i, j)."""
+
+    scale: Annotated[float | None, Number()]
+    causal: Annotated[bool, Constant(declare.switch("Hide the keys past the diagonal."))]
+    align: Annotated[str | None, _Align()]
+    window: Annotated[tuple[int | None, int | None] | None, _Window()]
+    seq_len_q: Annotated[Any, Array()]
+    seq_len_kv: Annotated[Any, Array()]
+    start_kv: Annotated[Any, Array()]
+    bias: Annotated[
+        Any,
+        Array(
+            "bhij",
+            _FLOATS,
+            "The dtype of a bias.",
+            draw=lambda rng, shape: rng.standard_normal((1, *shape[1:]), np.float32),
+        ),
+    ]
+    softcap: Annotated[
+        float | None,
+        Number(
+            parse=_parse_cap,
+            field=declare.switch("Cap the scores at random."),
+            draw=lambda rng, shape: 2 ** rng.uniform(0, 5),
+        ),
+    ]
+    alibi_slopes: Annotated[
+        Any,
+        Array(
+            "bh",
+            (*_FLOATS, FP64),
+            "The dtype of ALiBi's slopes.",
+            draw=lambda rng, shape: 2 ** rng.uniform(-8, -1, shape[1]),
+        ),
+    ]
+    sinks: Annotated[
+        Any,
+        Array(
+            "bh",
+            (*_FLOATS, FP64),
+            "The dtype of the sinks.",
+            draw=lambda rng, shape: rng.uniform(-2, 9, shape[1]),
+        ),
+    ]
+    score: Annotated[str | None, Constant(declare.value("str", "As 's + table[h, abs(i - j)]'."))]
+    mask: Annotated[Any, _Mask()]
+    inputs: Annotated[Mapping[str, Any] | None, Inputs()]
+    page_table: Annotated[Any, Array()]
+    precision: Annotated[str, Constant(declare.choice(PRECISIONS, "fast is for FP8.", "accurate"))]
+    return_stats: Annotated[bool, Switch()]
+    return_amax: Annotated[bool, Switch()]
+    out_dtype: Annotated[Any, ResultDType(declare.dtype((*_FLOATS, *FP8), "Of the result."))]
+
+
+class VarlenOptions(AttentionOptions, total=False):
+    max_len_q: Annotated[int | None, _MaxLength(MOST_DECODING_QUERIES + 1)]
+    max_len_kv: Annotated[int | None, _MaxLength(0)]  # ignored: the planner reads the real lengths
+
+
+ATTENTION, VARLEN = Keywords(AttentionOptions), Keywords(VarlenOptions)
+
+
+def attention_call(q: Any, k: Any, v: Any, out: Any, options: Mapping[str, Any]) -> Call:
+    results = {} if out is None else _given_results(out, options)
+    return ATTENTION.call({"q": q, "k": k, "v": v}, options, results)
+
+
+def varlen_call(operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Call:
+    """`operands` are q, k, v and the two sets of offsets."""
+    arrays = dict(zip(("q", "k", "v", *CU_SEQLENS), operands, strict=True))
+    if arrays["offsets_q"] is None:
+        raise SpecError(
+            "offsets_q is None. Give the token at which each sequence starts, then the end."
+        )
+    if arrays["offsets_kv"] is None:
+        del arrays["offsets_kv"]
+    return VARLEN.call(arrays, options, {} if out is None else _given_results(out, options))
+
+
+def _given_results(out: Any, options: Mapping[str, Any]) -> Arrays:
+    flags = {"stats": "return_stats", "amax": "return_amax"}
+    names = ["out", *(x for x, flag in flags.items() if parse_flag(options.get(flag, 0), flag))]
+    given = out if isinstance(out, tuple | list) else (out,)
+    if len(given) != len(names):
+        wanted = f"(o, {', '.join(names[1:])})" if names[1:] else "o alone, or set return_stats"
+        raise SpecError(
+            f"out holds {len(given)}, but the results number {len(names)}. Give {wanted}."
+        )
+    return {name: array for name, array in zip(names, given, strict=True) if array is not None}

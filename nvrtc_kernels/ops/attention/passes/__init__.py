@@ -1,0 +1,1 @@
+"""The small kernels that run before or after an attention kernel."""

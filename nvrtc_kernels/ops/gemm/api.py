@@ -1,0 +1,63 @@
+"""`gemm` and `grouped_gemm`. Each calls the plan of the spec that its operands imply."""
+
+from typing import Any, Unpack
+
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.options import (
+    GEMM,
+    GROUPED_GEMM,
+    GemmOptions,
+    GroupedGemmOptions,
+    gemm_call,
+    grouped_call,
+)
+from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
+from nvrtc_kernels.plans.dispatch import Dispatcher
+
+_gemm, _grouped_gemm = Dispatcher(GemmSpec._implied), Dispatcher(GroupedGemmSpec._implied)
+
+
+@GEMM.spell_out
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    out: Any = None,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+    **options: Unpack[GemmOptions],
+) -> Any:
+    """Returns epilogue(alpha * a @ b + beta * c).
+
+    `a` is (..., M, K) and `b` is (..., K, N), with any strides, in fp64, fp32, fp16, bf16, int8 or
+    FP8, which may be `Scaled`. Batch axes broadcast, and so does `c`, which may be `out` itself and
+    is not read if `beta` is 0. `epilogue` is an expression in `acc`, the coordinates `g`, `m` and
+    `n`, and the names of `inputs`. If `b` is a pair, it sees `acc0` and `acc1`.
+
+    The result has the dtype of `out`, or else `out_dtype`, or else the operands' (bf16 for FP8,
+    int32 for int8). `precision="tf32"` rounds fp32 operands to that, and "fast" leaves FP8 sums in
+    the tensor cores' narrower accumulator. With `batch_invariant`, a row's bits do not depend on M
+    or on the other rows.
+    """
+    return _gemm.call(gemm_call(a, b, c, out, options), config, stream)
+
+
+@GROUPED_GEMM.spell_out
+def grouped_gemm(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    *,
+    out: Any = None,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+    **options: Unpack[GroupedGemmOptions],
+) -> Any:
+    """Multiplies the rows of `a` up to `offsets[g]`, and after the group before, by `b[g]`.
+
+    `a` is (T, K), `b` is (G, K, N) or a pair of those, and `offsets` is int32 (G,), read on the
+    device. Rows past the last offset are zero, whatever the epilogue. The other arguments are as
+    in `gemm`. K is never split, so `batch_invariant` holds whether or not it is asked for.
+    """
+    return _grouped_gemm.call(grouped_call(a, b, offsets, out, options), config, stream)

@@ -1,0 +1,1 @@
+"""Each module here is a family: a subclass of `GemmKernel`, named `FAMILY`."""

@@ -1,0 +1,102 @@
+"""The `hopper` family's default configs: the paths and tiles that the heuristic picks from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nvrtc_kernels.core.dtypes import BF16
+from nvrtc_kernels.core.formats import MXFP8
+from nvrtc_kernels.core.tensor import ALIGNMENT
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.families.hopper.geometry import SKINNY_WIDTHS, allows_runtime_width
+from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB, direct_path, require_path
+from nvrtc_kernels.ops.gemm.problem import ProblemShape
+
+Entries = Sequence[tuple[int, int, tuple[int, ...]]]  # a tile's M and N, and a cluster
+
+_ALONE, _DOWN, _ACROSS = (1, 1), (2, 1), (1, 2)
+
+# What a call picks from. Keep them short: warming a cache builds them all.
+_USUAL: Entries = (
+    (128, 256, _DOWN),
+    (128, 256, _ALONE),
+    (128, 192, _ALONE),
+    (128, 128, _ALONE),
+    (128, 64, _ALONE),
+    (64, 192, _ALONE),
+    (64, 128, _ALONE),
+    (64, 64, _ALONE),
+)
+# With swap-AB, a tile of 64 x 128 does for one of 128 x 64.
+_SWAPPING: Entries = (*_USUAL[:4], (192, 192, _ALONE), *_USUAL[5:])
+# At 192 columns, but not at 256, one MMA's result fits beside the accumulators.
+_PROMOTING: Entries = (_USUAL[0], (128, 192, _DOWN), *_USUAL[2:])
+_PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
+_GROUPED: Entries = ((128, 256, _ACROSS), (128, 128, _ALONE), (64, 256, _ALONE), (64, 128, _ALONE))
+_FP64: Entries = (
+    (256, 64, _ALONE),
+    (128, 128, _ALONE),
+    (128, 64, _ALONE),
+    (64, 128, _ALONE),
+    (64, 64, _ALONE),
+)
+_SKINNY = ((64, 16), (64, 32))
+_CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
+CLUSTERS = (_DOWN, _ALONE)  # for a tile that is not listed
+RUNTIME_CLUSTERS = (_ALONE, _DOWN, _ACROSS, (4, 1), (4, 2), (2, 4))
+
+# Beside those, what tuning tries.
+TUNING_EXTRAS: Entries = (
+    (128, 192, _DOWN),
+    (256, 128, _ACROSS),
+    (192, 192, _ALONE),
+    (64, 256, _ALONE),
+)
+
+# On load, the weights are converted again for every 128 rows. Ahead, they move 5x the bytes.
+_MOST_ROWS_ON_LOAD = 512
+# Fewer have the skinny kernels, and more lose little by being rounded up to whole tiles.
+_SWAP_AB_ROWS = range(max(SKINNY_WIDTHS) + 1, 4096)
+
+
+def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
+    may_swap, is_free = not spec._is_grouped, not config.tile and not config.cluster
+    can_convert = may_swap and spec._formats[1] in MXFP8 and spec.layout_b == "col"
+    when = "on_load" if can_convert and is_free and shape.m <= _MOST_ROWS_ON_LOAD else "ahead"
+    usual = direct_path(spec, transposed=spec._result_layout == "col")
+    skinny = replace(direct_path(spec, transposed=True), b_is_k_major=True, swap_ab=SwapAB.SKINNY)
+    if (config.dequantize or when) == "on_load":
+        dtypes, scales = (spec._dtypes[1], BF16), (Scaling.EACH_STEP, 0)
+        found = [Operands(*dtypes, True, True, skinny.epilogue, *scales, swap_ab=SwapAB.SKINNY)]
+    elif may_swap and config.tile and config.tile[1] in SKINNY_WIDTHS:
+        found = [skinny]
+    else:
+        has_few_rows = shape.m <= max(SKINNY_WIDTHS) and spec.layout_a == "row"
+        found = [usual, *[skinny] * (may_swap and is_free and has_few_rows)]
+
+    can_swap, swapped = _can_swap_ab(found[0]), replace(usual, swap_ab=SwapAB.AT_LAUNCH)
+    require_path(spec, config, can_convert, can_swap)
+    if config.turned:
+        return [swapped]
+    rows, columns = usual.rows_and_columns(shape)
+    suits = rows in _SWAP_AB_ROWS and columns * usual.out_dtype.size % ALIGNMENT == 0
+    return found + [swapped] * (can_swap and is_free and config.turned is None and suits)
+
+
+def _can_swap_ab(operands: Operands) -> bool:
+    return allows_runtime_width(operands) and operands.epilogue.allows_swap_ab
+
+
+def tiles(operands: Operands) -> Entries:
+    if operands.is_skinny:
+        shapes = _CONVERTING if operands.converts else _SKINNY
+        return [(m * operands.tensor_counts[0], n, _ALONE) for m, n in shapes]
+    if operands.is_full_precision:
+        return _FP64
+    if operands.grouped:
+        return _GROUPED
+    if operands.tensor_counts[0] > 1:
+        return _PAIRED_ROWS
+    if _can_swap_ab(operands):
+        return _SWAPPING
+    return _PROMOTING if operands.promotes and operands.tensor_counts[1] == 1 else _USUAL

@@ -1,0 +1,170 @@
+"""The `hopper` family's side of the protocol: which kernels exist, and which a config picks."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+from typing import Self
+
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.program import Program
+from nvrtc_kernels.core.targets import HOPPER, Target
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.cost import Costs
+from nvrtc_kernels.ops.gemm.families.hopper import cost, defaults, launch
+from nvrtc_kernels.ops.gemm.families.hopper.geometry import SKINNY_WIDTHS, Geometry
+from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.kernel import TileGrid, Views, require_known_cluster
+from nvrtc_kernels.ops.gemm.paths import Operands
+from nvrtc_kernels.ops.gemm.problem import ProblemShape
+
+# For each tile height, the widths whose accumulators fit in registers.
+TILE_WIDTHS = {
+    64: (64, 128, 192, 256),
+    128: (64, 128, 192, 256),
+    192: (64, 128, 192),
+    256: (64, 128),
+}
+_CONVERTING_WIDTHS = (*SKINNY_WIDTHS, 64, 128)
+_MOST_FP64_ACCUMULATORS = 64  # for each thread
+_MOST_DEFAULT_STAGES = 8
+_HALF_AN_SM_BYTES = 113 * 1024
+
+
+@dataclass(frozen=True)
+class HopperGemm(Geometry):
+    family, only_on, priority = "hopper", HOPPER, 1
+
+    @classmethod
+    def paths(cls, spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
+        return defaults.paths(spec, config, shape)
+
+    @classmethod
+    def kernels(cls, operands: Operands, config: GemmConfig, target: Target) -> list[Self]:
+        shapes, depth = cls._tile_shapes(operands), operands.step_depth
+        entries = [((m, n, depth), x) for m, n, x in defaults.tiles(operands) if (m, n) in shapes]
+        if config.tile is not None:
+            clusters = [cluster for tile, cluster in entries if tile == config.tile]
+            entries = [(config.tile, cluster) for cluster in clusters or defaults.CLUSTERS]
+        kernels: list[Self] = []
+        refusal = None
+        for tile, cluster in entries:
+            try:
+                kernel = cls._configure(operands, tile, config.cluster or cluster, config.stages)
+            except SpecError as error:
+                refusal = error
+                continue
+            kernels += kernel._launches(config) if kernel.has_runtime_width else [kernel]
+        if refusal and not kernels:
+            raise refusal
+        return list(dict.fromkeys(kernels))
+
+    @classmethod
+    def shortlist(cls, kernels: Iterable[Self], shape: ProblemShape) -> Iterator[Self]:
+        """Less the launches that another one of the same kernel must beat."""
+        code = grid = None
+        for kernel in kernels:
+            rows, columns = kernel.operands.rows_and_columns(shape)
+            # A kernel's launches come together, in each cluster from the narrowest to the widest.
+            last_code, code = code, (kernel.compiled.tile, kernel.has_runtime_width)
+            last_grid, grid = grid, (kernel.cluster, kernel.tile_grid(rows, columns))
+            (tile_rows, tile_columns), (down, across) = kernel.result_tile, kernel.cluster
+            is_too_large = tile_rows * (down - 1) >= rows or tile_columns * (across - 1) >= columns
+            is_beaten = code == last_code and (grid == last_grid or is_too_large)
+            if not (kernel.has_runtime_width and is_beaten):
+                yield kernel
+
+    @classmethod
+    def tuning_extras(cls, spec: GemmFields, operands: Operands) -> list[Self]:
+        extras = []
+        for m, n, cluster in () if operands.is_skinny else defaults.TUNING_EXTRAS:
+            with suppress(SpecError):
+                extras.append(cls._configure(operands, (m, n, operands.step_depth), cluster, None))
+        return extras
+
+    def costs(self, shape: ProblemShape, grid: TileGrid, target: Target) -> Costs:
+        return cost.costs(self, shape, grid)
+
+    @property
+    def variant(self) -> Variant:
+        return launch.variant(self.compiled)
+
+    def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
+        launch.add_steps(program, self, views, splits, target)
+
+    @property
+    def config(self) -> GemmConfig:
+        turned = self.operands.swaps_at_launch or None
+        return replace(super().config, cluster=self.cluster, turned=turned)
+
+    def within_pairs(self) -> Self:
+        if self.has_runtime_width and prod(self.cluster) > 2:
+            return replace(self, cluster=(2, 1) if self.cluster[0] >= self.cluster[1] else (1, 2))
+        return super().within_pairs()
+
+    def _launches(self, config: GemmConfig) -> Iterator[Self]:
+        """The ways to run a kernel with a runtime width, the narrowest first."""
+        tile_m, tile_n, depth = self.tile
+        widths = [tile_n] if config.tile else [*self.narrower_widths, tile_n]
+        clusters = [config.cluster] if config.cluster else defaults.RUNTIME_CLUSTERS
+        for cluster, width in product(clusters, widths):
+            each = self._configure(self.operands, (tile_m, width, depth), cluster, config.stages)
+            if each.has_runtime_width:
+                yield each
+
+    @classmethod
+    def _tile_shapes(cls, operands: Operands) -> list[tuple[int, int]]:
+        if operands.is_skinny:
+            widths = _CONVERTING_WIDTHS if operands.converts else SKINNY_WIDTHS
+            shapes = [(m, n) for m in (64, 128, 256) for n in widths]
+        else:
+            shapes = [(m, n) for m, widths in TILE_WIDTHS.items() for n in widths]
+        # A thread must hold both products' accumulators for the same elements of the result.
+        if operands.tensor_counts[0] > 1:
+            shapes = [(m, n) for m, n in shapes if m in (128, 256) and n <= 128]
+        if operands.tensor_counts[1] > 1:
+            shapes = [(m, n) for m, n in shapes if m < 256 and n in (128, 256)]
+        if operands.is_full_precision:
+            kernels = (cls(operands, shape, (1, 1), 0) for shape in shapes)
+            fit = (x for x in kernels if x.accumulators <= _MOST_FP64_ACCUMULATORS)
+            shapes = [(each.tile[0], each.tile[1]) for each in fit if each.consumers < 3]
+        return shapes
+
+    @classmethod
+    def _configure(
+        cls, operands: Operands, tile: tuple[int, ...], cluster: tuple[int, ...], stages: int | None
+    ) -> Self:
+        """Refuses what the kernel cannot do, and fills shared memory if `stages` is unset."""
+        shapes, bare = cls._tile_shapes(operands), cls(operands, tile, cluster, stages=0)
+        depths = [64, 128] if operands.dtype_a.bits == 16 else [operands.step_depth]
+        compiled = bare.compiled.tile if tile[1] in bare.compiled.narrower_widths else tile
+        if compiled[:2] not in shapes or tile[2] not in depths:
+            listed = ", ".join(f"{m}x{n}" for m, n in shapes)
+            narrower = (
+                f" With K = {depths[0]}, N may be any smaller multiple of 16 above 32, and of 8 "
+                "below 192 unless the result has 8 bits."
+            )
+            raise SpecError(
+                f"tile is {tile}, which has no kernel for these operands. Use K in {depths}, and "
+                f"M x N in {listed}." + narrower * bare.allows_runtime_width
+            )
+        if operands.swaps_at_launch and not bare.can_swap_ab:
+            raise SpecError(f"tile is {tile}, which has no swap-AB (turned). Use K = {depths[0]}.")
+        if operands.is_skinny and cluster != (1, 1):
+            raise SpecError(f"cluster is {cluster}. With tile {tile} here, leave it out.")
+        require_known_cluster(cluster)
+        if (most := bare.most_stages) < 2:  # a stage is released only once the next is in use
+            raise SpecError(
+                f"tile is {tile}, and shared memory cannot hold two. Use a smaller one."
+            )
+        if stages and stages > most:
+            raise SpecError(
+                f"stages is {stages}, too many for shared memory with tile {tile}. "
+                f"Use at most {most}."
+            )
+        enough = most if bare.has_runtime_width else _MOST_DEFAULT_STAGES
+        if bare.shares_its_sm:
+            enough = (_HALF_AN_SM_BYTES - bare.epilogue_bytes) // bare.stage_bytes
+        return replace(bare, stages=stages or min(most, enough))

@@ -1,0 +1,259 @@
+"""A `hopper` kernel's geometry: its warpgroups, registers and shared memory."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Self
+
+from nvrtc_kernels.core.dtypes import FP64, INT32, INT64, DType
+from nvrtc_kernels.core.extents import ceil_div, round_up
+from nvrtc_kernels.core.targets import HOPPER, Target
+from nvrtc_kernels.ops.arch import sm90
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel, TileGrid
+from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB
+
+_WIDTHS_APART = 64  # a kernel may also run the widths down to the next
+_WIDEST = 256
+SKINNY_WIDTHS = (16, 32)
+_MOST_STAGES = 16
+_SWIZZLE_BYTES = 1024
+_CHUNK_COLUMNS = 64
+_CHUNK_REGISTERS = 16
+_MOST_HELD_CHUNKS = 4
+_WORKING_REGISTERS = 40  # for addresses and counters, beside accumulators and held chunks
+_MANY_TILES = 8  # along a side of the result
+_NEIGHBOURS = 4
+
+
+def stores_directly(operands: Operands) -> bool:
+    is_wide = operands.out_dtype is FP64 or operands.epilogue.acc_dtype is INT64
+    return operands.is_skinny or operands.is_full_precision or is_wide
+
+
+def allows_runtime_width(operands: Operands) -> bool:
+    """Whether a kernel can run at less than its width, so that tiles fill a wave."""
+    is_plain = not (stores_directly(operands) or operands.grouped or operands.epilogue.paired)
+    is_k_major = operands.a_is_k_major and operands.b_is_k_major
+    return is_plain and is_k_major and operands.dtype_a.bits == 16
+
+
+@dataclass(frozen=True)
+class Geometry(GemmKernel):
+    """The template reads the attributes of `compiled`."""
+
+    stages: int
+
+    @cached_property
+    def compiled(self) -> Self:
+        if not self.has_runtime_width:
+            return self
+        tile_m, tile_n, depth = self.tile
+        tile = tile_m, round_up(tile_n, _WIDTHS_APART), depth
+        operands = replace(self.operands, swap_ab=SwapAB.NO)
+        return replace(self, operands=operands, tile=tile, cluster=(1, 1), stages=_MOST_STAGES)
+
+    @cached_property
+    def allows_runtime_width(self) -> bool:
+        return allows_runtime_width(self.operands)
+
+    @cached_property
+    def has_runtime_width(self) -> bool:
+        """Then the width, cluster and stages are set at launch, and it takes all of shared memory.
+
+        Not so the widest tile in a cluster, which large problems get: it would be slower to build.
+        """
+        operands = self.operands
+        is_large = self.tile[1] == _WIDEST and self.cluster != (1, 1)
+        is_fixed = self.tile[2] != operands.step_depth or (
+            is_large and not operands.swaps_at_launch
+        )
+        return self.allows_runtime_width and not is_fixed
+
+    @property
+    def can_swap_ab(self) -> bool:
+        return self.has_runtime_width and self.operands.epilogue.allows_swap_ab
+
+    @property
+    def writes_any_view(self) -> bool:
+        return not self.operands.swaps_at_launch
+
+    def rasterizes_along_n(self, grid: TileGrid) -> bool:
+        """Whether neighbouring blocks lie in one row. L2 merges their requests for one line, which
+        matters most for the operand that few blocks read, since that comes from memory."""
+        is_tall = grid[1] < min(grid[0], _MANY_TILES)
+        return is_tall and self.has_runtime_width and self.cluster == (1, 1)
+
+    def swizzle_rows(self, grid: TileGrid, target: Target) -> int:
+        """Small tiles wait for L2, which merges neighbouring blocks' requests for one line."""
+        if self.rasterizes_along_n(grid):
+            return 1
+        is_one_wave = prod(grid) <= self.resident_clusters(target)
+        is_ragged = grid[0] > 2 * _NEIGHBOURS and grid[0] % _NEIGHBOURS
+        if self.has_short_steps and is_one_wave and is_ragged:
+            return _NEIGHBOURS
+        return super().swizzle_rows(grid, target)
+
+    @property
+    def narrower_widths(self) -> range:
+        # A row of results must start on 16 bytes, and the widest kernel would be slow to build.
+        is_coarse = self.operands.out_dtype.bits == 8 or self.tile[1] == _WIDEST
+        step = 16 if is_coarse else 8
+        least = max(self.tile[1] - _WIDTHS_APART, *SKINNY_WIDTHS) + step
+        return range(least, self.tile[1], step) if self.has_runtime_width else range(0)
+
+    @cached_property
+    def stores_directly(self) -> bool:
+        return stores_directly(self.operands)
+
+    @property
+    def mainloop(self) -> str:
+        if self.operands.converts:
+            return "converting"
+        if self.operands.is_full_precision:
+            return "fp64"
+        return "promoting" if self.operands.promotes else "chained"
+
+    @property
+    def epilogue_kind(self) -> str:
+        return "direct" if self.stores_directly else "staged"
+
+    @property
+    def atom_columns(self) -> int:
+        """When accumulators are promoted, one MMA's result must fit beside them."""
+        width, room = self.tile[1], self._spare_registers
+        slices = next((n for n in (1, 2) if width // n // 2 <= room), 3)
+        return width // slices if self.operands.promotes else width
+
+    @property
+    def atom(self) -> sm90.Atom | None:
+        operands = self.operands
+        if operands.is_full_precision:
+            return None
+        major_a, major_b = (
+            "K" if x else "MN" for x in (operands.a_is_k_major, operands.b_is_k_major)
+        )
+        a, source = (operands.dtype_b, "R") if operands.converts else (operands.dtype_a, "S")
+        return sm90.Atom(self.atom_columns, a, operands.dtype_b, source, (major_a, major_b))
+
+    @property
+    def narrower_atoms(self) -> list[sm90.Atom]:
+        return [self.atom._replace(columns=width) for width in self.narrower_widths if self.atom]
+
+    @property
+    def consumers(self) -> int:
+        """Each has two strips of the tile if it is tall, or paired, or there is little to do."""
+        strips, operands = self.tile[0] // sm90.MMA_ROWS, self.operands
+        doubled = strips == 4 or operands.tensor_counts[0] > 1 or self.shares_its_sm
+        return ceil_div(strips, 1 + doubled)
+
+    @property
+    def registers(self) -> sm90.Registers:
+        return sm90.REGISTERS[self.consumers]
+
+    @property
+    def chunk_columns(self) -> int:
+        return min(sm90.SLAB_ROW_BYTES // self.operands.out_dtype.size, _CHUNK_COLUMNS)
+
+    @cached_property
+    def has_short_steps(self) -> bool:
+        """Its loop must do nothing else, or one warp could not issue it as fast as it runs."""
+        return self.mainloop == "chained" and self.consumers == 1 and self.tile[1] <= 192
+
+    @property
+    def held_chunks(self) -> int:
+        """How much of a finished tile waits in registers, to be stored under the next one."""
+        if self.stores_directly or self.has_short_steps:
+            return 0
+        chunks = 2 * self.accumulators // prod(self.operands.tensor_counts) // self.chunk_columns
+        room = self._spare_registers - _CHUNK_REGISTERS * self.operands.grouped
+        room -= 2 * _CHUNK_REGISTERS * self.operands.epilogue.reads_much
+        if self.operands.promotes:  # for an MMA's result, and for scales that are read meanwhile
+            room -= self.atom_columns // 2 + 2 * _CHUNK_REGISTERS
+        most = _MOST_HELD_CHUNKS // (1 + self.operands.epilogue.reads_much)
+        return min(chunks, max(room, 0) // _CHUNK_REGISTERS, most)
+
+    @property
+    def clears_accumulators(self) -> bool:
+        """After each tile, if its epilogue needs their registers."""
+        epilogue = self.operands.epilogue
+        return (
+            bool(epilogue.inputs)
+            or epilogue.accumulator_dtype is INT32
+            or epilogue.out_dtype is FP64
+        )
+
+    @cached_property
+    def shares_its_sm(self) -> bool:
+        """With room for two, the next kernel starts to fetch while this one ends."""
+        is_light = self.mainloop in ("chained", "promoting") and self.tile[0] < 256
+        return self.operands.is_skinny and is_light
+
+    @cached_property
+    def boxes(self) -> list[tuple[int, int]]:
+        """With which A, and B, is loaded."""
+        operands, (rows, columns) = self.operands, self.result_tile
+        return [
+            self._box(rows, operands.dtype_a, operands.a_is_k_major),
+            self._box(columns, operands.dtype_b, operands.b_is_k_major),
+        ]
+
+    @cached_property
+    def trims(self) -> tuple[bool, bool]:
+        """Whether the last tile of A, and of B, is loaded with a box of just its own rows."""
+        operands = self.operands
+        return operands.a_is_k_major and not operands.grouped, operands.b_is_k_major
+
+    @property
+    def stage_bytes(self) -> int:
+        scales = self._scale_bytes(Scaling.EACH_STEP)
+        return self.operand_tile_bytes + 2 * sm90.BARRIER_BYTES + scales
+
+    @property
+    def pipeline_bytes(self) -> int:
+        if not self.has_runtime_width:
+            return self.stages * self.operand_tile_bytes
+        return HOPPER.shared_bytes - self.epilogue_bytes - _SWIZZLE_BYTES  # that is for barriers
+
+    @property
+    def epilogue_bytes(self) -> int:
+        writers = 0 if self.stores_directly else self.consumers * sm90.WRITER_BYTES
+        return writers + self._scale_bytes(Scaling.EACH_TILE)
+
+    @property
+    def shared_bytes(self) -> int:
+        beside_each = self.stage_bytes - self.operand_tile_bytes
+        return self.pipeline_bytes + self.stages * beside_each + self.epilogue_bytes
+
+    @property
+    def most_stages(self) -> int:
+        if self.has_runtime_width:
+            return min(self.pipeline_bytes // self.operand_tile_bytes, _MOST_STAGES)
+        return (HOPPER.shared_bytes - self.epilogue_bytes) // self.stage_bytes
+
+    @cached_property
+    def one_wave_stages(self) -> int:
+        """A full pipeline also takes the epilogue's room, if no block has a second tile."""
+        if not self.has_runtime_width or self.stages < self.most_stages:
+            return self.stages
+        return min(
+            (self.pipeline_bytes + self.epilogue_bytes) // self.operand_tile_bytes, _MOST_STAGES
+        )
+
+    @property
+    def accumulators(self) -> int:
+        """For each thread."""
+        return self.tile[0] * self.tile[1] // (self.consumers * sm90.WARPGROUP_THREADS)
+
+    @property
+    def _spare_registers(self) -> int:
+        working = _WORKING_REGISTERS - 8 * (self.operands.promotes and self.consumers == 3)
+        return self.registers.consumer - self.accumulators - working
+
+    def _scale_bytes(self, when: Scaling) -> int:
+        """Of a stage of the scales' pipeline, with its barriers."""
+        group = self.operands.column_group
+        words = self.tile[0] + round_up(ceil_div(self.tile[1], group) if group else 0, 2)
+        return 4 * words + 2 * sm90.BARRIER_BYTES if self.operands.scaling is when else 0
+
+    def _box(self, span: int, dtype: DType, k_major: bool) -> tuple[int, int]:
+        return span if k_major else self.tile[2], sm90.SLAB_ROW_BYTES // dtype.size

@@ -1,0 +1,188 @@
+"""The protocol that every family of GEMM kernels meets."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import ClassVar, NamedTuple, Self
+
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.program import Argument, Program
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.families import Family
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.cost import Costs
+from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, direct_path, require_path
+from nvrtc_kernels.ops.gemm.problem import ProblemShape
+from nvrtc_kernels.ops.quantize.grid import ScaleGrid
+
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
+
+_SMS_IN_LARGE_CLUSTERS = 10 / 11
+_SWIZZLE_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
+
+TileGrid = tuple[int, int]  # cluster tiles, down and across
+
+
+class Factor(NamedTuple):
+    data: Tensor
+    scales: ScaleGrid | None
+
+    def transposed(self) -> "Factor":
+        return Factor(self.data.transposed(), self.scales and self.scales.transposed())
+
+
+class Views(NamedTuple):
+    """Each has the kernel's batch axes. Then a and b lie as in memory, and their scales as rows
+    of a, or columns of b, by K. A paired operand has two factors."""
+
+    a: list[Factor]
+    b: list[Factor]
+    c: Tensor | None
+    d: Tensor
+    offsets: Tensor | None
+    inputs: dict[str, Argument]
+
+
+@dataclass(frozen=True)
+class GemmKernel(Family):
+    """One way to launch one kernel. Its template reads its attributes."""
+
+    operands: Operands
+    tile: tuple[int, ...]
+    cluster: tuple[int, ...]
+    stages: int | None  # unset only if CUTLASS chooses
+
+    batch_axes: ClassVar[int] = 2  # that it can address
+    has_split_k: ClassVar[bool] = True
+    tests_alpha: ClassVar[bool] = True  # and leaves the product out if that is 0
+
+    # Which kernels there are.
+
+    @classmethod
+    def paths(cls, spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
+        """Those that agree with `config`, and suit this shape."""
+        require_path(spec, config)
+        return [direct_path(spec, transposed=spec._result_layout == "col")]
+
+    @classmethod
+    @abstractmethod
+    def kernels(cls, operands: Operands, config: GemmConfig, target: Target) -> Sequence[Self]:
+        """Those that agree with the fields that `config` sets. Refuses it if there is none."""
+
+    @classmethod
+    def shortlist(cls, kernels: Iterable[Self], shape: ProblemShape) -> Iterable[Self]:
+        """Less any that cannot be the fastest for this shape."""
+        return kernels
+
+    @classmethod
+    def tuning_extras(cls, spec: GemmFields, operands: Operands) -> Sequence[Self]:
+        """What tuning tries beside the defaults."""
+        return ()
+
+    # What one costs, and how it is built and launched.
+
+    def costs(self, shape: ProblemShape, grid: TileGrid, target: Target) -> Costs:
+        """A family that offers one kernel at a time needs no model."""
+        return Costs()
+
+    @property
+    @abstractmethod
+    def variant(self) -> Variant: ...
+
+    @abstractmethod
+    def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None: ...
+
+    # What a family may override.
+
+    @property
+    def config(self) -> GemmConfig:
+        """The one that picks this kernel."""
+        return GemmConfig(family=self.family, tile=self.tile, stages=self.stages)
+
+    @property
+    def compiled(self) -> Self:
+        """Those that differ only in launch arguments share this one's code."""
+        return self
+
+    @property
+    def writes_any_view(self) -> bool:
+        """Or else only those that TMA can."""
+        return True
+
+    @property
+    def stores_directly(self) -> bool:
+        """Without TMA. Then c is read that way too, with any strides."""
+        return False
+
+    @property
+    def one_wave_stages(self) -> int | None:
+        """If no block has a second tile."""
+        return self.stages
+
+    def within_pairs(self) -> Self:
+        """The same kernel, in clusters that any partition of a GPU can run."""
+        if prod(self.cluster) > 2:
+            raise UnsupportedError(
+                f"cluster is {self.cluster}, which a partition of a GPU may have no room for. Use "
+                "at most two blocks."
+            )
+        return self
+
+    def swizzle_rows(self, grid: TileGrid, target: Target) -> int:
+        """The height of a group of the rasterisation order, in cluster tiles."""
+        return min(_SWIZZLE_HEIGHT // (self.tile[0] * self.cluster[0]), grid[0])
+
+    # Geometry.
+
+    @property
+    def can_split(self) -> bool:
+        return self.has_split_k and not self.operands.grouped
+
+    @property
+    def label(self) -> str:
+        operands = self.operands
+        layouts = "rc"[not operands.a_is_k_major] + "rc"[operands.b_is_k_major]
+        tile, cluster = ("x".join(map(str, each)) for each in (self.tile, self.cluster))
+        dtypes = dict.fromkeys((operands.dtype_a.name, operands.dtype_b.name))
+        words = [*dtypes, operands.out_dtype.name, layouts, tile, cluster]
+        if operands.scaling is not Scaling.NONE:
+            words.append(f"{operands.scaling.name.lower()}_{operands.column_group}")
+        words += [operands.precision] * (operands.precision != "accurate")
+        return "_".join(words + ["grouped"] * operands.grouped + operands.epilogue.label)
+
+    @property
+    def operand_tile_bytes(self) -> int:
+        (tile_m, tile_n, tile_k), operands = self.tile, self.operands
+        return (tile_m * operands.dtype_a.bits + tile_n * operands.dtype_b.bits) * tile_k // 8
+
+    @cached_property
+    def result_tile(self) -> tuple[int, int]:
+        """Paired operands each take half of the MMAs' tile."""
+        of_a, of_b = self.operands.tensor_counts
+        return self.tile[0] // of_a, self.tile[1] // of_b
+
+    def tile_grid(self, m: int, n: int) -> TileGrid:
+        """A cluster tile is the part of the result that a cluster computes at one time."""
+        (rows, columns), (down, across) = self.result_tile, self.cluster
+        return ceil_div(m, rows * down), ceil_div(n, columns * across)
+
+    def resident_clusters(self, target: Target) -> int:
+        """At the most."""
+        return max(1, target.sm_count // prod(self.cluster))
+
+    def sure_clusters(self, target: Target) -> int:
+        """That run at once on any such card. A cluster lies within one GPC, and those differ."""
+        blocks = prod(self.cluster)
+        usable = int(target.sm_count * (_SMS_IN_LARGE_CLUSTERS if blocks > 2 else 1))
+        return max(1, usable // blocks)
+
+
+def require_known_cluster(cluster: tuple[int, ...]) -> None:
+    if cluster not in CLUSTERS:
+        raise SpecError(f"cluster is {cluster}, which has no kernel. Use one of {CLUSTERS}.")

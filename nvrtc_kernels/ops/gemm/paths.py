@@ -1,0 +1,138 @@
+"""A path is how a GEMM's operands reach a kernel: which way round, in what dtype and scaled how."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from nvrtc_kernels.core.dtypes import FP8, DType
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.ops.arch.sm90 import SLAB_ROW_BYTES
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.epilogue import Epilogue
+from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.problem import ProblemShape
+
+
+class Scaling(Enum):
+    """When the accumulators meet the operands' scales."""
+
+    NONE = "None"
+    EACH_TILE = "EachTile"
+    EACH_STEP = "EachStep"
+
+
+class SwapAB(Enum):
+    """An MMA's M is at least 64, but its N is fine-grained. So few rows fit better as N."""
+
+    NO = "no"
+    SKINNY = "B is a few rows of the caller's a, and the epilogue is compiled transposed"
+    AT_LAUNCH = "A and B change places once more, and c and d are transposed in shared memory"
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What a kernel needs to know of its problem. If it is transposed, its A is the caller's b."""
+
+    dtype_a: DType
+    dtype_b: DType
+    a_is_k_major: bool
+    b_is_k_major: bool
+    epilogue: Epilogue
+    scaling: Scaling = Scaling.NONE
+    column_group: int = 64  # columns of B that share a scale; 0 if only A has any
+    precision: str = "accurate"
+    grouped: bool = False
+    swap_ab: SwapAB = SwapAB.NO
+
+    @property
+    def out_dtype(self) -> DType:
+        return self.epilogue.out_dtype
+
+    @property
+    def is_skinny(self) -> bool:
+        return self.swap_ab is SwapAB.SKINNY
+
+    @property
+    def swaps_at_launch(self) -> bool:
+        return self.swap_ab is SwapAB.AT_LAUNCH
+
+    @property
+    def converts(self) -> bool:
+        """A is MXFP8, and becomes B's dtype as it is loaded."""
+        return self.dtype_a.bits < self.dtype_b.bits
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype_b in FP8
+
+    @property
+    def fast(self) -> bool:
+        return self.precision == "fast"
+
+    @property
+    def promotes(self) -> bool:
+        return self.is_fp8 and not self.fast
+
+    @property
+    def is_full_precision(self) -> bool:
+        """fp64, or fp32 with all its bits."""
+        return self.dtype_a.bits >= 32 and self.precision != "tf32"
+
+    @property
+    def scheduler(self) -> str:
+        return "group" if self.grouped else "batch"
+
+    @property
+    def step_depth(self) -> int:
+        """The K of one swizzled row of A."""
+        return 8 * SLAB_ROW_BYTES // self.dtype_a.bits
+
+    @property
+    def tensor_counts(self) -> tuple[int, int]:
+        """How many tensors a tile of A, and of B, comes from."""
+        weights = 1 + self.epilogue.paired
+        return (weights, 1) if self.epilogue.transposed else (1, weights)
+
+    def rows_and_columns(self, shape: ProblemShape) -> tuple[int, int]:
+        """Of the product that the kernel computes."""
+        is_swapped = self.epilogue.transposed != self.swaps_at_launch
+        return (shape.n, shape.m) if is_swapped else (shape.m, shape.n)
+
+
+def direct_path(spec: GemmFields, transposed: bool) -> Operands:
+    """Any operand that must be dequantised, is so ahead of the kernel."""
+    order = -1 if transposed else 1
+    dtype_a, dtype_b = [spec._converts_to or dtype for dtype in spec._dtypes[:2]][::order]
+    majors = [spec.layout_a == "row", spec.layout_b == "col"][::order]
+    if dtype_a.bits == 8 or spec.precision == "tf32":
+        majors = [True, True]  # their MMA takes no other layout, so any other is copied
+    majors[0] |= spec._is_grouped  # TMA could not start a column of a at any group's first row
+    formats = spec._formats[:2][::order] if dtype_a in FP8 else [None, None]
+    scaling = Scaling.EACH_TILE if any(formats) else Scaling.NONE
+    return Operands(
+        dtype_a,
+        dtype_b,
+        majors[0],
+        majors[1],
+        replace(spec._epilogue, transposed=transposed),
+        scaling=Scaling.EACH_STEP if any(x and x.is_blocked for x in formats) else scaling,
+        column_group=1 if formats[1] and 1 in formats[1].block else 64,
+        precision=spec.precision,
+        grouped=spec._is_grouped,
+    )
+
+
+def require_path(
+    spec: GemmFields, config: GemmConfig, can_convert: bool = False, can_swap: bool = False
+) -> None:
+    """Refuses a config that asks for a path which the family lacks for this spec."""
+    is_on_load = config.dequantize == "on_load"
+    if config.dequantize and not (can_convert if is_on_load else spec._converts_to):
+        raise SpecError(
+            f"dequantize is {config.dequantize!r}. Leave it out: 'ahead' is for MXFP8 operands, "
+            "and 'on_load' for an MXFP8 b that is column-major, in the hopper family."
+        )
+    if config.turned and not can_swap:
+        raise SpecError(
+            "turned is True. Leave it out: swap-AB is for a 16-bit x @ w.T with a 16-bit result, "
+            "and no epilogue, groups or tile of 16 or 32 rows, in the hopper family."
+        )

@@ -1,0 +1,117 @@
+"""Which kernels a GEMM spec can need, and which of them a call gets. It names no family."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from nvrtc_kernels.core.dtypes import E8M0, FP32, INT8
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.expressions.inputs import INDEXED
+from nvrtc_kernels.core.extents import bounds
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.targets import Target, every_card
+from nvrtc_kernels.ops.copy.lowering import copy_variant
+from nvrtc_kernels.ops.families import Families
+from nvrtc_kernels.ops.gemm import families, heuristic
+from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
+from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.heuristic import Choice
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel
+from nvrtc_kernels.ops.gemm.paths import Operands
+from nvrtc_kernels.ops.gemm.problem import ProblemShape
+from nvrtc_kernels.ops.gemm.split_k import reduce_variant
+from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
+
+FAMILIES = Families[GemmKernel](families)
+
+
+def choose(spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target) -> Choice:
+    (best,) = _fastest(spec, config, shape, [target])
+    return best._replace(kernel=best.kernel.within_pairs()) if target.is_partition else best
+
+
+def candidates(spec: GemmFields, target: Target) -> list[GemmConfig]:
+    """The heuristic's ranking, and then what only tuning tries."""
+    configs = []
+    for dequantize in (None, "ahead", "on_load") if spec._converts_to else (None,):
+        try:
+            ranked = _ranked(spec, GemmConfig(dequantize=dequantize), spec._typical_shape, target)
+        except SpecError:  # there is no such path
+            continue
+        kernels = [each.kernel for each in ranked]
+        listed = [each.compiled for each in kernels]
+        for operands in dict.fromkeys(each.operands for each in listed):
+            for family in FAMILIES.running_on(target):
+                extras = family.tuning_extras(spec, operands)
+                kernels += [each for each in extras if each.compiled not in listed]
+        also_unsplit = {each.kernel for each in ranked[:2] if each.splits > 1}
+        for kernel in kernels:
+            when = "on_load" if kernel.operands.converts else "ahead"
+            configs.append(replace(kernel.config, dequantize=when if spec._converts_to else None))
+            configs += [replace(configs[-1], split_k=1)] * (kernel in also_unsplit)
+    return list(dict.fromkeys(configs))
+
+
+def variants(spec: GemmFields, config: GemmConfig, target: Target) -> list[Variant]:
+    shape = spec._typical_shape
+    if all(isinstance(getattr(spec, name), int) for name in spec._extents):
+        chosen = _fastest(spec, config, shape, [target, *every_card(target)])
+    else:
+        ends = (shape._replace(m=m) for m in (shape.m, *bounds(spec.m)))
+        chosen = [each for end in ends for each in _ranked(spec, config, end, target)]
+        splits = config.split_k or 1 + spec._may_split
+        chosen = [each._replace(splits=splits) for each in chosen]
+    kernels = list(dict.fromkeys(each.kernel for each in chosen))
+    is_deep = spec._dtypes[0] is INT8 and bounds(spec.k)[1] > DEEPEST_INT8_SUM
+    split = (x.kernel for x in chosen if (x.splits > 1 or is_deep) and x.kernel.can_split)
+    needed = [each.variant for each in kernels]
+    needed += [reduce_variant(each.operands.epilogue) for each in split]
+    needed += [variant for each in kernels for variant in _helpers(spec, each.operands)]
+    return list(dict.fromkeys(needed))
+
+
+def _ranked(
+    spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target
+) -> list[Choice]:
+    splits = config.split_k if spec._may_split else 1
+    return heuristic.rank(_kernels(spec, config, shape, target), shape, target, splits)
+
+
+def _fastest(
+    spec: GemmFields, config: GemmConfig, shape: ProblemShape, targets: list[Target]
+) -> list[Choice]:
+    splits = config.split_k if spec._may_split else 1
+    return heuristic.fastest(_kernels(spec, config, shape, targets[0]), shape, targets, splits)
+
+
+def _kernels(
+    spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target
+) -> list[GemmKernel]:
+    family = FAMILIES.choose(config.family, target)
+    if (config.split_k or 1) > 1 and not (spec._may_split and family.has_split_k):
+        raise SpecError(
+            f"split_k is {config.split_k}. Leave it out: K is never split for groups, in the "
+            "collective family, or with batch_invariant."
+        )
+    each_path = (_configured(family, x, config, target) for x in family.paths(spec, config, shape))
+    return [kernel for kernels in each_path for kernel in family.shortlist(kernels, shape)]
+
+
+@lru_cache(maxsize=4096)
+def _configured(
+    family: type[GemmKernel], operands: Operands, config: GemmConfig, target: Target
+) -> tuple[GemmKernel, ...]:
+    return tuple(family.kernels(operands, config, target))
+
+
+def _helpers(spec: GemmFields, operands: Operands) -> list[Variant]:
+    """The copies and conversions that a call may need."""
+    *given, out_dtype = spec._dtypes
+    taken = [operands.dtype_a, operands.dtype_b][:: -1 if operands.epilogue.transposed else 1]
+    helpers = [dequantize_variant(x, y) for x, y in zip(given, taken, strict=True) if x is not y]
+    bare = [x.dtype for _, x in spec._epilogue.inputs if x.axes and INDEXED not in x.axes]
+    helpers += [copy_variant(dtype, dtype) for dtype in (*taken, out_dtype, *bare)]
+    helpers += [copy_variant(dtype, spec._epilogue.c_dtype) for dtype in spec._c_dtypes]
+    if ((spec.scale_a or spec.scale_b) and not spec._converts_to) or spec.scale_d:
+        helpers += [copy_variant(E8M0, FP32), copy_variant(FP32, FP32)]
+    return helpers

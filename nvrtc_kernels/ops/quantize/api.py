@@ -1,0 +1,39 @@
+"""`quantize` and `dequantize`: each finds the spec that its operand implies, and calls its plan."""
+
+from typing import Any, Unpack
+
+from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.ops.quantize.options import QUANTIZE, QuantizeOptions
+from nvrtc_kernels.ops.quantize.spec import (
+    DequantizeSpec,
+    QuantizeSpec,
+    conversion_call,
+    require_scaled,
+)
+from nvrtc_kernels.plans.dispatch import Dispatcher
+
+_quantizer, _dequantizer = Dispatcher(QuantizeSpec._implied), Dispatcher(DequantizeSpec._implied)
+
+
+@QUANTIZE.spell_out
+def quantize(
+    x: Any,
+    dtype: Any = "e4m3",
+    *,
+    out: Scaled | None = None,
+    stream: Any = None,
+    **options: Unpack[QuantizeOptions],
+) -> Scaled:
+    """Returns `x` as e4m3 or e5m2 data, with scales that bring each largest magnitude into range.
+
+    There is a scale for each `block` of the last two axes, or else one `per` "tensor" (the
+    default), "matrix", "head", "row" or "column". Scales are e8m0 for blocks of 32, and otherwise
+    fp32 unless `scale_dtype` says. Both parts of `out` are written.
+    """
+    result: Scaled = _quantizer.call(conversion_call(x, dtype, out, options), None, stream)
+    return result
+
+
+def dequantize(scaled: Scaled, dtype: Any = None, *, out: Any = None, stream: Any = None) -> Any:
+    """Returns data * scale, computed in fp32, in `dtype`, or else that of `out`, or else bf16."""
+    return _dequantizer.call(conversion_call(require_scaled(scaled), dtype, out, {}), None, stream)
