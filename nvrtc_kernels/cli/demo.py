@@ -50,9 +50,8 @@ def demo(
         source = "\n" + "".join(f"\n    {line}".rstrip(" ") for line in lines) + "\n"
         report["source"] = kernel.source
     step("Source", kernel.name + source, kernel=kernel.name)
-    how = (
-        "found in the cache" if cached else "compiled by NVRTC {}.{}".format(*kernel.nvrtc_version)
-    )
+    nvrtc = "{}.{}".format(*kernel.nvrtc_version)
+    how = "found in the cache" if cached else f"compiled by NVRTC {nvrtc}"
     step(
         "Build",
         f"{seconds:.3f} s, {how}: {len(kernel.cubin):,} bytes for {kernel.target}, "

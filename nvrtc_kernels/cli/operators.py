@@ -26,9 +26,8 @@ def add_operators(
 
 
 def _command(spec_type: type[Spec], action: Action, defaults: Defaults) -> Action:
-    of_spec, of_config = (
-        {x.name: x for x in fields(t)} for t in (spec_type, spec_type._config_type)
-    )
+    of_spec = {x.name: x for x in fields(spec_type)}
+    of_config = {x.name: x for x in fields(spec_type._config_type)}
     of_check = spec_type._check_flags
 
     def command(**flags: Any) -> None:

@@ -62,10 +62,8 @@ def precompile(
         print_json(report)
     else:
         for kernel in kernels if dry_run else ():
-            say(
-                "{name} for {target}".format(**kernel),
-                label="Cached" if kernel["cached"] else "To build",
-            )
+            label = "Cached" if kernel["cached"] else "To build"
+            say("{name} for {target}".format(**kernel), label=label)
         for what, why in warming.failures[:_FAILURES_SHOWN]:
             say(f"Failed  {what}\n    {why}")
         summary = "{specs} specs need {0} kernels: {cached} were cached, {compiled} compiled"

@@ -51,8 +51,7 @@ def shown(given: object) -> str:
 def suggest(given: object, known: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest known one, then all of them."""
     names = list(known)
-    nearest = get_close_matches(
-        (given if isinstance(given, str) else shown(given))[:100].lower(), names, n=1
-    )
+    text = given if isinstance(given, str) else shown(given)
+    nearest = get_close_matches(text[:100].lower(), names, n=1)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Use one of: {', '.join(names)}."

@@ -5,6 +5,7 @@ The specs, the command, the quantiser and the kernels' choice of path all read t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nvrtc_kernels.core.dtypes import BF16, E8M0, FP32, DType
 
@@ -36,29 +37,22 @@ class Format:
         return "row" if self.block[0] == 1 else "column" if self.block[1] == 1 else "tensor"
 
 
-def _and_transpose(rows: int, columns: int, **others: object) -> list[Format]:
-    blocks = dict.fromkeys([(rows, columns), (columns, rows)])
-    return [Format(block, **others) for block in blocks]  # type: ignore[arg-type]
+def _and_transpose(rows: int, columns: int, **others: Any) -> list[Format]:
+    return [Format((rows, columns), **others), Format((columns, rows), **others)]
 
 
 PER_TENSOR = Format((WHOLE, WHOLE))  # or for each matrix of a batch
 MXFP8 = _and_transpose(1, 32, scale_dtypes=(E8M0,), may_be_tiled=True, converts_to=BF16)
-FORMATS = (
-    PER_TENSOR,
-    *_and_transpose(1, WHOLE),
-    *MXFP8,
-    *_and_transpose(1, 128),
-    *_and_transpose(128, 128),
-)
+_BLOCKWISE = [*_and_transpose(1, 128), Format((128, 128))]
+FORMATS = (PER_TENSOR, *_and_transpose(1, WHOLE), *MXFP8, *_BLOCKWISE)
 
 BY_NAME = {each.name: each for each in FORMATS}
 BY_BLOCK = {each.block: each for each in FORMATS}
 BLOCKS = {each.name: each.block for each in FORMATS if each.is_blocked}
 
 # What `quantize` takes as `per`. The first three differ only in the batch axes that they span.
-PER = dict.fromkeys(("tensor", "matrix", "head"), PER_TENSOR) | {
-    name: BY_NAME[name] for name in ("row", "column")
-}
+PER = dict.fromkeys(("tensor", "matrix", "head"), PER_TENSOR)
+PER |= {name: BY_NAME[name] for name in ("row", "column")}
 
 
 def shared_along(axis: int) -> list[Format]:

@@ -7,7 +7,7 @@ from that declaration, through `Keywords`.
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
-from dataclasses import Field, make_dataclass
+from dataclasses import Field, dataclass, make_dataclass
 from inspect import Parameter, signature
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
@@ -21,7 +21,6 @@ from nvrtc_kernels.core.scaled import ScaleLayouts, split_scaled
 from nvrtc_kernels.core.tensor import Shape, Tensors
 
 Arrays = dict[str, Any]
-Scalars = dict[str, float]
 Draw = Callable[[np.random.Generator, Shape], Any]  # a random value, for a problem of this shape
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,7 +41,7 @@ class Call(NamedTuple):
     """A function's arguments, sorted by what they decide."""
 
     arrays: Arrays  # operands, and any results that the caller supplies
-    scalars: Scalars  # launch arguments
+    scalars: dict[str, float]  # launch arguments
     options: Options
 
 
@@ -52,7 +51,7 @@ class Option:
     field: Field[Any] | None = None  # of the spec, under the option's name
     draw: Draw | None = None  # for `check`, if the spec has the option
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> Hashable:
+    def take(self, name: str, value: Any, call: Call) -> Hashable:
         """Adds a value to a call. Calls that return equal keys share their kernels and steps."""
         raise NotImplementedError
 
@@ -74,7 +73,7 @@ class Constant(Option):
     def __init__(self, field: Field[Any]) -> None:
         self.field, self.default, self.type = field, field.default, field.metadata["type"]
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> Any:
+    def take(self, name: str, value: Any, call: Call) -> Any:
         return value
 
     def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
@@ -84,7 +83,10 @@ class Constant(Option):
         pass
 
 
-class ResultDType(Constant):
+class OutDType(Constant):
+    def __init__(self, supported: Sequence[DType]) -> None:
+        super().__init__(declare.dtype(supported, "Of the result."))
+
     def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
         return {name: tensors["out"].dtype if key is None and "out" in tensors else key}
 
@@ -94,27 +96,23 @@ class Switch(Option):
 
     type, default = "bool", False
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+    def take(self, name: str, value: Any, call: Call) -> bool:
         return parse_flag(value, name)
 
 
+@dataclass(eq=False)
 class Number(Option):
     """A launch argument, whose key says whether it is nonzero. If it needs code in the kernel,
     `field` is a switch that says whether calls give it."""
 
     type = "float"
+    default: float | None = None
+    field: Field[Any] | None = None
+    draw: Draw | None = None
+    parse: declare.Parser = parse_fp32
 
-    def __init__(
-        self,
-        default: float | None = None,
-        parse: declare.Parser = parse_fp32,
-        field: Field[Any] | None = None,
-        draw: Draw | None = None,
-    ) -> None:
-        self.default, self.parse, self.field, self.draw = default, parse, field, draw
-
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
-        scalars[name] = number = self.parse(value, name)
+    def take(self, name: str, value: Any, call: Call) -> bool:
+        call.scalars[name] = number = self.parse(value, name)
         return bool(number)
 
     def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
@@ -133,8 +131,8 @@ class Array(Option):
         self.axes, self.draw = axes, draw
         self.field = declare.dtype(dtypes, help) if dtypes else None
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> None:
-        arrays[name] = value
+    def take(self, name: str, value: Any, call: Call) -> None:
+        call.arrays[name] = value
 
     def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
         given = tensors.get(name)
@@ -147,8 +145,8 @@ class Inputs(Option):
     type = "inputs"
     field = declare.value("inputs", "Of an expression, as 'bias=bf16[n]' or s=float.", ())
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> Hashable:
-        return sort_inputs(value, arrays, scalars)
+    def take(self, name: str, value: Any, call: Call) -> Hashable:
+        return sort_inputs(value, call.arrays, call.scalars)
 
 
 class Keywords(dict[str, Option]):
@@ -157,23 +155,20 @@ class Keywords(dict[str, Option]):
     def __init__(self, declaration: type = object) -> None:
         self._hints = get_type_hints(declaration, include_extras=True)
         super().__init__({name: hint.__metadata__[0] for name, hint in self._hints.items()})
-        self.fields = {
-            k: x for name, option in self.items() for k, x in option.fields(name).items()
-        }
+        self.fields = {k: x for name in self for k, x in self[name].fields(name).items()}
 
-    def call(self, arrays: Arrays, given: Mapping[str, Any], results: Arrays) -> Call:
+    def call(self, arrays: Arrays, given: Mapping[str, Any], **results: Any) -> Call:
         """Sorts the options that a function was given. `arrays` are its operands."""
-        scalars: Scalars = {}
-        keys = []
+        call, keys = Call(arrays, {}, Options()), []
         for name, value in given.items():
             if (option := self.get(name)) is None:
                 raise TypeError(f"got an unexpected keyword argument {name!r}")
             if value is not option.default:
-                keys.append((name, option.take(name, value, arrays, scalars)))
-        arrays |= results
+                keys.append((name, option.take(name, value, call)))
+        arrays |= {name: array for name, array in results.items() if array is not None}
         if layouts := split_scaled(arrays):
             keys.append(("scaled", layouts))
-        return Call(arrays, scalars, Options(keys))
+        return Call(arrays, call.scalars, Options(keys))
 
     def for_plan(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         for name in given:

@@ -55,6 +55,5 @@ def declare_params(**types: ParamType) -> Params:
     for name, kind in types.items():
         fields.append(Param(name, kind, round_up(end, kind.alignment)))
         end = fields[-1].offset + kind.packer.size
-    return Params(
-        tuple(fields), round_up(end, max((kind.alignment for kind in types.values()), default=1))
-    )
+    alignment = max((kind.alignment for kind in types.values()), default=1)
+    return Params(tuple(fields), round_up(end, alignment))

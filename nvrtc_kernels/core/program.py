@@ -12,7 +12,7 @@ from nvrtc_kernels.core.kernel import NO_CLUSTER, Dim3, Variant
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
 
 SCRATCH_ALIGNMENT = 256
-MOST_LOOPING_BLOCKS = 2**20  # that a small kernel is given; its blocks take the rest in turn
+_MOST_LOOPING_BLOCKS = 2**20
 _L2_LINE_BYTES = 128
 _TMA_STRIDE_LIMIT = 2**40
 
@@ -70,11 +70,6 @@ class KernelStep:
     cluster: Dim3 = NO_CLUSTER  # for a kernel that was built without one
 
 
-def step_from(variant: Variant, blocks: int, known: Mapping[str, Argument]) -> KernelStep:
-    """For kernels that share their arguments. Each takes those that it declares."""
-    return KernelStep(variant, blocks, {x.name: known[x.name] for x in variant.params.fields})
-
-
 @dataclass(frozen=True)
 class MemsetStep:
     """Zeroes the start of a buffer."""
@@ -103,6 +98,14 @@ class Program:
         self.scratch[name] = self.workspace_bytes
         self.workspace_bytes += round_up(tensor.span[1], SCRATCH_ALIGNMENT)
         return tensor
+
+    def add_kernel(self, variant: Variant, blocks: int, known: Mapping[str, Argument]) -> None:
+        """One that loops over its work. It takes those of the known arguments that it declares."""
+        arguments = {field.name: known[field.name] for field in variant.params.fields}
+        self.steps.append(KernelStep(variant, min(blocks, _MOST_LOOPING_BLOCKS), arguments))
+
+    def add_memset(self, tensor: Tensor) -> None:
+        self.steps.append(MemsetStep(tensor.buffer, tensor.span[1]))
 
     @property
     def variants(self) -> list[Variant]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from nvrtc_kernels.core.expressions.cpp import cpp_type, to_cpp
+from nvrtc_kernels.core.expressions.cpp import cpp_type, inlining, to_cpp
 from nvrtc_kernels.core.kernel import BUILD_BYTES, Variant
 
 # Without -DNDEBUG, CUTLASS's asserts make ptxas serialise wgmma.
@@ -78,5 +78,5 @@ def included_headers(source: str) -> dict[str, str]:
 def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(str(_PACKAGE / "templates"))
     environment = jinja2.Environment(loader=loader, **JINJA_OPTIONS)
-    environment.filters.update(cpp=to_cpp, cpp_type=cpp_type)
+    environment.filters.update(cpp=to_cpp, cpp_type=cpp_type, inlining=inlining)
     return environment

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.errors import UnsupportedError
+from nvrtc_kernels.core.spec import Spec
 from nvrtc_kernels.core.targets import Target
 
 
@@ -71,3 +72,10 @@ class SoleConfig:
 
     def __post_init__(self) -> None:
         declare.parse_fields(self)
+
+
+class SoleKernelSpec(Spec):
+    _config_type = SoleConfig
+
+    def _candidates(self, target: Target) -> list[SoleConfig]:
+        return [SoleConfig(family="portable")]

@@ -10,12 +10,7 @@ from typing import Any, Self
 from nvrtc_kernels.core.errors import NoDeviceError, SpecError
 from nvrtc_kernels.core.kernel import Kernel, Variant
 from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, target_of_gpu
-from nvrtc_kernels.runtime.driver import (
-    check,
-    cu,
-    driver_version,
-    outside_capture,
-)
+from nvrtc_kernels.runtime.driver import check, cu, driver_version, outside_capture
 from nvrtc_kernels.runtime.functions import Function, LoadedKernel
 
 _PER_THREAD_STREAM = 2  # like stream 0, it means another stream in each context

@@ -12,16 +12,7 @@ from cuda.bindings import driver as cu
 
 from nvrtc_kernels.core.errors import DeviceError, NoDeviceError
 
-__all__ = [
-    "bindings_version",
-    "call_symbol",
-    "check",
-    "cu",
-    "driver_version",
-    "outside_capture",
-    "read_handle",
-    "require_driver_for",
-]
+__all__ = ["cu"]  # for mypy, since the other modules take it from here
 
 _OLD_DRIVER_REMEDY = (
     "Install a newer driver (525 or later for CUDA 12, and 580 for CUDA 13), or uninstall "

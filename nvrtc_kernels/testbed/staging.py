@@ -54,10 +54,8 @@ class Staged:
         arrays = {name: result.array for name, result in self.results.items()}
         scaled = sample.spec._result_scale_layout(call.options)
         if sample.result_scale is not None:
-            scaled, arrays[scale_name("out")] = (
-                ScaleLayout(),
-                _to_device(sample.result_scale, device),
-            )
+            scaled = ScaleLayout()
+            arrays[scale_name("out")] = _to_device(sample.result_scale, device)
         self._arguments = {name: _to_device(x, device) for name, x in sample.arguments.items()}
         self._arguments["out"] = join_results(arrays, list(self.results), scaled)
 

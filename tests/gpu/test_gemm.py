@@ -4,14 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.ops.gemm.families.hopper.family import TILE_WIDTHS
+from nvrtc_kernels.ops.gemm.families.hopper.family import TILES
 from nvrtc_kernels.ops.gemm.kernel import CLUSTERS
 from nvrtc_kernels.testbed.suite import built_in_suite
 from tests.support.gemm_calls import DTYPE_PAIRS, gemm_calls
 from tests.support.mirrors import Mirror
 
 LAYOUTS = [{"layout_a": a, "layout_b": b} for a in ("row", "col") for b in ("row", "col")]
-TILES = [(m, n) for m, widths in TILE_WIDTHS.items() for n in widths]
 
 
 def assert_passes(spec, config=None, **options):

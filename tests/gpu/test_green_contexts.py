@@ -58,7 +58,7 @@ def test_operators_in_partitions_of_each_size(torch, integers, partition, sm_cou
     shapes = [(271, 4096, 1024), (313, 2560, 1024), (1024, 1024, 1024), (16, 512, 8192)]
     products = [(integers(m, k), integers(n, k).T) for m, n, k in shapes]
     q, k = torch.randn(2, 2, 8, 4096, 64, device="cuda").half()
-    attend = lambda: [nk.attention(x, k, k) for x in (q, q[:, :, :1])]  # noqa: E731
+    attend = lambda: [nk.attention(x, k, k) for x in (q, q[:, :, :1])]
     wanted, used = attend(), torch.zeros(256, dtype=torch.int32, device="cuda")
     where = nk.bind(nk.compile(WHERE, "where"), used, grid=4096, block=1024)
     with (

@@ -72,7 +72,7 @@ def test_a_plan_refuses_a_call_outside_its_spec(fields, words):
         ({"cluster": (2, 1, 2)}, "third number"),
         ({"tile": (64, 200, 64)}, "of 8 below 192"),
         ({"cluster": (4, 4)}, "no kernel"),
-        ({"tile": (64, 128, 128), "turned": True}, "cannot be turned"),
+        ({"tile": (64, 128, 128), "turned": True}, "has no swap-AB"),
         ({"tile": (64, 16, 64), "turned": True}, "turned is True"),
         ({"family": "portable", "turned": True}, "turned is True"),
         ({"turned": "yes"}, "True or False"),

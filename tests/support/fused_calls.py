@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.ops.gemm.selection import FAMILIES
 from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.ops.quantize.samples import with_scales
@@ -91,7 +92,8 @@ class FusedCall:
 
     def __post_init__(self):
         self.parts, self.scalars, options = self.spec._call(**self.arguments)
-        self.options = options._replace(precision=self.spec.precision, epilogue=self.spec.epilogue)
+        compiled = {"precision": self.spec.precision, "epilogue": self.spec.epilogue}
+        self.options = Options([*options, *compiled.items()])
         self.tensors = {name: placed.tensor(name) for name, placed in self.parts.items()}
 
     def run(self, device, config):

@@ -156,7 +156,7 @@ def quantize_calls(draw, spec, largest):
     shape = (*batch_shape(rng, least_axes=int(spec.per == "head")), *sizes(rng, largest, 2))
     x = place(draw, uneven_normal(rng, shape, parse_dtype(spec.dtype)))
     dtypes = (parse_dtype(name).numpy for name in (spec.out_dtype, spec.scale_dtype))
-    result = quantize_on_host(x.view, *dtypes, *spec._format, spec.per)
+    result = quantize_on_host(x.view, *dtypes, *spec._scale_layout, spec.per)
     arguments = {"x": x, "out": place(draw, result, writable=True)}
     return ScaledCall(arguments, {"out": result.data, "out.scale": result.scale}, {})
 

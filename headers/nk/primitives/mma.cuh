@@ -6,8 +6,8 @@
 namespace nk {
 
 // sum += a @ b, for 16 x 16 accumulators, on one of CUTLASS's atoms for 16 x 8.
-template <class Atom, class ElementAccum>
-NK_DEVICE void warp_mma(ElementAccum* sum, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+template <class Atom, class Accum>
+NK_DEVICE void warp_mma(Accum* sum, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half, sum += 4) {
     auto &s0 = as_operand(sum[0]), &s1 = as_operand(sum[1]);

@@ -16,8 +16,7 @@ class Quantizer {
   using Fragment = quantize::Fragment<Traits>;
   static constexpr int kBlockRows = Traits::kBlockRows, kBlockColumns = Traits::kBlockColumns;
   static constexpr bool kByRow = kBlockRows == 1, kByColumn = kBlockColumns == 1;
-  static constexpr int kBlocks =
-      kByRow || kByColumn ? kFragmentSide : 1;  // that a fragment touches
+  static constexpr int kBlocks = kByRow || kByColumn ? kFragmentSide : 1;  // in a fragment
   static constexpr bool kIsE4m3 = kSame<typename Traits::To, e4m3>;
 
  public:

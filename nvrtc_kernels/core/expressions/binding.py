@@ -72,10 +72,8 @@ def require_declared(
             f"{list(dict(declared))}. Change one."
         )
     for (name, text), (_, number) in zip(declared, sorted(given), strict=True):
-        wanted, tensor = (
-            parse_type(text, name, tuple(coordinates)),
-            tensors.get(argument_name(name)),
-        )
+        wanted = parse_type(text, name, tuple(coordinates))
+        tensor = tensors.get(argument_name(name))
         if tensor is None:
             fits = text in _WIDER_NUMBERS.get(str(number), ("float",))
         else:

@@ -1,5 +1,7 @@
 """Prints a tree as C++. The functions that it calls are in nk/primitives/functions.cuh."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from nvrtc_kernels.core.dtypes import FP32, DType
@@ -11,6 +13,7 @@ from nvrtc_kernels.core.expressions.tree import (
     Expression,
     Kind,
     Variable,
+    is_long,
 )
 
 _WHOLE_TYPES = {Kind.BOOL: "bool", Kind.INT: "int", Kind.LONG: "nk::int64_t"}
@@ -33,6 +36,11 @@ _BOOL_FORMS = {"~": "!{}", "&": "bool({} & {})", "|": "bool({} | {})"}
 
 def cpp_type(node: Expression, real: DType = FP32) -> str:
     return _WHOLE_TYPES.get(node.kind, real.cpp)
+
+
+def inlining(trees: Iterable[Expression]) -> str:
+    """The specifier of a function that evaluates these."""
+    return "__noinline__" if any(map(is_long, trees)) else "NK_DEVICE"
 
 
 def to_cpp(node: Expression, real: DType = FP32) -> str:

@@ -20,10 +20,8 @@ class Text:
 
     def error(self, node: ast.expr, problem: str) -> SpecError:
         # ast counts bytes.
-        start, end = (
-            len(self.text.encode()[:offset].decode())
-            for offset in (node.col_offset, node.end_col_offset)
-        )
+        offsets = node.col_offset, node.end_col_offset
+        start, end = (len(self.text.encode()[:offset].decode()) for offset in offsets)
         return _pointing(self.field, self.text, start, end, problem)
 
     def uses(self) -> dict[str, tuple[ast.Name, bool]]:

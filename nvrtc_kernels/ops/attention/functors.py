@@ -7,15 +7,7 @@ from typing import Any
 from nvrtc_kernels.core.dtypes import BOOL, FP32, DType, parse_dtype
 from nvrtc_kernels.core.expressions.binding import declare_input
 from nvrtc_kernels.core.expressions.inputs import InputType
-from nvrtc_kernels.core.expressions.tree import (
-    Element,
-    Expression,
-    Kind,
-    Variable,
-    apply,
-    convert,
-    is_long,
-)
+from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply, convert
 from nvrtc_kernels.core.params import ParamType
 from nvrtc_kernels.ops.attention import masks
 from nvrtc_kernels.ops.attention.expressions import NAMES, POSITIONS, SCORE, Formulas
@@ -57,14 +49,6 @@ class Functors:
     @cached_property
     def reads_by_key(self) -> bool:
         return any(map(masks.reads_by_key, (self.hoisted_mask.rest, *self.scores)))
-
-    @property
-    def mask_is_long(self) -> bool:
-        return is_long(self.hoisted_mask.rest)
-
-    @property
-    def score_is_long(self) -> bool:
-        return any(map(is_long, self.scores))
 
     @property
     def is_plain(self) -> bool:

@@ -4,7 +4,7 @@ To add one, declare it here, give it its effect in functors.py, and repeat that 
 """
 
 from collections.abc import Mapping
-from dataclasses import Field
+from dataclasses import Field, dataclass
 from typing import Annotated, Any, TypedDict
 
 import numpy as np
@@ -12,25 +12,18 @@ import numpy as np
 from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.fields import (
-    PRECISIONS,
-    parse_choice,
-    parse_count,
-    parse_flag,
-    parse_fp32,
-    require_same,
-)
+from nvrtc_kernels.core.fields import PRECISIONS, parse_choice, parse_count, parse_flag, parse_fp32
 from nvrtc_kernels.core.options import (
     Array,
     Arrays,
     Call,
     Constant,
+    Draw,
     Inputs,
     Keywords,
     Number,
     Option,
-    ResultDType,
-    Scalars,
+    OutDType,
     Switch,
 )
 from nvrtc_kernels.core.tensor import Tensors
@@ -44,14 +37,16 @@ MOST_DECODING_QUERIES = 64
 LONGEST_SEQUENCE, OPEN_SIDE = 2**28, 2**30
 
 _FLOATS = (FP16, BF16, FP32)
+_ANY_FLOAT = (*_FLOATS, FP64)
 _WIDEST_CAP = 2.0**64
+_HAS_CAP = declare.switch("Cap the scores at random.")
 
 
 class _Align(Option):
     type = "str"
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
-        scalars["bottom_right"] = parse_choice(value, name, ALIGNMENTS) == "bottom_right"
+    def take(self, name: str, value: Any, call: Call) -> bool:
+        call.scalars["bottom_right"] = parse_choice(value, name, ALIGNMENTS) == "bottom_right"
         return True
 
 
@@ -61,13 +56,13 @@ class _Window(Option):
     type = "window"
     field = declare.switch("Random, unless a width is given.")
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+    def take(self, name: str, value: Any, call: Call) -> bool:
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise SpecError(f"window is {value!r}. Give (left, right), with None for an open side.")
         try:
             for i, (side, width) in enumerate(zip(("left", "right"), value, strict=True)):
                 width = OPEN_SIDE if width is None else parse_count(width, f"window[{i}]", 0)
-                scalars[side] = min(width, OPEN_SIDE)
+                call.scalars[side] = min(width, OPEN_SIDE)
         except SpecError as error:
             raise SpecError(f"{error} None leaves a side open.") from None
         return value[0] is not None or value[1] is not None
@@ -76,7 +71,7 @@ class _Window(Option):
         return {name: bool(key)}
 
     def require(self, name: str, spec: Any, tensors: Tensors, key: Any) -> None:
-        require_same(spec.window, key or spec.window, name)
+        super().require(name, spec, tensors, key or spec.window)
 
 
 class _Mask(Option):
@@ -84,10 +79,10 @@ class _Mask(Option):
 
     type = "mask"
 
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> str | None:
+    def take(self, name: str, value: Any, call: Call) -> str | None:
         if isinstance(value, str):
             return value
-        arrays[name] = value
+        call.arrays[name] = value
         return None
 
     def fields(self, name: str) -> dict[str, Field[Any]]:
@@ -98,18 +93,17 @@ class _Mask(Option):
         return {name: key, "mask_tensor": name in tensors}
 
     def require(self, name: str, spec: Any, tensors: Tensors, key: Any) -> None:
-        require_same(spec.mask_tensor, name in tensors, "mask_tensor")
+        super().require(name, spec, tensors, spec.mask)  # a plan has its own expression
 
 
+@dataclass(eq=False)
 class _MaxLength(Option):
     """A hint. Lengths past `most` all get one kernel, and so share a key."""
 
     type = "int"
+    most: int
 
-    def __init__(self, most: int) -> None:
-        self.most = most
-
-    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> int:
+    def take(self, name: str, value: Any, call: Call) -> int:
         return min(parse_count(value, name, 0), self.most)
 
 
@@ -120,9 +114,14 @@ def _parse_cap(given: Any, name: str) -> float:
     return cap
 
 
-class AttentionOptions(TypedDict, total=False):
-    """`draw` makes a random value for `check`, given the scores' shape (b, h, i, j)."""
+# Random values for `check`, given the scores' shape (b, h, i, j).
+_draw_bias: Draw = lambda rng, shape: rng.standard_normal((1, *shape[1:]), np.float32)
+_draw_cap: Draw = lambda rng, shape: 2 ** rng.uniform(0, 5)
+_draw_slopes: Draw = lambda rng, shape: 2 ** rng.uniform(-8, -1, shape[1])
+_draw_sinks: Draw = lambda rng, shape: rng.uniform(-2, 9, shape[1])
 
+
+class AttentionOptions(TypedDict, total=False):
     scale: Annotated[float | None, Number()]
     causal: Annotated[bool, Constant(declare.switch("Hide the keys past the diagonal."))]
     align: Annotated[str | None, _Align()]
@@ -130,41 +129,10 @@ class AttentionOptions(TypedDict, total=False):
     seq_len_q: Annotated[Any, Array()]
     seq_len_kv: Annotated[Any, Array()]
     start_kv: Annotated[Any, Array()]
-    bias: Annotated[
-        Any,
-        Array(
-            "bhij",
-            _FLOATS,
-            "The dtype of a bias.",
-            draw=lambda rng, shape: rng.standard_normal((1, *shape[1:]), np.float32),
-        ),
-    ]
-    softcap: Annotated[
-        float | None,
-        Number(
-            parse=_parse_cap,
-            field=declare.switch("Cap the scores at random."),
-            draw=lambda rng, shape: 2 ** rng.uniform(0, 5),
-        ),
-    ]
-    alibi_slopes: Annotated[
-        Any,
-        Array(
-            "bh",
-            (*_FLOATS, FP64),
-            "The dtype of ALiBi's slopes.",
-            draw=lambda rng, shape: 2 ** rng.uniform(-8, -1, shape[1]),
-        ),
-    ]
-    sinks: Annotated[
-        Any,
-        Array(
-            "bh",
-            (*_FLOATS, FP64),
-            "The dtype of the sinks.",
-            draw=lambda rng, shape: rng.uniform(-2, 9, shape[1]),
-        ),
-    ]
+    bias: Annotated[Any, Array("bhij", _FLOATS, "The dtype of a bias.", _draw_bias)]
+    softcap: Annotated[float | None, Number(None, _HAS_CAP, _draw_cap, _parse_cap)]
+    alibi_slopes: Annotated[Any, Array("bh", _ANY_FLOAT, "The dtype of the slopes.", _draw_slopes)]
+    sinks: Annotated[Any, Array("bh", _ANY_FLOAT, "The dtype of the sinks.", _draw_sinks)]
     score: Annotated[str | None, Constant(declare.value("str", "As 's + table[h, abs(i - j)]'."))]
     mask: Annotated[Any, _Mask()]
     inputs: Annotated[Mapping[str, Any] | None, Inputs()]
@@ -172,7 +140,7 @@ class AttentionOptions(TypedDict, total=False):
     precision: Annotated[str, Constant(declare.choice(PRECISIONS, "fast is for FP8.", "accurate"))]
     return_stats: Annotated[bool, Switch()]
     return_amax: Annotated[bool, Switch()]
-    out_dtype: Annotated[Any, ResultDType(declare.dtype((*_FLOATS, *FP8), "Of the result."))]
+    out_dtype: Annotated[Any, OutDType((*_FLOATS, *FP8))]
 
 
 class VarlenOptions(AttentionOptions, total=False):
@@ -185,19 +153,17 @@ ATTENTION, VARLEN = Keywords(AttentionOptions), Keywords(VarlenOptions)
 
 def attention_call(q: Any, k: Any, v: Any, out: Any, options: Mapping[str, Any]) -> Call:
     results = {} if out is None else _given_results(out, options)
-    return ATTENTION.call({"q": q, "k": k, "v": v}, options, results)
+    return ATTENTION.call({"q": q, "k": k, "v": v}, options, **results)
 
 
 def varlen_call(operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Call:
     """`operands` are q, k, v and the two sets of offsets."""
     arrays = dict(zip(("q", "k", "v", *CU_SEQLENS), operands, strict=True))
     if arrays["offsets_q"] is None:
-        raise SpecError(
-            "offsets_q is None. Give the token at which each sequence starts, then the end."
-        )
+        raise SpecError("offsets_q is None. Give the first token of each sequence, then the end.")
     if arrays["offsets_kv"] is None:
         del arrays["offsets_kv"]
-    return VARLEN.call(arrays, options, {} if out is None else _given_results(out, options))
+    return VARLEN.call(arrays, options, **{} if out is None else _given_results(out, options))
 
 
 def _given_results(out: Any, options: Mapping[str, Any]) -> Arrays:
@@ -207,6 +173,6 @@ def _given_results(out: Any, options: Mapping[str, Any]) -> Arrays:
     if len(given) != len(names):
         wanted = f"(o, {', '.join(names[1:])})" if names[1:] else "o alone, or set return_stats"
         raise SpecError(
-            f"out holds {len(given)}, but the results number {len(names)}. Give {wanted}."
+            f"out holds {len(given)}, but the call returns {len(names)}. Give {wanted}."
         )
-    return {name: array for name, array in zip(names, given, strict=True) if array is not None}
+    return dict(zip(names, given, strict=True))

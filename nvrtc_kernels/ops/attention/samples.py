@@ -106,9 +106,8 @@ def attention_samples(
                 arguments[name] = _scaled(rng, arguments[name], name, spec)
         result_scale = None
         if parse_dtype(spec.out_dtype) in FP8:
-            result_scale = (2 ** rng.uniform(-9, -5, (heads, 1, 1)[: 3 - spec.packed])).astype(
-                np.float32
-            )
+            octaves = rng.uniform(-9, -5, (heads, 1, 1)[: 3 - spec.packed])
+            result_scale = (2**octaves).astype(np.float32)
         label = f"{batch} x {heads}/{heads_k}/{heads_v} heads x {seq_q}x{seq_kv}"
         label += f", {arguments['align']}" * (spec.causal or spec.window)
         label += f", window {window}" * spec.window
@@ -196,9 +195,8 @@ def _pack(arguments: dict[str, Any], rng: np.random.Generator, batch: int, padde
 
 def _pad(arguments: dict[str, Any], rng: np.random.Generator) -> None:
     q, k, v = (arguments[name] for name in "qkv")
-    len_q, len_kv = (
-        rng.integers(x.shape[2] // 4, x.shape[2] + 1, len(q), np.int32) for x in (q, k)
-    )
+    len_q = rng.integers(q.shape[2] // 4, q.shape[2] + 1, len(q), np.int32)
+    len_kv = rng.integers(k.shape[2] // 4, k.shape[2] + 1, len(q), np.int32)
     start = rng.integers(0, len_kv // 2 + 1, len(q), np.int64)
     arguments |= {"seq_len_q": len_q, "seq_len_kv": len_kv, "start_kv": start}
     for b in range(len(q)):

@@ -88,9 +88,8 @@ class AttentionSpec(AttentionFields):
             as_column = stats and stats.rank == 4 and not self.packed
             results.append(Tensor.dense("stats", FP32, (*rows, 1) if as_column else rows))
         if options.get("return_amax"):
-            results.append(
-                Tensor.dense("amax", FP32, amax.shape if amax and amax.size == 1 else ())
-            )
+            amax_shape = amax.shape if amax and amax.size == 1 else ()
+            results.append(Tensor.dense("amax", FP32, amax_shape))
         return results
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
@@ -138,9 +137,7 @@ class AttentionSpec(AttentionFields):
         for formula in self._formulas.given:
             binding.require_shapes(formula, tensors, problem.score_shape, COORDINATES)
             binding.require_reach(formula, tensors, _known_extents(problem))
-        AttentionSpec(
-            **problem.spec_fields
-        )  # for its refusals, which an open extent would let pass
+        AttentionSpec(**problem.spec_fields)  # for refusals that an open extent would let pass
         names_delta = any("delta" in each.text.uses() for each in self._formulas.given)
         uses_diagonal = self.causal or options.get("window") or self.alibi_slopes or names_delta
         if uses_diagonal and not options.get("align"):

@@ -9,7 +9,7 @@ from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, declare_params, pointer_to
-from nvrtc_kernels.core.program import MOST_LOOPING_BLOCKS, Argument, KernelStep, Program
+from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.tensor import Tensor, merge_axes
 
 MAX_RANK = 8
@@ -42,17 +42,14 @@ def copy_variant(source: DType, destination: DType) -> Variant:
         pieces=LONG,
         **dict.fromkeys(("rank", "transposes"), INT),
     )
-    blocks = 4 if source.bits < 64 else 2
-    return Variant(
-        name, "copy/copy.cu.jinja", traits, params, 32 * traits.warps, blocks_per_sm=blocks
-    )
+    threads, blocks = 32 * traits.warps, 4 if source.bits < 64 else 2
+    return Variant(name, "copy/copy.cu.jinja", traits, params, threads, blocks_per_sm=blocks)
 
 
 def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
     """`source` broadcasts to the shape of `destination`, which is not empty."""
-    views = [
-        v.permuted(destination.order) for v in (source.broadcast_to(destination.shape), destination)
-    ]
+    whole = source.broadcast_to(destination.shape)
+    views = [view.permuted(destination.order) for view in (whole, destination)]
     shape, strides = merge_axes(views[0].shape, [view.strides for view in views])
     if len(shape) > MAX_RANK:
         raise UnsupportedError(
@@ -64,9 +61,8 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
     nearest = min(range(MAX_RANK), key=lambda i: abs(axes[i][1]) or inf)
     transposes = nearest > 0 and axes[0][1] != 0
     warps, run, side = CopyTraits.warps, CopyTraits.run_length, CopyTraits.side
-    piece = (
-        (side, side) if transposes else (run, warps) if axes[1][0] >= warps else (warps * run, 1)
-    )
+    rows = (run, warps) if axes[1][0] >= warps else (warps * run, 1)
+    piece = (side, side) if transposes else rows
     axes.insert(1, axes.pop(nearest if transposes else 1))
     extents, source_strides, destination_strides = zip(*axes, strict=True)
     steps = piece + (1,) * (MAX_RANK - 2)
@@ -83,10 +79,7 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
         "rank": max(len(shape), 2),
         "transposes": transposes,
     }
-    blocks = min(prod(counts), MOST_LOOPING_BLOCKS)
-    program.steps.append(
-        KernelStep(copy_variant(source.dtype, destination.dtype), blocks, arguments)
-    )
+    program.add_kernel(copy_variant(source.dtype, destination.dtype), prod(counts), arguments)
 
 
 def add_repack(program: Program, tensor: Tensor, expand: bool = False) -> Tensor:

@@ -3,21 +3,14 @@
 from typing import Any, Unpack
 
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.options import (
-    GEMM,
-    GROUPED_GEMM,
-    GemmOptions,
-    GroupedGemmOptions,
-    gemm_call,
-    grouped_call,
-)
+from nvrtc_kernels.ops.gemm.options import GemmOptions, GroupedGemmOptions, gemm_call, grouped_call
 from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
 _gemm, _grouped_gemm = Dispatcher(GemmSpec._implied), Dispatcher(GroupedGemmSpec._implied)
 
 
-@GEMM.spell_out
+@GemmSpec._keywords.spell_out
 def gemm(
     a: Any,
     b: Any,
@@ -43,7 +36,7 @@ def gemm(
     return _gemm.call(gemm_call(a, b, c, out, options), config, stream)
 
 
-@GROUPED_GEMM.spell_out
+@GroupedGemmSpec._keywords.spell_out
 def grouped_gemm(
     a: Any,
     b: Any,

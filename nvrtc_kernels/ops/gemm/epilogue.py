@@ -15,7 +15,6 @@ from nvrtc_kernels.core.expressions.tree import (
     Variable,
     apply,
     as_number,
-    is_long,
 )
 from nvrtc_kernels.core.extents import MAX_EXTENT
 from nvrtc_kernels.core.params import DOUBLE, FLOAT, INT, LONG, UINT, ParamType, pointer_to
@@ -62,10 +61,6 @@ class Epilogue:
     def allows_swap_ab(self) -> bool:
         """An epilogue is built for one way round, and only 16 bits are transposed in passing."""
         return self.is_plain and self.accumulator_dtype is FP32 and self.out_dtype.bits == 16
-
-    @property
-    def is_long(self) -> bool:
-        return is_long(self.tree)
 
     @property
     def reads_much(self) -> bool:

@@ -6,21 +6,17 @@ from nvrtc_kernels.core.expressions.binding import bind_input, extents_of, sprea
 from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.program import Argument, Program, Scalar
-from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
+from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.copy.lowering import add_copy
 from nvrtc_kernels.ops.gemm.epilogue import COORDINATES, RESULT_SCALE, Epilogue
-from nvrtc_kernels.ops.quantize.grid import ScaleGrid
+from nvrtc_kernels.ops.gemm.problem import Problem
 
 
 def input_arguments(
-    program: Program,
-    formula: Formula,
-    epilogue: Epilogue,
-    tensors: Tensors,
-    shape: Shape,
-    result_scales: ScaleGrid | None,
+    program: Program, formula: Formula, epilogue: Epilogue, problem: Problem, shape: Shape
 ) -> dict[str, Argument]:
     arguments: dict[str, Argument] = {}
+    tensors, result_scales = problem.tensors, problem.scales.get("out")
     uses, extents = {use.param: use for use in formula.uses}, extents_of(shape, COORDINATES)
     for param, used in epilogue.inputs:
         value: Tensor | Scalar

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nvrtc_kernels.core.dtypes import FP32, DType
 from nvrtc_kernels.core.expressions.parse import Formula
-from nvrtc_kernels.core.program import MemsetStep, Program, tma_can_read, tma_can_write
+from nvrtc_kernels.core.program import Program, tma_can_read, tma_can_write
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
@@ -35,9 +35,7 @@ def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) ->
         a = [Factor(a[0].data.with_axes((*a[0].data.shape[:-1], 0), a[0].data.strides), None)]
         b = [Factor(x.data.with_axes((out.shape[-1], 0), (0, 0)), None) for x in b]
     c = tensors["c"].broadcast_to(out.shape) if "c" in tensors else None
-    inputs = input_arguments(
-        program, formula, wanted.epilogue, tensors, out.shape, grids.get("out")
-    )
+    inputs = input_arguments(program, formula, wanted.epilogue, problem, out.shape)
     if wanted.epilogue.transposed:
         a, b, c, out = b, a, c and c.transposed(), out.transposed()
     if wanted.swaps_at_launch:
@@ -85,7 +83,7 @@ def _zeros_like(program: Program, operand: Tensor, dtype: DType) -> Tensor:
     """For K = 0: a stand-in with K = 1, whose product is the zero sum."""
     shape = tuple(max(extent, 1) for extent in operand.shape)
     zeros = program.add_scratch(f"zeros for {operand.buffer}", dtype, shape[-1:])
-    program.steps.append(MemsetStep(zeros.buffer, zeros.span[1]))
+    program.add_memset(zeros)
     return zeros.broadcast_to(shape)
 
 

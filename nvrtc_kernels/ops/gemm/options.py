@@ -7,17 +7,10 @@ from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64, INT8, INT32
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import PRECISIONS, parse_fp32
-from nvrtc_kernels.core.options import (
-    Call,
-    Constant,
-    Inputs,
-    Keywords,
-    Number,
-    ResultDType,
-    Switch,
-)
+from nvrtc_kernels.core.options import Call, Constant, Inputs, Keywords, Number, OutDType, Switch
 
 OPERAND_DTYPES = (FP16, BF16, *FP8, FP32, FP64, INT8)
+_PRECISIONS = (*PRECISIONS, "tf32")
 WEIGHTS = ("b", "b[1]")  # the names of b, and of its partner in a pair
 
 
@@ -25,12 +18,8 @@ class _SharedOptions(TypedDict, total=False):
     alpha: Annotated[float, Number(default=1.0)]
     epilogue: Annotated[str | None, Constant(declare.value("str", "As 'gelu(acc + bias)'."))]
     inputs: Annotated[Mapping[str, Any] | None, Inputs()]
-    precision: Annotated[
-        str, Constant(declare.choice((*PRECISIONS, "tf32"), "fast is for FP8.", "accurate"))
-    ]
-    out_dtype: Annotated[
-        Any, ResultDType(declare.dtype((*OPERAND_DTYPES, INT32), "Of the result."))
-    ]
+    precision: Annotated[str, Constant(declare.choice(_PRECISIONS, "fast is for FP8.", "accurate"))]
+    out_dtype: Annotated[Any, OutDType((*OPERAND_DTYPES, INT32))]
 
 
 class GemmOptions(_SharedOptions, total=False):
@@ -50,12 +39,12 @@ def gemm_call(a: Any, b: Any, c: Any, out: Any, options: Mapping[str, Any]) -> C
     arrays = _factors(a, b)
     if c is not None and parse_fp32(options.get("beta", 1.0), "beta"):
         arrays["c"] = c
-    return GEMM.call(arrays, options, {} if out is None else {"out": out})
+    return GEMM.call(arrays, options, out=out)
 
 
 def grouped_call(a: Any, b: Any, offsets: Any, out: Any, options: Mapping[str, Any]) -> Call:
     arrays = _factors(a, b) | ({} if offsets is None else {"offsets": offsets})
-    return GROUPED_GEMM.call(arrays, options, {} if out is None else {"out": out})
+    return GROUPED_GEMM.call(arrays, options, out=out)
 
 
 def _factors(a: Any, b: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A GEMM call as one checked value, and the shape and dtype of its result."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Problem:
     shape: ProblemShape
     result_shape: Shape
 
-    @property
+    @cached_property
     def scales(self) -> Grids:
         return read_grids(self.tensors, self.options.scaled, allowed=SCALED)
 

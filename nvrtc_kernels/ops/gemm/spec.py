@@ -76,10 +76,8 @@ class _AnyGemmSpec(GemmFields):
             )
         grids = problem.scales
         for name in SCALED.keys() & (tensors.keys() | {"out"}):
-            field, possible = (
-                f"scale_{SCALED[name]}",
-                scales.possible(SCALED[name], grids.get(name)),
-            )
+            field = f"scale_{SCALED[name]}"
+            possible = scales.possible(SCALED[name], grids.get(name))
             if getattr(self, field) not in possible:
                 require_same(getattr(self, field), possible[0], field)
         require_layout(tensors["a"], self.layout_a, "layout_a")
@@ -156,9 +154,7 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
                 "Give each of its axes the result's size, or 1."
             )
         if c and c.dtype not in self._c_dtypes:
-            raise SpecError(
-                f"c is {c.dtype} and the result is {result.dtype}. Cast c, or set out_dtype."
-            )
+            raise SpecError(f"c is {c.dtype} and out is {result.dtype}. Cast c, or set out_dtype.")
         return [result]
 
     def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:

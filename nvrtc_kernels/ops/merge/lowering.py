@@ -7,13 +7,7 @@ from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
-from nvrtc_kernels.core.program import (
-    MOST_LOOPING_BLOCKS,
-    Argument,
-    KernelStep,
-    Program,
-    tma_can_write,
-)
+from nvrtc_kernels.core.program import Argument, Program, tma_can_write
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor, Tensors
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
 
@@ -30,18 +24,16 @@ def merge_variant(dtype: DType) -> Variant:
         **dict.fromkeys(("middle", "inner", "lanes_per_row"), UINT),
         head_dim=INT,
     )
-    return Variant(
-        f"nk_merge_attention_{dtype}", "merge/merge_attention.cu.jinja", dtype, params, _THREADS
-    )
+    name = f"nk_merge_attention_{dtype}"
+    return Variant(name, "merge/merge_attention.cu.jinja", dtype, params, _THREADS)
 
 
 def lower(tensors: Tensors) -> Program:
     program, out = Program(), tensors["out"]
     if out.size == 0:
         return program
-    parts = [
-        x if tma_can_write(x) else add_repack(program, x) for x in (tensors["o1"], tensors["o2"])
-    ]
+    parts = [tensors["o1"], tensors["o2"]]
+    parts = [x if tma_can_write(x) else add_repack(program, x) for x in parts]
     result = out if tma_can_write(out) else program.add_scratch("result", out.dtype, out.shape)
     values = [_with_rank(each, 4) for each in (*parts, result)]
     stats = [tensors[name] for name in ("stats1", "stats2", "stats")]
@@ -62,8 +54,7 @@ def lower(tensors: Tensors) -> Program:
         "lanes_per_row": lanes,
         "head_dim": out.shape[-1],
     }
-    blocks = min(ceil_div(rows * lanes, _THREADS), MOST_LOOPING_BLOCKS)
-    program.steps.append(KernelStep(merge_variant(out.dtype), blocks, arguments))
+    program.add_kernel(merge_variant(out.dtype), ceil_div(rows * lanes, _THREADS), arguments)
     if result is not out:
         add_copy(program, result, out)
     return program

@@ -16,11 +16,11 @@ from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.sampling import sample_extents
-from nvrtc_kernels.core.spec import Reference, Sample, Spec
+from nvrtc_kernels.core.spec import Reference, Sample
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor, Tensors
 from nvrtc_kernels.ops.copy.lowering import copy_variant
-from nvrtc_kernels.ops.families import SoleConfig
+from nvrtc_kernels.ops.families import SoleKernelSpec
 from nvrtc_kernels.ops.merge import lowering
 from nvrtc_kernels.ops.merge.reference import merge_reference
 
@@ -30,7 +30,7 @@ _EMPTY_SHARE = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeAttentionSpec(Spec):
+class MergeAttentionSpec(SoleKernelSpec):
     """Two results of attention, merged by their stats (LSE).
 
     Each has `rows` rows in all, of `head_dim` values.
@@ -41,7 +41,6 @@ class MergeAttentionSpec(Spec):
     head_dim: Extent = declare.extent("The values in a row.")
 
     _operator = "merge_attention"
-    _config_type = SoleConfig
     _extents = tuple(_REACH)
     _in_place = frozenset({("o1", "out"), ("o2", "out"), ("stats1", "stats"), ("stats2", "stats")})
 
@@ -53,9 +52,6 @@ class MergeAttentionSpec(Spec):
     @classmethod
     def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
         yield cls(dtype=tensors["o1"].dtype, **read_extents(tensors))
-
-    def _candidates(self, target: Target) -> list[SoleConfig]:
-        return [SoleConfig(family="portable")]
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         dtype = parse_dtype(self.dtype)
@@ -92,15 +88,9 @@ class MergeAttentionSpec(Spec):
             o = rng.standard_normal((*stats.shape, size)).astype(parse_dtype(self.dtype).numpy)
             o[stats == -np.inf] = np.nan
             spec = self._with_extents({"rows": rows, "head_dim": size})
-            for label, *parts in (
-                ("dense", o[:, None], stats[:, None]),
-                ("varlen", o.swapaxes(1, 2), stats),
-            ):
-                arguments = {
-                    f"{x}{i + 1}": y[i]
-                    for x, y in zip(("o", "stats"), parts, strict=True)
-                    for i in (0, 1)
-                }
+            layouts = {"dense": (o[:, None], stats[:, None]), "varlen": (o.swapaxes(1, 2), stats)}
+            for label, ((o1, o2), (stats1, stats2)) in layouts.items():
+                arguments = {"o1": o1, "o2": o2, "stats1": stats1, "stats2": stats2}
                 yield Sample(f"{rows} {label} rows of {size}", spec, arguments)
 
     def _reference(self, sample: Sample) -> dict[str, Reference]:
@@ -108,13 +98,11 @@ class MergeAttentionSpec(Spec):
 
 
 def merge_call(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> Call:
-    arrays = {"o1": o1, "stats1": stats1, "o2": o2, "stats2": stats2}
     if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
-        raise SpecError(
-            f"out is a {type(out).__name__}, and there are two results. Give (o, stats)."
-        )
-    results = zip(("out", "stats"), out or (None, None), strict=True)
-    return Call(arrays | {name: x for name, x in results if x is not None}, {}, Options())
+        raise SpecError(f"out is a {type(out).__name__}, for two results. Give (o, stats).")
+    o, stats = out or (None, None)
+    arrays = {"o1": o1, "stats1": stats1, "o2": o2, "stats2": stats2}
+    return MergeAttentionSpec._keywords.call(arrays, {}, out=o, stats=stats)
 
 
 def read_extents(tensors: Tensors) -> dict[str, int]:
@@ -128,8 +116,6 @@ def read_extents(tensors: Tensors) -> dict[str, int]:
     shapes = [rows, (*rows, 1)] if first.rank == 4 else [rows]
     for stats in (tensors["stats1"], tensors["stats2"]):
         if stats.dtype is not FP32 or stats.shape not in shapes:
-            raise SpecError(
-                f"{stats.buffer} is {stats.dtype} of shape {stats.shape}. "
-                f"Give fp32 of shape {rows}."
-            )
+            found = f"{stats.dtype} of shape {stats.shape}"
+            raise SpecError(f"{stats.buffer} is {found}. Give fp32 of shape {rows}.")
     return {"rows": prod(rows), "head_dim": first.shape[-1]}

@@ -3,19 +3,14 @@
 from typing import Any, Unpack
 
 from nvrtc_kernels.core.scaled import Scaled
-from nvrtc_kernels.ops.quantize.options import QUANTIZE, QuantizeOptions
-from nvrtc_kernels.ops.quantize.spec import (
-    DequantizeSpec,
-    QuantizeSpec,
-    conversion_call,
-    require_scaled,
-)
+from nvrtc_kernels.ops.quantize.options import QuantizeOptions, dequantize_call, quantize_call
+from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
 _quantizer, _dequantizer = Dispatcher(QuantizeSpec._implied), Dispatcher(DequantizeSpec._implied)
 
 
-@QUANTIZE.spell_out
+@QuantizeSpec._keywords.spell_out
 def quantize(
     x: Any,
     dtype: Any = "e4m3",
@@ -30,10 +25,10 @@ def quantize(
     default), "matrix", "head", "row" or "column". Scales are e8m0 for blocks of 32, and otherwise
     fp32 unless `scale_dtype` says. Both parts of `out` are written.
     """
-    result: Scaled = _quantizer.call(conversion_call(x, dtype, out, options), None, stream)
+    result: Scaled = _quantizer.call(quantize_call(x, dtype, out, options), None, stream)
     return result
 
 
 def dequantize(scaled: Scaled, dtype: Any = None, *, out: Any = None, stream: Any = None) -> Any:
     """Returns data * scale, computed in fp32, in `dtype`, or else that of `out`, or else bf16."""
-    return _dequantizer.call(conversion_call(require_scaled(scaled), dtype, out, {}), None, stream)
+    return _dequantizer.call(dequantize_call(scaled, dtype, out), None, stream)

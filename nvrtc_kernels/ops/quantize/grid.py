@@ -116,10 +116,8 @@ def scale_shape(shape: Shape, form: ScaleLayout) -> Shape:
 
 
 def scale_dtype(given: DType, field: str, block: tuple[int, int] | None) -> DType:
-    dtype, allowed = (
-        E8M0 if given is UINT8 else given,
-        BY_BLOCK[block or (WHOLE, WHOLE)].scale_dtypes,
-    )
+    dtype = E8M0 if given is UINT8 else given
+    allowed = BY_BLOCK[block or (WHOLE, WHOLE)].scale_dtypes
     if dtype not in allowed:
         names = " or ".join("e8m0 or uint8" if each is E8M0 else each.name for each in allowed)
         remedy = f"For blocks of {block}, give" if block else "Give"

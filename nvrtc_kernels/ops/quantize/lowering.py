@@ -10,13 +10,7 @@ from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.formats import WHOLE, block_name
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, ParamType, declare_params, pointer_to
-from nvrtc_kernels.core.program import (
-    MOST_LOOPING_BLOCKS,
-    Argument,
-    KernelStep,
-    MemsetStep,
-    Program,
-)
+from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, Axis, ScaleGrid
 
@@ -60,12 +54,12 @@ def add_quantize(program: Program, source: Tensor, data: Tensor, grid: ScaleGrid
         axes = zip(grid.view.shape, grid.view.strides, strict=True)
         shape = tuple(extent if stride else 1 for extent, stride in axes)
         flat = program.add_scratch("amaxes", INT32, (prod(shape),))
-        program.steps.append(MemsetStep(flat.buffer, flat.span[1]))
+        program.add_memset(flat)
         amaxes = Tensor.dense(flat.buffer, flat.dtype, shape).broadcast_to(shape)
     blocks, arguments = _walk(source, data, grid, amaxes)
     for only_measure in (True, False) if amaxes else (False,):
         own: dict[str, Argument] = {"amaxes": amaxes, "only_measure": only_measure}
-        program.steps.append(KernelStep(variant, blocks, arguments | own))
+        program.add_kernel(variant, blocks, arguments | own)
 
 
 def add_dequantize(program: Program, data: Tensor, grid: ScaleGrid | None, result: Tensor) -> None:
@@ -74,9 +68,7 @@ def add_dequantize(program: Program, data: Tensor, grid: ScaleGrid | None, resul
         data, grid, result = data.transposed(), grid and grid.transposed(), result.transposed()
     blocks, arguments = _walk(data, result, grid, None)
     arguments["scale_bytes"] = grid.view.dtype.size if grid else 0
-    program.steps.append(
-        KernelStep(dequantize_variant(data.dtype, result.dtype), blocks, arguments)
-    )
+    program.add_kernel(dequantize_variant(data.dtype, result.dtype), blocks, arguments)
 
 
 def add_dequantized(program: Program, data: Tensor, grid: ScaleGrid | None, dtype: DType) -> Tensor:
@@ -126,7 +118,7 @@ def _walk(
         return values[::-1] + (0,) * (_MAX_RANK - len(values))
 
     down, across = grid.axes(padded=True) if grid else (Axis(), Axis())
-    return min(prod(counts), MOST_LOOPING_BLOCKS), {
+    return prod(counts), {
         **{
             name: inside_out(step + own[-2:])
             for (name, own), step in zip(strides.items(), steps, strict=True)

@@ -1,6 +1,6 @@
 """What quantising and dequantising compute."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Self
@@ -18,13 +18,13 @@ from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.sampling import sample_extents
-from nvrtc_kernels.core.scaled import Scaled, ScaleLayout, parse_scale_layout, scale_name
+from nvrtc_kernels.core.scaled import ScaleLayout, parse_scale_layout, scale_name
 from nvrtc_kernels.core.spec import Reference, Sample, Spec
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
-from nvrtc_kernels.ops.families import SoleConfig
+from nvrtc_kernels.ops.families import SoleKernelSpec
 from nvrtc_kernels.ops.quantize import grid, lowering, reference, samples
-from nvrtc_kernels.ops.quantize.options import QUANTIZE, WIDE
+from nvrtc_kernels.ops.quantize.options import QUANTIZE, WIDE, dequantize_call, quantize_call
 
 _REACH = {"batch": 2, "rows": 599, "columns": 1099}
 _TYPICAL = {"batch": 1, "rows": 4096, "columns": 4096}
@@ -32,18 +32,14 @@ _OUT_SCALE = scale_name("out")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ConversionSpec(Spec):
+class _ConversionSpec(SoleKernelSpec):
     dtype: Any
     out_dtype: Any
     batch: Extent = declare.extent("The product of the leading axes.")
     rows: Extent = declare.extent("Of each matrix.")
     columns: Extent = declare.extent("Of each matrix.")
 
-    _config_type = SoleConfig
     _extents = tuple(_REACH)
-
-    def _candidates(self, target: Target) -> list[SoleConfig]:
-        return [SoleConfig(family="portable")]
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
         return extents_of(tensors["x"])
@@ -101,7 +97,7 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
         return list(dict.fromkeys(lowering.quantize_variant(*dtypes, each) for each in blocks))
 
     def _call(self, x: Any, *, out: Any = None) -> Call:
-        return conversion_call(x, None, out, {})
+        return quantize_call(x, None, out, {})
 
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         data = self._converted(tensors)
@@ -130,17 +126,14 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
 
     def _typical_call(self) -> tuple[Tensors, Options]:
         tensors = {"x": self._typical_operand()}
-        return tensors | {
-            each.buffer: each for each in self._results(tensors, Options())
-        }, Options()
+        return tensors | {x.buffer: x for x in self._results(tensors, Options())}, Options()
 
     def _lower(self, tensors: Tensors, options: Options, target: Target, config: Any) -> Program:
         program, data, scale = Program(), tensors["out"], tensors[_OUT_SCALE]
         if scale.size:
             # A scale for each of one row looks like one for the tensor, which is another kernel.
-            scales = replace(
-                grid.read_grid(data, scale, self._scale_layout), block=self._format.block
-            )
+            scales = grid.read_grid(data, scale, self._scale_layout)
+            scales = replace(scales, block=self._format.block)
             lowering.add_quantize(program, tensors["x"], data, scales)
         return program
 
@@ -190,7 +183,7 @@ class DequantizeSpec(_ConversionSpec):
         return [lowering.dequantize_variant(parse_dtype(self.dtype), parse_dtype(self.out_dtype))]
 
     def _call(self, scaled: Any, *, out: Any = None) -> Call:
-        return conversion_call(require_scaled(scaled), None, out, {})
+        return dequantize_call(scaled, None, out)
 
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         grid.read_grids(tensors, options.scaled, allowed=["x"])
@@ -217,17 +210,6 @@ class DequantizeSpec(_ConversionSpec):
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         dtype = parse_dtype(self.out_dtype).numpy
         return {"out": _exactly(reference.dequantize_on_host(sample.arguments["scaled"], dtype))}
-
-
-def conversion_call(x: Any, dtype: Any, out: Any, options: Mapping[str, Any]) -> Call:
-    arrays, scalars, keys = QUANTIZE.call({"x": x}, options, {} if out is None else {"out": out})
-    return Call(arrays, scalars, Options([*keys, ("dtype", dtype)]))
-
-
-def require_scaled(given: Any) -> Scaled:
-    if not isinstance(given, Scaled):
-        raise SpecError(f"scaled is a {type(given).__name__}. Give a Scaled(data, scale).")
-    return given
 
 
 def extents_of(x: Tensor) -> dict[str, Any]:

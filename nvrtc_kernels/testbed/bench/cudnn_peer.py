@@ -41,10 +41,8 @@ def cudnn_attention(
     graph = _new_graph(q)
     arrays = {"q": q, "k": k, "v": v} | ({} if bias is None else {"bias": bias})
     if seq_len_q is not None:
-        arrays |= {
-            "seq_len_q": seq_len_q.view(-1, 1, 1, 1),
-            "seq_len_kv": seq_len_kv.view(-1, 1, 1, 1),
-        }
+        arrays["seq_len_q"] = seq_len_q.view(-1, 1, 1, 1)
+        arrays["seq_len_kv"] = seq_len_kv.view(-1, 1, 1, 1)
     inputs = {name: graph.tensor_like(array) for name, array in arrays.items()}
     left, right = window
     outputs = graph.sdpa(

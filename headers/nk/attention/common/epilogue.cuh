@@ -15,9 +15,8 @@ class Epilogue {
   using Result = typename Traits::Result;
 
  public:
-  // Writes the LSE of a thread's two rows, and gives what their accumulators are to be multiplied
-  // by. That is 0 for a padded row, or one that saw no key. `first_row` is the warp's, within the
-  // tile.
+  // Writes the LSE of a thread's two rows, and gives the factors that normalise their output: 0 for
+  // a padded row, or one that saw no key. `first_row` is the warp's, within the tile.
   template <class Softmax>
   static NK_DEVICE void close_rows(const Params& p, const Work& work, int first_row,
                                    const Softmax& softmax, float scale, float (&norms)[2]) {

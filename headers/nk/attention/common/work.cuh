@@ -38,8 +38,7 @@ struct KeyTile {
 };
 
 // Steps count through `keys`, a tile's width at a time. Under a mask of the user's those are not
-// the keys themselves but places in its block-sparse list, which has an entry for each visible
-// tile.
+// the keys themselves but places in its block-sparse list, which has only the visible tiles.
 struct alignas(16) Work {
   KeyRange keys;      // that any of the queries sees; empty once there is no more work
   KeyRange unmasked;  // that all of them see

@@ -119,8 +119,8 @@ class SplitKvPlanner {
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
       PlanEntry& entry = p.plan->entries[min(b, p.sequences - 1)];
       const uint32_t tiles = b < p.sequences ? entry.tiles : 0;
-      const uint32_t splits = count_splits(p, entry.steps, limit),
-                     units = tiles * p.groups * splits;
+      const uint32_t splits = count_splits(p, entry.steps, limit);
+      const uint32_t units = tiles * p.groups * splits;
       const PlanCounts first = {scan(units, total.units, Add()),
                                 scan(splits > 1 ? units : 0, total.partials, Add()),
                                 scan(tiles, total.tiles, Add())};

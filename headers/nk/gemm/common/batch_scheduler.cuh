@@ -32,9 +32,8 @@ class BatchScheduler {
   }
 
   NK_DEVICE Tile tile() const {
-    const uint32_t cluster_tile =
-        is_split() ? p_.whole_tiles + split_unit() % p_.split_tiles : unit_;
-    return find_tile(p_, Traits::launched(p_), cluster_tile, rank());
+    const uint32_t index = is_split() ? p_.whole_tiles + split_unit() % p_.split_tiles : unit_;
+    return find_tile(p_, Traits::launched(p_), index, rank());
   }
 
  private:

@@ -9,7 +9,7 @@ namespace nk::gemm {
 template <class Functor>
 struct EpilogueOp : Functor {
   using Params = typename Functor::Params;
-  using ElementAccum = typename Functor::ElementAccum;
+  using Accum = typename Functor::Accum;
   using Acc = typename Functor::Acc;
   using Addend = typename Functor::Addend;
   using Result = typename Functor::Result;

@@ -20,7 +20,7 @@ class GroupScheduler {
  public:
   static constexpr bool kSplits = false;
 
-  NK_DEVICE explicit GroupScheduler(const Params& p) : p_(p), cluster_tile_(blockIdx.x / kBlocks) {
+  NK_DEVICE explicit GroupScheduler(const Params& p) : p_(p), index_(blockIdx.x / kBlocks) {
     wait_for_previous_kernel();
     read_window();
     find_window();
@@ -29,7 +29,7 @@ class GroupScheduler {
   NK_DEVICE bool has_tile() const { return first_group_ <= p_.groups; }
 
   NK_DEVICE void advance() {
-    cluster_tile_ += gridDim.x / kBlocks;
+    index_ += gridDim.x / kBlocks;
     find_window();
   }
 
@@ -40,8 +40,7 @@ class GroupScheduler {
     const int start = lane ? from_lane(end_row_, lane - 1) : start_row_;
     const int end = from_lane(end_row_, lane);
     const uint32_t rows = count_tile_rows(start, end), rank = blockIdx.x % kBlocks;
-    const uint32_t in_group =
-        cluster_tile_ - (from_lane(end_tile_, lane) - rows * p_.cluster_tiles_n);
+    const uint32_t in_group = index_ - (from_lane(end_tile_, lane) - rows * p_.cluster_tiles_n);
     const auto place = rasterize(in_group, rows, p_.cluster_tiles_n, min(p_.swizzle_rows, rows));
     return {start + Traits::tile_shape().first_row(place, rank),
             Traits::tile_shape().first_column(place, rank),
@@ -62,13 +61,13 @@ class GroupScheduler {
 
   NK_DEVICE bool is_padding(int lane) const { return first_group_ + lane >= p_.groups; }
   NK_DEVICE int lane_of_group() const {
-    return __popc(__ballot_sync(kAllLanes, end_tile_ <= cluster_tile_));
+    return __popc(__ballot_sync(kAllLanes, end_tile_ <= index_));
   }
 
   NK_DEVICE void find_window() {
 #pragma unroll 1
     while (has_tile() && lane_of_group() == kWarpSize) {
-      cluster_tile_ -= from_lane(end_tile_, kWarpSize - 1);
+      index_ -= from_lane(end_tile_, kWarpSize - 1);
       start_row_ = from_lane(end_row_, kWarpSize - 1);
       first_group_ += kWarpSize;
       read_window();
@@ -85,7 +84,7 @@ class GroupScheduler {
   }
 
   const Params& p_;
-  uint32_t cluster_tile_;  // this and end_tile_ count from the window's first
+  uint32_t index_;  // of a cluster tile. This and end_tile_ count from the window's first.
   uint32_t first_group_ = 0;
   int start_row_ = 0;
   int end_row_;

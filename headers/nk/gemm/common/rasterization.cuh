@@ -20,17 +20,13 @@ struct TileCoord {
   uint32_t row, column;
 };
 
-// Cluster tiles are numbered down a swizzle group of `swizzle_rows`, then across, so that those in
+// Cluster tiles are numbered down a swizzle group of `swizzle` rows, then across, so that those in
 // flight cover a near square and share their operands in L2. Every other group runs backwards, to
 // start on what L2 still holds.
-NK_DEVICE TileCoord rasterize(uint32_t cluster_tile, uint32_t rows, uint32_t columns,
-                              uint32_t swizzle_rows) {
-  const uint32_t swizzle_group = cluster_tile / (swizzle_rows * columns),
-                 in_group = cluster_tile % (swizzle_rows * columns);
-  const uint32_t height = min(swizzle_rows, rows - swizzle_group * swizzle_rows),
-                 across = in_group / height;
-  return {swizzle_group * swizzle_rows + in_group % height,
-          swizzle_group % 2 ? columns - 1 - across : across};
+NK_DEVICE TileCoord rasterize(uint32_t index, uint32_t rows, uint32_t columns, uint32_t swizzle) {
+  const uint32_t group = index / (swizzle * columns), in_group = index % (swizzle * columns);
+  const uint32_t height = min(swizzle, rows - group * swizzle), across = in_group / height;
+  return {group * swizzle + in_group % height, group % 2 ? columns - 1 - across : across};
 }
 
 // The shape of a tile in the result, and of a cluster in tiles. A cluster's sides are 1, 2 or 4, so
@@ -56,11 +52,9 @@ struct TileShape {
 
 // In a batch of equal matrices.
 template <class Params>
-NK_DEVICE Tile find_tile(const Params& p, TileShape shape, uint32_t cluster_tile, uint32_t rank) {
-  const uint32_t per_matrix = p.cluster_tiles_m * p.cluster_tiles_n,
-                 matrix = cluster_tile / per_matrix;
-  const auto place =
-      rasterize(cluster_tile % per_matrix, p.cluster_tiles_m, p.cluster_tiles_n, p.swizzle_rows);
+NK_DEVICE Tile find_tile(const Params& p, TileShape shape, uint32_t index, uint32_t rank) {
+  const uint32_t count = p.cluster_tiles_m * p.cluster_tiles_n, matrix = index / count;
+  const auto place = rasterize(index % count, p.cluster_tiles_m, p.cluster_tiles_n, p.swizzle_rows);
   return {shape.first_row(place, rank), shape.first_column(place, rank),
           static_cast<int>(matrix % p.inner_batches), static_cast<int>(matrix / p.inner_batches),
           p.rows};

@@ -12,9 +12,9 @@ namespace nk::gemm {
 template <class Functor, int Vectors, bool IsSwapAB = false>
 class SplitKReduce {
   using Params = typename Functor::Params;
-  using ElementAccum = typename Functor::ElementAccum;
+  using Accum = typename Functor::Accum;
   // Only each split fits int32.
-  using Total = Conditional<kIsReal<ElementAccum>, ElementAccum, int64_t>;
+  using Total = Conditional<kIsReal<Accum>, Accum, int64_t>;
   using Result = typename Functor::Result;
   using Vectorized = VectorEpilogue<Functor>;
   static constexpr int kWidth = Vectorized::kWidth, kProducts = Vectorized::kProducts;
@@ -102,20 +102,20 @@ class SplitKReduce {
     }
   }
 
-  static NK_DEVICE void add_up(const Params& p, const ElementAccum* partial,
+  static NK_DEVICE void add_up(const Params& p, const Accum* partial,
                                const Place (&places)[Vectors], Vector<Total> (&totals)[kLoads]) {
 #pragma unroll 1
     for (int first = 0; first < p.splits; first += kBatch) {
-      Vector<ElementAccum> loaded[kBatch][kLoads];
+      Vector<Accum> loaded[kBatch][kLoads];
 #pragma unroll
       for (int split = 0; split < kBatch; ++split, partial += gridDim.x * p.partial_size) {
 #pragma unroll
         for (int i = 0; i < kLoads; ++i) {
           const Place& place = places[i / kProducts];
-          const ElementAccum* from = partial + place.in_partial + i % kProducts * p.pair_offset;
+          const Accum* from = partial + place.in_partial + i % kProducts * p.pair_offset;
           const bool exists = place.is_live && first + split < p.splits;
-          loaded[split][i] = exists ? *reinterpret_cast<const Vector<ElementAccum>*>(from)
-                                    : Vector<ElementAccum>{};
+          loaded[split][i] =
+              exists ? *reinterpret_cast<const Vector<Accum>*>(from) : Vector<Accum>{};
         }
       }
 #pragma unroll

@@ -9,9 +9,9 @@ template <class Functor>
 struct VectorEpilogue {
   using Params = typename Functor::Params;
   using Op = EpilogueOp<Functor>;
-  using ElementAccum = typename Op::ElementAccum;
+  using Accum = typename Op::Accum;
   using Result = typename Op::Result;
-  static constexpr int kWidth = 16 / sizeof(ElementAccum), kProducts = Functor::kPaired ? 2 : 1;
+  static constexpr int kWidth = 16 / sizeof(Accum), kProducts = Functor::kPaired ? 2 : 1;
 
   template <class Element>
   using Vector = AlignedArray<Element, kWidth>;

@@ -12,7 +12,7 @@ struct WarpAccumulators {
   static constexpr int kRows = Traits::kTileM / Traits::kWarpsDown, kStrips = kRows / kWarpRows;
   static constexpr int kColumns = Traits::kTileN / Traits::kWarpsAcross;
   static constexpr int kResultColumns = kColumns / kProducts;
-  using Strip = Accumulator<kColumns, typename Traits::Functor::ElementAccum>;
+  using Strip = Accumulator<kColumns, typename Traits::Functor::Accum>;
 
   Strip strips[kStrips];
 

@@ -12,25 +12,24 @@ template <class Traits>
 class PortableEpilogue {
   using Params = typename Traits::Params;
   using Accums = WarpAccumulators<Traits>;
-  using ElementAccum = typename Traits::Functor::ElementAccum;
+  using Accum = typename Traits::Functor::Accum;
   using Result = typename Traits::Functor::Result;
   using Vectorized = VectorEpilogue<typename Traits::Functor>;
   template <class Element>
   using Vector = typename Vectorized::template Vector<Element>;
   static constexpr int kStagedRows = 8, kProducts = Accums::kProducts;
-  static constexpr int kRowBytes =
-      (Accums::kColumns + 8) * sizeof(ElementAccum);  // so that banks do not meet
+  static constexpr int kRowBytes = (Accums::kColumns + 8) * sizeof(Accum);  // no bank conflicts
   static constexpr int kLanesPerRow = Accums::kResultColumns / Vectorized::kWidth;
   static constexpr int kPassRows = kWarpSize / kLanesPerRow, kPasses = kStagedRows / kPassRows;
 
-  using Pair = AlignedArray<ElementAccum, 2>;
+  using Pair = AlignedArray<Accum, 2>;
 
  public:
   static constexpr int kWarpBytes = kStagedRows * kRowBytes;
 
   // `partial` is null, or else the row-major matrix that takes the accumulators as they are.
   static NK_DEVICE void store(const Params& p, const Accums& accums, const Tile& tile,
-                              ElementAccum* partial, uint32_t buffer, int warp) {
+                              Accum* partial, uint32_t buffer, int warp) {
     const int down = lane_index() / kLanesPerRow;
     const int across = lane_index() % kLanesPerRow * Vectorized::kWidth;
     const int first_row = Accums::first_row(warp), column = Accums::first_column(warp) + across;
@@ -40,13 +39,13 @@ class PortableEpilogue {
 #pragma unroll 1
     for (int pass_row = 0; pass_row < rows; pass_row += kStagedRows) {
       spread(accums, pass_row, buffer);
-      Vector<ElementAccum> vectors[kPasses][kProducts];
+      Vector<Accum> vectors[kPasses][kProducts];
 #pragma unroll
       for (int i = 0; i < kPasses * kProducts; ++i) {
         const int staged_row = down + i / kProducts * kPassRows;
         const int staged_column = across + i % kProducts * Accums::kResultColumns;
-        vectors[i / kProducts][i % kProducts] = shared_at<Vector<ElementAccum>>(
-            buffer + staged_row * kRowBytes + staged_column * sizeof(ElementAccum));
+        vectors[i / kProducts][i % kProducts] = shared_at<Vector<Accum>>(
+            buffer + staged_row * kRowBytes + staged_column * sizeof(Accum));
       }
       __syncwarp();
       if (tile.column + column >= p.columns) continue;
@@ -74,29 +73,28 @@ class PortableEpilogue {
 #pragma unroll
     for (int each = 0; each < Accums::kRows / kStagedRows; ++each) {
       if (each * kStagedRows != pass_row) continue;
-      const ElementAccum* const values = accums.strips[each / 2].values + each % 2 * 2;
+      const Accum* const values = accums.strips[each / 2].values + each % 2 * 2;
 #pragma unroll
       for (int block = 0; block < Accums::kColumns / 8; ++block) {
-        shared_at<Pair>(own + block * 8 * sizeof(ElementAccum)) = {values[4 * block],
-                                                                   values[4 * block + 1]};
+        shared_at<Pair>(own + block * 8 * sizeof(Accum)) = {values[4 * block],
+                                                            values[4 * block + 1]};
       }
     }
     __syncwarp();
   }
 
-  static NK_DEVICE void store_partial(const Vector<ElementAccum> (&vectors)[kPasses][kProducts],
-                                      ElementAccum* first) {
+  static NK_DEVICE void store_partial(const Vector<Accum> (&vectors)[kPasses][kProducts],
+                                      Accum* first) {
 #pragma unroll
     for (int i = 0; i < kPasses * kProducts; ++i) {
       const int down = i / kProducts * kPassRows, across = i % kProducts * Traits::kTileN / 2;
-      *reinterpret_cast<Vector<ElementAccum>*>(first + down * Traits::kTileN + across) =
+      *reinterpret_cast<Vector<Accum>*>(first + down * Traits::kTileN + across) =
           vectors[i / kProducts][i % kProducts];
     }
   }
 
   // All results are made first, since a load of c or of an input cannot pass a store.
-  static NK_DEVICE void finish(const Params& p,
-                               const Vector<ElementAccum> (&vectors)[kPasses][kProducts],
+  static NK_DEVICE void finish(const Params& p, const Vector<Accum> (&vectors)[kPasses][kProducts],
                                const Tile& tile, int first_row, int column, Result* aligned) {
     Vector<Result> results[kPasses] = {};
     const auto make_results = [&](bool has_c) {

@@ -7,8 +7,7 @@
 
 namespace nk::gemm {
 
-// A tile leaves through the pipeline's last stage, while the next one's first steps fill the
-// others.
+// A tile leaves through the pipeline's last stage, while the next tile's first steps fill the rest.
 template <class Traits, class Scheduler, class Mainloop>
 class PortableKernel {
   using Params = typename Traits::Params;
@@ -43,15 +42,14 @@ class PortableKernel {
       } else {
         let_next_kernel_start();
       }
-      const uint32_t buffer =
-          Pipeline::stage(Traits::kStages - 1) + warp * Epilogue::kWarpBytes;
+      const uint32_t buffer = Pipeline::stage(Traits::kStages - 1) + warp * Epilogue::kWarpBytes;
       Epilogue::store(p, accums, finished, partial, buffer, warp);
     }
   }
 
  private:
-  static NK_DEVICE typename Traits::Functor::ElementAccum* find_partial(const Params& p,
-                                                                        const Scheduler& work) {
+  static NK_DEVICE typename Traits::Functor::Accum* find_partial(const Params& p,
+                                                                 const Scheduler& work) {
     if constexpr (Scheduler::kSplits) {
       if (work.is_split())
         return p.partials + int64_t{work.partial_index()} * Traits::kTileM * Traits::kTileN;

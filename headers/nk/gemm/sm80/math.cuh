@@ -25,8 +25,8 @@ struct TensorMath {
     }
   };
 
-  template <class ElementAccum, class A, class B>
-  static NK_DEVICE void multiply(ElementAccum* accums, A a, B b) {
+  template <class Accum, class A, class B>
+  static NK_DEVICE void multiply(Accum* accums, A a, B b) {
     if constexpr (Traits::kWidens) {
       // An MMA does not care which depths a lane holds, as long as A and B agree.
 #pragma unroll

@@ -8,7 +8,7 @@ namespace nk::gemm {
 // A consumer warpgroup has one or two strips of 64 rows. All the first strips come before the
 // second ones. With paired operands, the tile's right half or its lower half is the second product,
 // so either way a value's partner is in the same thread, half of its values later.
-template <class Traits, class Value = typename Traits::Functor::ElementAccum>
+template <class Traits, class Value = typename Traits::Functor::Accum>
 struct TileAccumulators {
   using Strip = Accumulator<Traits::kTileN, Value>;
   static constexpr int kStripRows = Traits::kConsumers * kMmaRows;

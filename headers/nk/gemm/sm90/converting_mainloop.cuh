@@ -25,8 +25,7 @@ class ConvertingMainloop {
                           HopperScales<Traits>& scales, int warp, Accums& accums,
                           Meanwhile meanwhile) {
     const auto row = [&](int strip) { return Accums::row(warp, strip * Accums::Strip::kSize); };
-    typename Stages::Stage previous =
-        {};  // were it unset, ptxas might take the present stage for it
+    typename Stages::Stage previous = {};  // unset, ptxas might take the present stage for it
     int step = 0;
 #pragma unroll 1
     do {

@@ -105,8 +105,7 @@ class HopperKernel {
     wait_for_previous_kernel();
     Tile tile = {};
     for (Scheduler work(p); work.has_tile(); work.advance()) {
-      // The first MMA names the old accumulators as inputs. Without this, the epilogue frees no
-      // register.
+      // The first MMA names the old accumulators as inputs, so the epilogue would free no register.
       if constexpr (Traits::kClearsAccums) accums = {};
       const int steps = work.steps().count, handover = min(Traits::kHeldChunks, steps - 1);
       if constexpr (Traits::kHasShortSteps) tile = work.tile();

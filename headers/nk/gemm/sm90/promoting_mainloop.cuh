@@ -7,9 +7,8 @@
 
 namespace nk::gemm {
 
-// A consumer multiplies one slice of its accumulators at a time, so that the two sets fit in
-// registers. While it promotes a slice, another consumer has the tensor cores. Blockwise scales
-// then come free.
+// A consumer multiplies one slice at a time, so that two sets of accumulators fit in registers.
+// While it promotes a slice, another has the tensor cores, so blockwise scales come free.
 template <class Traits>
 class PromotingMainloop {
   using Operands = HopperOperands<Traits>;
@@ -33,8 +32,8 @@ class PromotingMainloop {
       const auto stage = stages.consumer_wait();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        const int strip = slice / kSlicesAcross,
-                  column = slice % kSlicesAcross * Traits::kAtomColumns;
+        const int strip = slice / kSlicesAcross;
+        const int column = slice % kSlicesAcross * Traits::kAtomColumns;
         start_slice(stage.data + Operands::strip_offset(warp, strip),
                     stage.data + TileA::kBytes + TileB::offset(column, 0));
         if (slice == 0) meanwhile(step);

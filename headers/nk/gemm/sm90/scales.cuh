@@ -114,14 +114,13 @@ class HopperScales {
   NK_DEVICE void load(int start, const char* const (&scales)[Tensors],
                       const ScaleStrides (&layouts)[Tensors], Tile tile, int first_line,
                       Steps steps) {
-    constexpr int kWordsPerLane = (Words + kWarpSize - 1) / kWarpSize,
-                  kTensorWords = Words / Tensors;
+    constexpr int kWordsPerLane = (Words + kWarpSize - 1) / kWarpSize;
+    constexpr int kTensorWords = Words / Tensors;
     static_assert(Words < kWarpSize || Words % kWarpSize == 0);
     if (lane_index() >= Words) return;
     const auto tensor = [](int i) {
-      return Tensors == 1
-                 ? 0
-                 : ((Words <= kWarpSize ? lane_index() : 0) + i * kWarpSize) / kTensorWords;
+      if constexpr (Tensors == 1) return 0;
+      return ((Words <= kWarpSize ? lane_index() : 0) + i * kWarpSize) / kTensorWords;
     };
     const char* from[kWordsPerLane];
 #pragma unroll

@@ -22,10 +22,9 @@ class StagedEpilogue {
   using Writer = ChunkWriter<typename Op::Result>;
   using Consumers = NamedBarrier<Traits::kConsumers * kWarpgroupSize>;
 
-  static constexpr int kPipelineIsDrained =
-      1 + Traits::kConsumers;  // a barrier, after the writers'
-  static constexpr int kRows = Traits::tile_shape().tile_rows,
-                       kColumns = Traits::tile_shape().tile_columns;
+  static constexpr int kDrainedBarrier = 1 + Traits::kConsumers;  // after the writers'
+  static constexpr int kRows = Traits::tile_shape().tile_rows;
+  static constexpr int kColumns = Traits::tile_shape().tile_columns;
   static constexpr int kChunks = Accums::kResults / Result::kValues;
   static constexpr int kHeld = Traits::kHeldChunks;
   static_assert(kHeld <= kChunks && kColumns % Result::kColumns == 0);
@@ -136,7 +135,7 @@ class StagedEpilogue {
   }
 
   NK_DEVICE void round_and_store(const Accs& accs, const Tile& tile) {
-    if (HopperOperands<Traits>::is_one_wave(p_)) Consumers{kPipelineIsDrained}.sync();
+    if (HopperOperands<Traits>::is_one_wave(p_)) Consumers{kDrainedBarrier}.sync();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks - kHeld; ++chunk) {
       const Result rounded = round(accs, tile, chunk);

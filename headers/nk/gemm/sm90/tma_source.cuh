@@ -32,8 +32,8 @@ NK_DEVICE Sharers sharers_of_b(TileShape shape) {
 // reaches only accumulators that are dropped.
 template <class Layout, bool Trims>
 class TmaSource {
-  static constexpr int kTensors = Layout::kTensors,
-                       kBytesPerRow = Layout::kBytes / Layout::kTensorSpan;
+  static constexpr int kTensors = Layout::kTensors;
+  static constexpr int kBytesPerRow = Layout::kBytes / Layout::kTensorSpan;
 
  public:
   static NK_DEVICE void prefetch_first_maps(const TensorMap* maps, int tile_rows, int rows) {

@@ -114,8 +114,7 @@ template <class Element>
 class ChunkWriter {
   using Values = Chunk<Element>;
   static constexpr int kBufferBytes = kWarpRows * kSlabRowBytes;
-  static constexpr int kTransposedBoxRows =
-      8;  // since a runtime width may end within a warp's rows
+  static constexpr int kTransposedBoxRows = 8;  // a runtime width may end within a warp's rows
 
  public:
   static constexpr int kBytesPerWarp = 2 * kBufferBytes;

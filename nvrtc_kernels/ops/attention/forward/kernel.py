@@ -11,7 +11,7 @@ from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.params import ParamType
 from nvrtc_kernels.core.program import Argument
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.arch import sm90
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.functors import Functors
@@ -140,10 +140,9 @@ class AttentionKernel(Family):
     @property
     def list_builder(self) -> ListBuilder | None:
         """The kernel that must run first, under a mask of the user's."""
-        functors, is_split_kv = self.operands.functors, self.operands.is_split_kv
-        return (
-            ListBuilder(self.tile, functors.only_mask, is_split_kv) if functors.user_mask else None
-        )
+        functors = self.operands.functors
+        builder = ListBuilder(self.tile, functors.only_mask, self.operands.is_split_kv)
+        return builder if functors.user_mask else None
 
     @property
     def reads_keys_once(self) -> bool:
@@ -158,13 +157,18 @@ class AttentionKernel(Family):
     def strips(self) -> int:
         return self.tile[0] // sm90.MMA_ROWS
 
-    def require_room(self, fits_registers: bool, stages: int | None, most: int) -> None:
-        tile = self.tile
-        if not fits_registers or most < 2:
-            full = "shared memory" if fits_registers else "registers"
+    @classmethod
+    def require_tile(cls, tile: Shape, queries: Shape, keys: Shape) -> None:
+        if tile[0] not in queries or tile[1] not in keys:
             raise SpecError(
-                f"tile is {tile}, too large for the {full} at this head size. Shrink it."
+                f"tile is {tile}, which has no {cls.family} kernel. Use queries in {queries}, and "
+                f"a multiple of {keys[1] - keys[0]} keys from {keys[0]} to {keys[-1]}."
             )
+
+    def require_room(self, fits_registers: bool, stages: int | None, most: int) -> None:
+        tile, full = self.tile, "shared memory" if fits_registers else "registers"
+        if not fits_registers or most < 2:
+            raise SpecError(f"tile is {tile}, too large for {full} at this head size. Shrink it.")
         if stages and stages > most:
             raise SpecError(
                 f"stages is {stages}, too many for shared memory with tile {tile}. "

@@ -5,14 +5,7 @@ from nvrtc_kernels.core.expressions.binding import bind_input
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.formats import PER_TENSOR
 from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.program import (
-    Argument,
-    MemsetStep,
-    Program,
-    Scalar,
-    step_from,
-    tma_can_write,
-)
+from nvrtc_kernels.core.program import Argument, Program, Scalar, tma_can_write
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch.sm90 import slab_map
 from nvrtc_kernels.ops.attention.expressions import Formulas
@@ -40,9 +33,8 @@ def helpers(kernel: AttentionKernel, dtype: DType, dtype_kv: DType) -> list[Vari
     if operands.is_fp8:
         variants.append(transpose_v.VARIANT)
     for given, taken in ((dtype, operands.dtype), (dtype_kv, operands.stored)):
-        variants.append(
-            copy_variant(taken, taken) if given is taken else dequantize_variant(given, taken)
-        )
+        make = copy_variant if given is taken else dequantize_variant
+        variants.append(make(given, taken))
     return [*variants, copy_variant(operands.out_dtype, operands.out_dtype)]
 
 
@@ -56,7 +48,7 @@ def lower(
     program, operands, views = Program(), kernel.operands, problem.views
     out, lse, amax = views["out"], views.get("stats"), views.get("amax")
     if amax:
-        program.steps.append(MemsetStep(amax.buffer, amax.dtype.size))
+        program.add_memset(amax)
     if out.size == 0:
         return program
     group = packed_heads(problem) if operands.is_split_kv else 1
@@ -88,7 +80,7 @@ def lower(
     arguments |= load_arguments(program, kernel, tiling)
     if kernel.list_builder:
         arguments |= block_sparse.add_lists(program, kernel.list_builder, tiling, arguments)
-    program.steps.append(step_from(variant(kernel), blocks, arguments))
+    program.add_kernel(variant(kernel), blocks, arguments)
     if operands.is_split_kv:
         split_kv.add_combine(program, out.dtype, target, arguments)
     if o is not out:
@@ -123,7 +115,7 @@ def _dense_schedule(
     uneven = is_masked or any(name in problem.tensors for name in LENGTHS)
     if uneven and tiles > resident:
         claimed = program.add_scratch("claimed", INT32, (1,))
-        program.steps.append(MemsetStep(claimed.buffer, INT32.size))
+        program.add_memset(claimed)
 
     # Heads that share a whole bias should run together, so that it is read from memory once.
     bias = problem.bias

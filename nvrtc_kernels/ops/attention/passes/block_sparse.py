@@ -8,7 +8,7 @@ from nvrtc_kernels.core.expressions.tree import walk
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
-from nvrtc_kernels.core.program import Argument, Program, step_from
+from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.ops.attention.expressions import NAMES
 from nvrtc_kernels.ops.attention.functors import Functors
 from nvrtc_kernels.ops.attention.params import SEQUENCE_PARAMS
@@ -58,5 +58,5 @@ def add_lists(
     lists = program.add_scratch("block-sparse lists", INT32, (count * stride,))
     added: dict[str, Argument] = dict(zip(LIST_PARAMS, (lists, stride, groups), strict=True))
     known = arguments | added | {"listed_heads": heads}
-    program.steps.append(step_from(lists_variant(builder), min(count, _MOST_BLOCKS), known))
+    program.add_kernel(lists_variant(builder), min(count, _MOST_BLOCKS), known)
     return added

@@ -6,7 +6,7 @@ from nvrtc_kernels.core.dtypes import FP32, UINT8, DType
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
-from nvrtc_kernels.core.program import Argument, Program, step_from
+from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.attention.config import MOST_SPLITS
 from nvrtc_kernels.ops.attention.options import CU_SEQLENS
@@ -109,7 +109,7 @@ def add_plan(
         "blocks": blocks,
         "max_splits": max_splits,
     }
-    program.steps.append(step_from(PLAN_VARIANT, 1, arguments | added | own))
+    program.add_kernel(PLAN_VARIANT, 1, arguments | added | own)
     return added
 
 
@@ -118,4 +118,4 @@ def add_combine(
 ) -> None:
     if arguments["partial_o"]:
         blocks = _COMBINE_BLOCKS_PER_SM * target.sm_count
-        program.steps.append(step_from(combine_variant(out_dtype), blocks, arguments))
+        program.add_kernel(combine_variant(out_dtype), blocks, arguments)

@@ -3,13 +3,7 @@
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
-from nvrtc_kernels.core.program import (
-    MOST_LOOPING_BLOCKS,
-    Argument,
-    KernelStep,
-    Program,
-    tma_can_read,
-)
+from nvrtc_kernels.core.program import Argument, Program, tma_can_read
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention.params import SEQUENCE_PARAMS, sequence_arguments
 from nvrtc_kernels.ops.attention.problem import Problem
@@ -57,6 +51,5 @@ def add_transposed_v(program: Program, problem: Problem, overhang: int) -> Tenso
         "tiles_across": across,
         "tiles_down": down,
     }
-    blocks = min(ceil_div(tiles, _WARPS), MOST_LOOPING_BLOCKS)
-    program.steps.append(KernelStep(VARIANT, blocks, arguments))
+    program.add_kernel(VARIANT, ceil_div(tiles, _WARPS), arguments)
     return transposed

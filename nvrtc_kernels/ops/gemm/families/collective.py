@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
+from typing import Any
 
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
@@ -56,9 +57,7 @@ class CollectiveGemm(GemmKernel):
     params_bytes = 1536  # of shared memory, for CUTLASS's Params
 
     @classmethod
-    def kernels(
-        cls, operands: Operands, config: GemmConfig, target: Target
-    ) -> list["CollectiveGemm"]:
+    def kernels(cls, operands: Operands, config: GemmConfig, target: Target) -> list[Any]:
         return [_configure(operands, config)]
 
     @classmethod
@@ -83,9 +82,8 @@ class CollectiveGemm(GemmKernel):
 
     @property
     def schedule_type(self) -> str:
-        return _SCHEDULE_TYPES[self.schedule] + "FP8FastAccum" * (
-            self.fast and self.schedule != "tma"
-        )
+        suffix = "FP8FastAccum" if self.fast and self.schedule != "tma" else ""
+        return _SCHEDULE_TYPES[self.schedule] + suffix
 
     @property
     def fast(self) -> bool:
@@ -210,16 +208,10 @@ def _configure(operands: Operands, config: GemmConfig) -> CollectiveGemm:
     cluster = config.cluster or (2, 1)
     require_known_cluster(cluster)
     depth = operands.step_depth
-    kernel = CollectiveGemm(
-        operands, config.tile or (128, 128, depth), cluster, config.stages, schedule, epilogue
-    )
-    # Promotion takes a second set of accumulators.
-    area = (
-        2
-        * _MOST_ACCUMULATORS
-        * kernel.mma_rows
-        // (2 if operands.is_fp8 and not kernel.fast else 1)
-    )
+    tile = config.tile or (128, 128, depth)
+    kernel = CollectiveGemm(operands, tile, cluster, config.stages, schedule, epilogue)
+    sets = 2 if operands.is_fp8 and not kernel.fast else 1  # promotion takes a second
+    area = 2 * _MOST_ACCUMULATORS * kernel.mma_rows // sets
     if config.tile is None and schedule != "auto":
         height = min(128, area // 128)
         kernel = replace(kernel, tile=(height, area // height, depth))
@@ -233,11 +225,9 @@ def _configure(operands: Operands, config: GemmConfig) -> CollectiveGemm:
             f"{depths}, and N in multiples of 64 up to 256, with M * N at most {area:,}."
         )
     most = (HOPPER.shared_bytes - kernel.other_bytes) // kernel.stage_bytes
-    if (config.stages or 2) > most:
+    if (stages := config.stages or 2) > most:
         remedy = f"Use at most {most}." if most >= 2 else "Use a smaller tile."
-        raise SpecError(
-            f"Shared memory cannot hold {config.stages or 2} stages of {tile}. {remedy}"
-        )
+        raise SpecError(f"Shared memory cannot hold {stages} stages of {tile}. {remedy}")
     return kernel
 
 

@@ -81,9 +81,7 @@ class PortableGemm(GemmKernel):
     def kernels(cls, operands: Operands, config: GemmConfig, target: Target) -> list[Self]:
         """They fill shared memory if the config's stages are unset."""
         if config.cluster not in (None, (1, 1)):
-            raise SpecError(
-                f"cluster is {config.cluster}, but portable kernels have none. Omit it."
-            )
+            raise SpecError(f"cluster is {config.cluster}. Omit it: portable kernels have none.")
         widens, depth = operands.is_fp8 and not target.has_fp8_mma, operands.step_depth
         every = (cls(operands, (*shape, depth), (1, 1), 0, widens) for shape in WARPS)
         possible = [each for each in every if each.can_be_built]
@@ -107,11 +105,8 @@ class PortableGemm(GemmKernel):
         ]
 
     def costs(self, shape: ProblemShape, grid: TileGrid, target: Target) -> Costs:
-        (tile_m, tile_n, _), (down, across), rates = (
-            self.tile,
-            self.warps,
-            _RATES[target.capability],
-        )
+        (tile_m, tile_n, _), (down, across) = self.tile, self.warps
+        rates = _RATES[target.capability]
         rate = {
             "Tensor": rates.mma_bytes / self.operands.dtype_a.size / (1 + 3 * self.widens),
             "Fp32": rates.fp32_multiply_adds,

@@ -45,11 +45,7 @@ class HopperAttention(AttentionKernel):
     def configure(
         cls, operands: Operands, tile: tuple[int, ...], stages: int | None, target: Target
     ) -> Self:
-        if tile[0] not in TILE_QUERIES or tile[1] not in TILE_KEYS:
-            raise SpecError(
-                f"tile is {tile}, which has no kernel. Use queries in {TILE_QUERIES}, and a "
-                f"multiple of 16 keys from {TILE_KEYS[0]} to {TILE_KEYS[-1]}."
-            )
+        cls.require_tile(tile, TILE_QUERIES, TILE_KEYS)
         if operands.is_fp8 and tile[1] % 32:
             raise SpecError(f"tile is {tile}. In FP8, use a multiple of 32 keys.")
         bare = cls(operands, tile, stages=0)
@@ -66,16 +62,14 @@ class HopperAttention(AttentionKernel):
     @property
     def speed(self) -> float:
         """A third consumer hides more of the softmax, which matters more for smaller heads."""
-        head_bytes = (
-            self.operands.head_dim_qk + self.operands.head_dim_v
-        ) * self.operands.dtype.size
+        operands = self.operands
+        head_bytes = (operands.head_dim_qk + operands.head_dim_v) * operands.dtype.size
         return 1 + _THIRD_CONSUMER_GAIN * (512 / max(head_bytes, 256)) ** 2 * (self.strips == 3)
 
     def query_arguments(self, q: Tensor, tiling: Tiling) -> dict[str, Argument]:
         if self.operands.is_split_kv:
-            return {
-                "q": sm90.slab_map(q.permuted((0, 2, 1, 3)), (tiling.box_queries, tiling.group))
-            }
+            box = tiling.box_queries, tiling.group
+            return {"q": sm90.slab_map(q.permuted((0, 2, 1, 3)), box)}
         return {"q": sm90.slab_map(q, (sm90.MMA_ROWS,))}
 
     @property
@@ -85,9 +79,8 @@ class HopperAttention(AttentionKernel):
     @property
     def loaders(self) -> int:
         """Several warps, where a tile is more than one thread can keep up with."""
-        return (
-            1 if self.operands.kv_load is KvLoad.TMA else min(self.stages, 4 * self.producers - 1)
-        )
+        is_simple = self.operands.kv_load is KvLoad.TMA
+        return 1 if is_simple else min(self.stages, 4 * self.producers - 1)
 
     @property
     def producers(self) -> int:
@@ -159,12 +152,10 @@ class HopperAttention(AttentionKernel):
     @property
     def queries_in_registers(self) -> bool:
         """Then Q @ K reads a third less shared memory."""
+        operands, functors = self.operands, self.operands.functors
         room = self._most_registers.consumer
-        needed = self._needed_registers + self.operands.head_dim_qk // 4
-        operands = self.operands
-        reads = self.operands.functors.reads_by_key or any(
-            self.operands.functors.hoisted_mask.terms.values()
-        )
+        needed = self._needed_registers + operands.head_dim_qk // 4
+        reads = functors.reads_by_key or any(functors.hoisted_mask.terms.values())
         crowded = operands.bias or operands.head_dim_v == 256 or reads
         return not crowded and not operands.is_fp8 and needed + self._margin <= room
 

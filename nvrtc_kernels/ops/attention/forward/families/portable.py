@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.params import INT, LONG, pointer_to
 from nvrtc_kernels.core.program import Argument
 from nvrtc_kernels.core.targets import Target
@@ -45,11 +44,7 @@ class PortableAttention(AttentionKernel):
         cls, operands: Operands, tile: tuple[int, ...], stages: int | None, target: Target
     ) -> Self:
         """Unset `stages` leave room for a second block."""
-        if tile[0] not in TILE_QUERIES or tile[1] not in TILE_KEYS:
-            raise SpecError(
-                f"tile is {tile}, which has no portable kernel. Use queries in {TILE_QUERIES}, "
-                f"and keys in {TILE_KEYS}."
-            )
+        cls.require_tile(tile, TILE_QUERIES, TILE_KEYS)
         bare = cls(operands, tile, 0, target.shared_bytes, target.capability >= 100)
         most, paired = bare.most_stages(blocks=1), bare.most_stages(blocks=2)
         bare.require_room(bare.held_registers <= _MOST_HELD, stages, most)
@@ -74,9 +69,8 @@ class PortableAttention(AttentionKernel):
 
     @property
     def stage_bytes(self) -> int:
-        return self.tile[1] * self._row_bytes(
-            max(self.operands.head_dim_qk, self.operands.head_dim_v)
-        )
+        widest = max(self.operands.head_dim_qk, self.operands.head_dim_v)
+        return self.tile[1] * self._row_bytes(widest)
 
     @property
     def shared_bytes(self) -> int:

@@ -20,13 +20,8 @@ from nvrtc_kernels.ops.gemm.kernel import TileGrid, Views, require_known_cluster
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
-# For each tile height, the widths whose accumulators fit in registers.
-TILE_WIDTHS = {
-    64: (64, 128, 192, 256),
-    128: (64, 128, 192, 256),
-    192: (64, 128, 192),
-    256: (64, 128),
-}
+_WIDEST = {64: 256, 128: 256, 192: 192, 256: 128}  # by height, whose accumulators fit in registers
+TILES = [(m, n) for m, widest in _WIDEST.items() for n in range(64, widest + 1, 64)]
 _CONVERTING_WIDTHS = (*SKINNY_WIDTHS, 64, 128)
 _MOST_FP64_ACCUMULATORS = 64  # for each thread
 _MOST_DEFAULT_STAGES = 8
@@ -116,11 +111,10 @@ class HopperGemm(Geometry):
 
     @classmethod
     def _tile_shapes(cls, operands: Operands) -> list[tuple[int, int]]:
+        shapes = TILES
         if operands.is_skinny:
             widths = _CONVERTING_WIDTHS if operands.converts else SKINNY_WIDTHS
             shapes = [(m, n) for m in (64, 128, 256) for n in widths]
-        else:
-            shapes = [(m, n) for m, widths in TILE_WIDTHS.items() for n in widths]
         # A thread must hold both products' accumulators for the same elements of the result.
         if operands.tensor_counts[0] > 1:
             shapes = [(m, n) for m, n in shapes if m in (128, 256) and n <= 128]
@@ -156,9 +150,7 @@ class HopperGemm(Geometry):
             raise SpecError(f"cluster is {cluster}. With tile {tile} here, leave it out.")
         require_known_cluster(cluster)
         if (most := bare.most_stages) < 2:  # a stage is released only once the next is in use
-            raise SpecError(
-                f"tile is {tile}, and shared memory cannot hold two. Use a smaller one."
-            )
+            raise SpecError(f"tile is {tile}, and shared memory cannot hold two. Shrink it.")
         if stages and stages > most:
             raise SpecError(
                 f"stages is {stages}, too many for shared memory with tile {tile}. "

@@ -62,11 +62,9 @@ class Geometry(GemmKernel):
 
         Not so the widest tile in a cluster, which large problems get: it would be slower to build.
         """
-        operands = self.operands
         is_large = self.tile[1] == _WIDEST and self.cluster != (1, 1)
-        is_fixed = self.tile[2] != operands.step_depth or (
-            is_large and not operands.swaps_at_launch
-        )
+        is_fixed = is_large and not self.operands.swaps_at_launch
+        is_fixed |= self.tile[2] != self.operands.step_depth
         return self.allows_runtime_width and not is_fixed
 
     @property
@@ -129,11 +127,9 @@ class Geometry(GemmKernel):
         operands = self.operands
         if operands.is_full_precision:
             return None
-        major_a, major_b = (
-            "K" if x else "MN" for x in (operands.a_is_k_major, operands.b_is_k_major)
-        )
+        majors = "K" if operands.a_is_k_major else "MN", "K" if operands.b_is_k_major else "MN"
         a, source = (operands.dtype_b, "R") if operands.converts else (operands.dtype_a, "S")
-        return sm90.Atom(self.atom_columns, a, operands.dtype_b, source, (major_a, major_b))
+        return sm90.Atom(self.atom_columns, a, operands.dtype_b, source, majors)
 
     @property
     def narrower_atoms(self) -> list[sm90.Atom]:
@@ -176,11 +172,8 @@ class Geometry(GemmKernel):
     def clears_accumulators(self) -> bool:
         """After each tile, if its epilogue needs their registers."""
         epilogue = self.operands.epilogue
-        return (
-            bool(epilogue.inputs)
-            or epilogue.accumulator_dtype is INT32
-            or epilogue.out_dtype is FP64
-        )
+        is_wide = epilogue.accumulator_dtype is INT32 or epilogue.out_dtype is FP64
+        return bool(epilogue.inputs) or is_wide
 
     @cached_property
     def shares_its_sm(self) -> bool:
@@ -235,9 +228,8 @@ class Geometry(GemmKernel):
         """A full pipeline also takes the epilogue's room, if no block has a second tile."""
         if not self.has_runtime_width or self.stages < self.most_stages:
             return self.stages
-        return min(
-            (self.pipeline_bytes + self.epilogue_bytes) // self.operand_tile_bytes, _MOST_STAGES
-        )
+        room = self.pipeline_bytes + self.epilogue_bytes
+        return min(room // self.operand_tile_bytes, _MOST_STAGES)
 
     @property
     def accumulators(self) -> int:
