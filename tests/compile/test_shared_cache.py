@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from nvrtc_kernels.jit import turns
+from nvrtc_kernels.jit import lock
 from tests.compile.test_cache import get
 from tests.support.processes import finish, start
 
@@ -47,16 +47,16 @@ def test_a_killed_compiler_holds_nobody_up(compiling_process):
     compiling_process.kill()
     started = time.monotonic()
     assert get()[1]
-    assert time.monotonic() - started < turns.SILENCE_SECONDS
+    assert time.monotonic() - started < lock.SILENCE_SECONDS
 
 
 def test_a_stopped_compiler_costs_a_bounded_wait(compiling_process, monkeypatch, caplog):
-    monkeypatch.setattr(turns, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.5)
     compiling_process.send_signal(signal.SIGSTOP)
     assert get()[1]
     assert "compiling it here instead" in caplog.text
 
 
 def test_a_slow_compiler_is_waited_for(compiling_process, monkeypatch):
-    monkeypatch.setattr(turns, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(lock, "SILENCE_SECONDS", 2)
     assert not get()[1]

@@ -22,7 +22,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_every_block_is_of_a_tested_kind(page):
     text = page.read_text()
     assert {language for language, _ in FENCED.findall(text)} <= {"python", "sh", "toml", "text"}

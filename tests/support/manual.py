@@ -4,7 +4,7 @@ import re
 
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 FENCED = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
 
