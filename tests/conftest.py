@@ -1,10 +1,16 @@
 import os
+
+# The tests already run on every core. This must come before NumPy and PyTorch start their threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from nvrtc_kernels.core.settings import STAND_IN
+from nvrtc_kernels.jit.cache import get_kernel
+from nvrtc_kernels.jit.render import render
 from tests.support.processes import ROOT
 
 settings.register_profile(
@@ -32,3 +38,17 @@ def pytest_configure(config):
 def empty_cache(tmp_path, monkeypatch) -> Path:
     monkeypatch.setenv("NVRTC_KERNELS_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(params=["sample", pytest.param("all", marks=pytest.mark.slow)])
+def sweep(request):
+    """Builds a spec's kernels. The sample has only the first and the last of its main kernels."""
+
+    def build(spec, target):
+        variants = spec._variants(target, None)
+        if request.param == "sample":
+            main = [x for x in variants if x.template == variants[0].template]
+            variants = [main[0], main[-1]]
+        return {x: get_kernel(render(x, target.name)) for x in variants}
+
+    return build

@@ -1,9 +1,10 @@
 """Element types, and the many ways in which users spell them."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nvrtc_kernels.core.errors import SpecError, suggest
@@ -15,13 +16,20 @@ class DType:
 
     name: str
     bits: int
-    numpy: np.dtype[Any]
+    long_name: str  # as NumPy and PyTorch spell it
     cpp: str
 
     @property
     def size(self) -> int:
         """In bytes."""
         return self.bits // 8
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """ml_dtypes takes a second to import, so it waits until a dtype needs it."""
+        module = np if hasattr(np, self.long_name) else import_module("ml_dtypes")
+        dtype: np.dtype[Any] = np.dtype(getattr(module, self.long_name))
+        return dtype
 
     def __repr__(self) -> str:
         return self.name
@@ -30,25 +38,25 @@ class DType:
         return parse_dtype, (self.name,)
 
 
-FP64 = DType("fp64", 64, np.dtype(np.float64), "double")
-FP32 = DType("fp32", 32, np.dtype(np.float32), "float")
-FP16 = DType("fp16", 16, np.dtype(np.float16), "nk::fp16")
-BF16 = DType("bf16", 16, np.dtype(ml_dtypes.bfloat16), "nk::bf16")
-E4M3 = DType("e4m3", 8, np.dtype(ml_dtypes.float8_e4m3fn), "nk::e4m3")
-E5M2 = DType("e5m2", 8, np.dtype(ml_dtypes.float8_e5m2), "nk::e5m2")
-E8M0 = DType("e8m0", 8, np.dtype(ml_dtypes.float8_e8m0fnu), "nk::e8m0")
-INT8 = DType("int8", 8, np.dtype(np.int8), "signed char")
-UINT8 = DType("uint8", 8, np.dtype(np.uint8), "unsigned char")
-INT32 = DType("int32", 32, np.dtype(np.int32), "int")
-INT64 = DType("int64", 64, np.dtype(np.int64), "long long")
-BOOL = DType("bool", 8, np.dtype(np.bool_), "bool")
+FP64 = DType("fp64", 64, "float64", "double")
+FP32 = DType("fp32", 32, "float32", "float")
+FP16 = DType("fp16", 16, "float16", "nk::fp16")
+BF16 = DType("bf16", 16, "bfloat16", "nk::bf16")
+E4M3 = DType("e4m3", 8, "float8_e4m3fn", "nk::e4m3")
+E5M2 = DType("e5m2", 8, "float8_e5m2", "nk::e5m2")
+E8M0 = DType("e8m0", 8, "float8_e8m0fnu", "nk::e8m0")
+INT8 = DType("int8", 8, "int8", "signed char")
+UINT8 = DType("uint8", 8, "uint8", "unsigned char")
+INT32 = DType("int32", 32, "int32", "int")
+INT64 = DType("int64", 64, "int64", "long long")
+BOOL = DType("bool", 8, "bool", "bool")
 
 FP8 = (E4M3, E5M2)
 
 _ALL = (FP64, FP32, FP16, BF16, E4M3, E5M2, E8M0, INT8, UINT8, INT32, INT64, BOOL)
 _BY_SPELLING = {
     **{dtype.name: dtype for dtype in _ALL},
-    **{dtype.numpy.name: dtype for dtype in _ALL},
+    **{dtype.long_name: dtype for dtype in _ALL},
     "double": FP64,
     "f64": FP64,
     "f32": FP32,
@@ -68,3 +76,7 @@ def parse_dtype(given: object, field: str = "dtype") -> DType:
         remedy = suggest(spelling, (known.name for known in _ALL))
         raise SpecError(f"{field} is {spelling!r}, which is not a known dtype. {remedy}")
     return dtype
+
+
+def finfo(dtype: np.dtype[Any]) -> Any:
+    return import_module("ml_dtypes").finfo(dtype)

@@ -3,6 +3,9 @@
 import pytest
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.jit.cache import get_kernel
+from nvrtc_kernels.jit.render import render
 from tests.compile.test_gemm_kernels import assert_fast_hopper_kernel
 from tests.support.attention_calls import DOCUMENTS
 
@@ -38,22 +41,27 @@ PLAIN_256 = nk.AttentionSpec(256, causal=True)
     ],
     ids=lambda spec: str(spec._table()),
 )
-def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(spec):
-    kernels = [each for each in nk.build(spec, "sm_90a") if each.name.startswith("nk_attention")]
-    planned = [each for each in kernels if "_split_kv" in each.name]
-    assert 1 <= len(planned) <= 2
-    assert len(kernels) - len(planned) <= 4
-    for kernel in kernels:
-        # There the sums alone take half of the registers, and no smaller tile is left.
-        is_crowded = kernel in planned and spec.head_dim_v == 256 and spec != PLAIN_256
-        assert_fast_hopper_kernel(kernel, most_spill_bytes=96 * is_crowded)
+def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(spec, sweep):
+    main = [x for x in spec._variants(HOPPER, None) if x.name.startswith("nk_attention")]
+    split_kv = [x for x in main if x.traits.operands.is_split_kv]
+    assert 1 <= len(split_kv) <= 2
+    assert len(main) - len(split_kv) <= 4
+    for variant, kernel in sweep(spec, HOPPER).items():
+        # There the accumulators alone take half of the registers, and no smaller tile is left.
+        is_crowded = variant in split_kv and spec.head_dim_v == 256 and spec != PLAIN_256
+        if variant in main:
+            assert_fast_hopper_kernel(kernel, most_spill_bytes=96 * is_crowded)
+
+
+def sources(spec):
+    return [render(x, HOPPER.name) for x in spec._variants(HOPPER, None)]
 
 
 def test_masks_and_scores_are_printed_into_the_source():
-    plain = nk.build(nk.AttentionSpec(128), "sm_90a")[0].source
-    staged, *others = nk.build(nk.AttentionSpec(128, causal=True, bias="bf16"), "sm_90a")
+    plain, *_ = sources(nk.AttentionSpec(128))
+    staged, *others = sources(nk.AttentionSpec(128, causal=True, bias="bf16"))
     direct = next(kernel for kernel in others if "_direct" in kernel.name)
-    assert "at.delta" not in plain
+    assert "at.delta" not in plain.source
     assert "j < nk::minimum(at.len_kv, (i + at.delta) + 1)" in staged.source
     assert "s = s + staged;" in staged.source
     assert "nk::element<float>(p.bias" in direct.source
@@ -61,4 +69,4 @@ def test_masks_and_scores_are_printed_into_the_source():
 
 def test_a_bias_that_no_tile_has_room_to_stage_is_read_directly():
     spec = nk.AttentionSpec(256, bias="bf16", mask_tensor=True, seq_q=304)
-    assert "_direct_mask" in nk.build(spec, "sm_90a")[0].name
+    assert "_direct_bf16" in get_kernel(sources(spec)[0]).name

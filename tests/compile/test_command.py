@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.core.targets import target_of_gpu
+from nvrtc_kernels.core.targets import HOPPER, target_of_gpu
 from nvrtc_kernels.testbed.check import check_command
+from tests.support.cards import likeliest
 from tests.support.processes import NO_GPU, run_command, run_script
 
 
@@ -50,7 +51,7 @@ def test_the_command_in_a_report_keeps_the_way_round(turned, flag):
 
 
 def test_render_prints_the_source_or_the_ptx():
-    kernel = nk.build(nk.GemmSpec(4096, 4096, 4096), "sm_90a")[0]
+    kernel = likeliest(nk.GemmSpec(4096, 4096, 4096), HOPPER)
     arguments = ("render", "gemm", "--m=4096", "--n=4096", "--k=4096")
     assert run_command(*arguments, **NO_GPU).stdout == kernel.source
     assert run_command(*arguments, "--ptx", **NO_GPU).stdout.strip() == kernel.ptx.strip()

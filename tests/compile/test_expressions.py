@@ -2,6 +2,8 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.expressions.tree import OPERATIONS
+from nvrtc_kernels.core.targets import HOPPER
+from tests.support.cards import likeliest
 from tests.support.expressions import CASES, case_spec
 
 
@@ -9,7 +11,7 @@ from tests.support.expressions import CASES, case_spec
 def test_every_operation_has_a_case_and_compiles_without_a_warning(dtype):
     spec = case_spec(" + ".join(f"({text})" for text in CASES), dtype)
     assert {x for x in OPERATIONS if f"operation={x!r}" not in repr(spec._formula.tree)} == set()
-    assert "warning" not in nk.build(spec, "sm_90a")[0].log
+    assert "warning" not in likeliest(spec, HOPPER).log
 
 
 def test_an_inputs_name_never_reaches_the_source():
@@ -18,6 +20,6 @@ def test_an_inputs_name_never_reaches_the_source():
         spec = nk.GemmSpec(
             64, 64, 64, epilogue="acc + {} * {} - {}[m]".format(*names), inputs=inputs
         )
-        return nk.build(spec, "sm_90a")[0]
+        return likeliest(spec, HOPPER)
 
     assert kernel("int", "threadIdx", "größe").id == kernel("a", "b", "c").id

@@ -3,6 +3,8 @@
 import pytest
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.targets import HOPPER
+from tests.support.cards import likeliest
 from tests.support.processes import run_script
 
 
@@ -26,15 +28,13 @@ def assert_fast_hopper_kernel(kernel, most_spill_bytes=0):
     ],
     ids=str,
 )
-def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
-    kernels = nk.build(nk.GemmSpec(**fields), "sm_90a")
-    gemms = [kernel for kernel in kernels if kernel.name.startswith("nk_gemm")]
-    assert len(gemms) >= 8
-    for kernel in gemms:
-        assert_fast_hopper_kernel(kernel)
-        is_narrow = "x16x" in kernel.name or "x32x" in kernel.name
-        assert is_narrow or "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx
-    assert all(kernel.spill_bytes == 0 for kernel in kernels)
+def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields, sweep):
+    for variant, kernel in sweep(nk.GemmSpec(**fields), HOPPER).items():
+        assert kernel.spill_bytes == 0
+        if kernel.name.startswith("nk_gemm"):
+            assert_fast_hopper_kernel(kernel)
+            is_skinny = variant.traits.operands.is_skinny
+            assert is_skinny or "cp.async.bulk.tensor.4d.global.shared" in kernel.ptx
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(fields):
     ],
     ids=str,
 )
-def test_other_kernels_use_the_right_wgmma_and_do_not_spill(fields, instruction):
-    for kernel in nk.build(nk.GemmSpec(**fields), "sm_90a", jobs=None):
+def test_other_kernels_use_the_right_wgmma_and_do_not_spill(fields, instruction, sweep):
+    for kernel in sweep(nk.GemmSpec(**fields), HOPPER).values():
         assert kernel.spill_bytes == 0
         if kernel.name.startswith("nk_gemm"):
             assert_fast_hopper_kernel(kernel)
@@ -68,20 +68,20 @@ def test_other_kernels_use_the_right_wgmma_and_do_not_spill(fields, instruction)
 @pytest.mark.parametrize(
     "fields", [{}, {"dtype": "e4m3", "scale_a": "1x128", "scale_b": "128x128"}]
 )
-def test_grouped_kernels_do_not_spill(fields):
-    for kernel in nk.build(nk.GroupedGemmSpec(**fields), "sm_90a", jobs=None)[:4]:
+def test_grouped_kernels_do_not_spill(fields, sweep):
+    for kernel in list(sweep(nk.GroupedGemmSpec(**fields), HOPPER).values())[:4]:
         assert_fast_hopper_kernel(kernel)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp64"])
-def test_wide_floats_use_the_fp64_tensor_cores(dtype):
-    kernel = nk.build(nk.GemmSpec(dtype=dtype), "sm_90a", nk.GemmConfig(split_k=1), jobs=None)[0]
+def test_wide_floats_use_the_fp64_tensor_cores(dtype, sweep):
+    kernel, *_ = sweep(nk.GemmSpec(dtype=dtype), HOPPER).values()
     assert "row.col.f64.f64.f64.f64" in kernel.ptx
     assert kernel.spill_bytes == 0
 
 
 def test_a_large_problem_gets_clusters_and_specialised_warps():
-    ptx = nk.build(nk.GemmSpec(4096, 4096, 4096), "sm_90a")[0].ptx
+    ptx = likeliest(nk.GemmSpec(4096, 4096, 4096), HOPPER).ptx
     assert "multicast::cluster" in ptx
     assert "setmaxnreg.inc" in ptx
 
@@ -92,7 +92,7 @@ def test_a_large_problem_gets_clusters_and_specialised_warps():
 )
 def test_a_config_reaches_the_kernel(tile, cluster, stages):
     config = nk.GemmConfig(tile=tile, cluster=cluster, stages=stages)
-    kernel = nk.build(nk.GemmSpec(layout_a="col"), "sm_90a", config)[0]
+    kernel = likeliest(nk.GemmSpec(layout_a="col"), HOPPER, config)
     assert_fast_hopper_kernel(kernel)
     assert f"m64n{tile[1]}k16" in kernel.ptx
     assert f".reqnctapercluster {cluster[0] * cluster[1]}, 1, 1" in kernel.ptx

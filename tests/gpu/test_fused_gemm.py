@@ -1,4 +1,4 @@
-"""Epilogues, pairs, split-K, narrow tiles and the other dtypes."""
+"""Epilogues, pairs, split-K, skinny tiles and the other dtypes."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from tests.gpu.test_quantize import few_examples
 from tests.support.fused_calls import KINDS, fused_calls, random_config
 from tests.support.processes import run_script
 
-NARROW_TILES = [pytest.param(tile, marks=pytest.mark.hopper) for tile in ((64, 16), (128, 32))]
+SKINNY_TILES = [pytest.param(tile, marks=pytest.mark.hopper) for tile in ((64, 16), (128, 32))]
 SPLIT = nk.GemmConfig(split_k=8)
 
 
@@ -37,7 +37,7 @@ def test_over_several_waves(kind, rows):
 
 
 @pytest.mark.parametrize("split_k", [2, 5, 40])
-@pytest.mark.parametrize("tile", [*NARROW_TILES, (64, 64), (128, 256)], ids=str)
+@pytest.mark.parametrize("tile", [*SKINNY_TILES, (64, 64), (128, 256)], ids=str)
 def test_whole_waves_and_then_a_split_one(tile, split_k):
     spec = nk.GemmSpec(700, 7000, 2600, epilogue="gelu(acc + bias)", inputs={"bias": "bf16[n]"})
     assert_passes(spec, nk.GemmConfig(tile=(*tile, 64), split_k=split_k), alpha=1 / 16, beta=1)
@@ -87,7 +87,7 @@ def test_split_k_gives_the_same_bits_every_time(torch):
     assert all(torch.equal(nk.gemm(a, a.T, out_dtype="fp32"), first) for _ in range(100))
 
 
-def test_a_captured_split_keeps_its_module_and_its_parts(torch, integers):
+def test_a_captured_split_keeps_its_module_and_its_partial_results(torch, integers):
     a, out, graph = integers(128, 2048), integers(128, 128), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         nk.gemm(a, a.T, out=out, config=SPLIT)

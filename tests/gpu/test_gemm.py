@@ -70,7 +70,7 @@ def test_every_tile_and_cluster(index):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("width", [*range(40, 192, 8), *range(192, 256, 16)])
-def test_every_narrowed_width(width):
+def test_every_runtime_width(width):
     dtype, out_dtype = DTYPE_PAIRS[width // 8 % len(DTYPE_PAIRS)]
     config = nk.GemmConfig(tile=(64 if width % 24 else 128, width, 64), cluster=(1, 1), split_k=3)
     for n in (2312, 1001):  # rows that end on 16 bytes, and rows that do not
@@ -79,7 +79,7 @@ def test_every_narrowed_width(width):
 
 
 @pytest.mark.parametrize("out_dtype", ["fp64", "fp32", "int32", "fp16", "e4m3", "int8"])
-def test_every_result_of_a_shape_that_narrowed_tiles_suit(out_dtype):
+def test_every_result_of_a_shape_that_runtime_widths_suit(out_dtype):
     assert_passes(nk.GemmSpec(1067, 2048, 512, out_dtype=out_dtype), alpha=1 / 16)
 
 
@@ -87,8 +87,8 @@ def test_every_result_of_a_shape_that_narrowed_tiles_suit(out_dtype):
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("cluster", CLUSTERS, ids=str)
 @pytest.mark.parametrize("tile", [(64, 72), (128, 224), (192, 120), (256, 64)], ids=str)
-def test_every_launch_of_a_kernel_that_narrows(tile, cluster, turned):
-    """K laps the ring, and some blocks of a cluster lie past the last tile."""
+def test_every_launch_of_a_kernel_with_a_runtime_width(tile, cluster, turned):
+    """K laps the pipeline, and some blocks of a cluster lie past the last tile."""
     for m, n, splits in ((271, 520, 1), (271, 520, 3), (1544, 2312, 1)):
         config = nk.GemmConfig(tile=(*tile, 64), cluster=cluster, split_k=splits, turned=turned)
         assert_passes(nk.GemmSpec(m, n, 1160), config, beta=sum(cluster) % 2, integers=True)
@@ -100,7 +100,7 @@ def test_every_launch_of_a_kernel_that_narrows(tile, cluster, turned):
 @pytest.mark.parametrize(
     ("m", "n", "layout_d"), [(77, 203, "row"), (200, 75, "col"), (9, 1, "row")]
 )
-def test_a_turned_product_has_any_result(m, n, layout_d, layout_c, splits):
+def test_swap_ab_has_any_result(m, n, layout_d, layout_c, splits):
     spec = nk.GemmSpec(m, n, 200, batch=3, dtype="fp16", layout_d=layout_d)
     config = nk.GemmConfig(turned=True, split_k=splits)
     assert_passes(spec, config, alpha=0.5, beta=-2, layout_c=layout_c)

@@ -59,7 +59,7 @@ def test_a_call_without_a_gpu_raises_and_imports_no_framework():
         try:
             nk.gemm(np.ones((8, 8), "float16"), np.ones((8, 8), "float16"))
         except nk.DeviceError:
-            print("refused", {"torch", "cupy", "jax"} & set(sys.modules))
+            print("refused", {"torch", "cupy", "jax", "ml_dtypes"} & set(sys.modules))
     """
     assert run_script(script, **NO_GPU) == "refused set()"
 

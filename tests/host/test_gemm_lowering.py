@@ -46,7 +46,7 @@ def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out
 
 @settings(max_examples=150)
 @given(call=gemm_calls("bf16", "fp16", largest=72), card=hopper_cards, splits=st.integers(1, 2))
-def test_a_turned_product_takes_any_views(call, card, splits):
+def test_swap_ab_takes_any_views(call, card, splits):
     specs = nk.GemmSpec._implied(call.tensors, Options())
     spec = next((x for x in specs if (x.layout_a, x.layout_b) == ("row", "col")), None)
     assume(spec)
@@ -120,27 +120,29 @@ def test_an_empty_result_launches_nothing(extents):
         (75, 10752, 3072),
     ],
 )
-def test_narrowed_tiles_fill_one_wave(extents):
+def test_runtime_widths_fill_one_wave(extents):
     (step,) = lower(linear_layer(*extents)).steps
     assert 0.8 * HOPPER.sm_count < step.arguments["units"] * step.cluster[0] <= HOPPER.sm_count
 
 
 @pytest.mark.parametrize(("out_dtype", "step"), [("bf16", 8), ("e4m3", 16), ("fp64", 64)])
-def test_a_tile_narrows_only_as_far_as_its_results_can_be_stored(out_dtype, step):
+def test_a_runtime_width_is_only_as_fine_as_its_results_can_be_stored(out_dtype, step):
     specs = (nk.GemmSpec(1067, n, 6144, out_dtype=out_dtype) for n in range(1024, 2048, 64))
     assert gcd(*(x.tile[1] for spec in specs for x in nk.candidates(spec, "sm_90a"))) == step
 
 
-def test_large_clusters_cut_only_the_wave_that_they_surely_leave_over():
-    """An H100 is sure to hold 30 of them, so 2 of these 32 patches are left over."""
+def test_large_clusters_split_only_the_wave_that_they_surely_leave_over():
+    """An H100 is sure to hold 30 of them, so 2 of these 32 cluster tiles are left over."""
     config = nk.GemmConfig(tile=(64, 64, 64), cluster=(4, 1), split_k=15)
     step, _ = nk.GemmSpec()._lower(linear_layer(1024, 512, 9600), Options(), HOPPER, config).steps
     assert (step.arguments["whole_tiles"], step.arguments["split_tiles"]) == (30, 2)
 
 
-def test_a_turned_reduction_is_not_given_many_parts():
-    for config in nk.candidates(nk.GemmSpec(1161, 3584, 12544), "sm_90a"):
-        assert not config.turned or (config.split_k or 1) <= 16
+@pytest.mark.parametrize("extents", [(1161, 3584, 12544), (100, 512, 32768), (40, 1024, 16384)])
+def test_swap_ab_gets_few_splits_since_its_reduction_has_few_threads(extents):
+    config = nk.GemmConfig(turned=True)
+    steps = nk.GemmSpec()._lower(linear_layer(*extents), Options(), HOPPER, config).steps
+    assert all(step.arguments["splits"] <= 16 for step in steps[1:])
 
 
 def test_a_few_hundred_rows_are_not_rounded_up_to_whole_strips():
@@ -151,7 +153,7 @@ def test_a_few_hundred_rows_are_not_rounded_up_to_whole_strips():
 
 
 @pytest.mark.parametrize("rows", [271, 295])
-def test_a_long_product_of_few_tiles_is_cut_rather_than_given_short_tiles(rows):
+def test_a_long_product_of_few_tiles_is_split_rather_than_given_short_tiles(rows):
     """Those would load half as much again from L2."""
     step, _ = lower(linear_layer(rows, 4096, 28672)).steps
     assert step.variant.traits.tile[0] == 128

@@ -114,7 +114,7 @@ WITHOUT_GRADIENTS = {
     "query": lambda x, y: nkt.scaled_dot_product_attention(x, y, y),
     "attn_mask": lambda x, y: nkt.scaled_dot_product_attention(y, y, y, x),
     "operator": lambda x, y: torch.ops.nvrtc_kernels.gemm(
-        [x, y], None, None, [], [], ",", [], [], "", 1, 1, None, "accurate", False
+        [x, y], None, [], [], ",", None, None, [], [], "", None, None, None, None
     ),
 }
 
@@ -140,8 +140,8 @@ def test_a_tangent_is_refused(normal, call):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: nkt.gemm(x[0, 0, 0], x), "Give matrices"),
-        (lambda x: nkt.gemm(x, x[:, :2]), "batch axes broadcast"),
+        (lambda x: nkt.gemm(x[0, 0, 0], x), "needs two axes"),
+        (lambda x: nkt.gemm(x, x[:, :2]), "do not broadcast"),
         (lambda x: nkt.gemm(x, x, epilogue="acc", inputs={"a b": 1}), "the key 'a b'"),
         (lambda x: nkt.attention(x, x, x, casual=True), "Did you mean 'causal'"),
         (lambda x: nkt.attention(x, x, x, window=4), "window is 4"),

@@ -64,7 +64,7 @@ def restore_scaled(
 @cache
 def usual_dtype(rule: Callable[[DType], DType], operand: torch.dtype) -> torch.dtype:
     """Of an operator's result, by its own rule."""
-    return getattr(torch, rule(parse_dtype(operand)).numpy.name)
+    return getattr(torch, rule(parse_dtype(operand)).long_name)
 
 
 def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import FP32
+from nvrtc_kernels.core.dtypes import BF16, E4M3, FP32, finfo
 from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate, known_inputs
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.sampling import sample_rows
@@ -26,7 +25,6 @@ _MOST_SCORES, _MOST_ROWS = 2**23, 2**14
 _LEAST_COLUMNS = 64
 _OCTAVE_PLACES = 8
 _NO_FORMULAS = Formulas(None, None)
-_BF16, _E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 class _Place(NamedTuple):
@@ -55,7 +53,7 @@ def attention_reference(
     """Beside the function's `options`, it takes the parsed `formulas` and a `result_scale`."""
     given = {name: value for name, value in options.items() if value is not None}
     is_mx = isinstance(k, Scaled) and k.block is not None
-    dtype = _BF16 if is_mx else data_of(q).dtype
+    dtype = BF16.numpy if is_mx else data_of(q).dtype
     copies = _LEAST_COLUMNS // data_of(v).shape[-1] if data_of(v).itemsize == 1 else 1
     q, k, v = map(values_of, (q, k, v))
     layout = HostLayout(q, k, *map(given.get, ("page_table", "offsets_q", "offsets_kv")))
@@ -92,7 +90,7 @@ def attention_reference(
             plain_error[own] = _plain_error(scores, weights, _repeated(vals, copies), dtype)
 
     # Weights are rounded to 16 bits or fewer, so a wider result is no more exact than that.
-    working = _BF16 if dtype.itemsize == 1 else dtype
+    working = BF16.numpy if dtype.itemsize == 1 else dtype
     references = {}
     if given.get("return_amax"):
         assert len(rows) == row_count, "amax takes every row"
@@ -104,7 +102,7 @@ def attention_reference(
         divisors = per_row[np.unravel_index(rows, q.shape[:-1])]
         values, plain_error = values / divisors, plain_error / np.abs(divisors[:, 0])
     if out_dtype.itemsize == 1:
-        largest = float(ml_dtypes.finfo(out_dtype).max)
+        largest = float(finfo(out_dtype).max)
         values = values.clip(-largest, largest)
     tolerance = np.where(stats == -np.inf, 0, _tolerance(values, plain_error, [working, out_dtype]))
     references["out"] = Reference(rows, values, np.broadcast_to(tolerance[:, None], values.shape))
@@ -184,11 +182,11 @@ def _fp8_runs(weights: Floats) -> Iterator[Floats]:
     for place in np.arange(_OCTAVE_PLACES) / _OCTAVE_PLACES:
         unit = top * np.where(weights < top, 2**place, 1)
         fraction, exponent = np.frexp(weights / unit)
-        yield np.ldexp(_rounded(fraction, _E4M3), exponent) * unit
+        yield np.ldexp(_rounded(fraction, E4M3.numpy), exponent) * unit
 
 
 def _tolerance(values: Floats, plain_error: Floats, dtypes: list[np.dtype[Any]]) -> Floats:
-    limits = max(map(ml_dtypes.finfo, dtypes), key=lambda each: float(each.eps))
+    limits = max(map(finfo, dtypes), key=lambda each: float(each.eps))
     largest: Floats = np.maximum(np.abs(values).max(axis=1), float(limits.smallest_normal))
     return 2 * plain_error + float(limits.eps) * largest
 

@@ -3,11 +3,10 @@
 from math import prod
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import FP8, FP64, INT8, INT32, DType
+from nvrtc_kernels.core.dtypes import FP8, FP64, INT8, INT32, DType, finfo
 from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate, known_inputs
 from nvrtc_kernels.core.expressions.tree import Kind, Variable, apply
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
@@ -115,7 +114,7 @@ def _cast(
         values = np.nan_to_num(values).clip(ends.min, ends.max)
         rounded, spacing = np.rint(values), np.float64(0.5)
     else:
-        limits = ml_dtypes.finfo(dtype.numpy)
+        limits = finfo(dtype.numpy)
         if dtype in FP8:
             values = values.clip(-float(limits.max), float(limits.max))
         with np.errstate(over="ignore"):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from nvrtc_kernels.core.dtypes import finfo
 from nvrtc_kernels.core.spec import Reference
 
 _ARITHMETIC = 2**-20  # a few roundings in fp32
@@ -20,7 +20,7 @@ def merge_reference(
     weights = (weights.mT if o1.ndim == 3 else weights).reshape(2, -1, 1)
     parts = np.array([o1, o2], np.float64).reshape(2, -1, o1.shape[-1])
     terms = np.where(weights == 0, 0, weights * parts)
-    values, limits = terms.sum(axis=0), ml_dtypes.finfo(o1.dtype)
+    values, limits = terms.sum(axis=0), finfo(o1.dtype)
     allowed = float(limits.eps) * np.maximum(np.abs(values), float(limits.smallest_normal))
     allowed += _ARITHMETIC * np.abs(np.where(weights == 0, 0, parts)).sum(axis=0)
     rows, stats = np.arange(len(values)), merged.ravel()

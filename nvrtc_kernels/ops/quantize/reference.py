@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from nvrtc_kernels.core.dtypes import E8M0, finfo
 from nvrtc_kernels.core.scaled import Scaled
 
-_E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 _NAN_BYTE = 0x7F  # in both FP8 types, what the GPU makes of any NaN
 
 # The axes that share a scale, counted from the end; "head" is all but the third.
@@ -23,12 +22,14 @@ def quantize_on_host(
     layout: str = "plain",
     per: str | None = None,
 ) -> Scaled:
-    values, largest = x.astype(np.float32), np.float32(ml_dtypes.finfo(dtype).max)
+    values, largest = x.astype(np.float32), np.float32(finfo(dtype).max)
     with np.errstate(all="ignore"):
         amax = _block_maxima(np.abs(values), block) if block else _maxima(np.abs(values), per)
-        if scale_dtype == _E8M0:
+        if scale_dtype == E8M0.numpy:
             exponent = np.ceil(np.log2(amax.astype(np.float64) / largest)).clip(-127, 127)
-            scale = np.where(np.isfinite(amax), exponent + 127, 0xFF).astype(np.uint8).view(_E8M0)
+            scale = (
+                np.where(np.isfinite(amax), exponent + 127, 0xFF).astype(np.uint8).view(E8M0.numpy)
+            )
         else:
             scale = np.where(amax / largest == 0, np.float32(1), amax / largest)
         quotient = values / _spread(scale, x.shape, block).astype(np.float32)
@@ -38,12 +39,12 @@ def quantize_on_host(
         offsets, size = tiled_offsets(scale.shape, block, layout)
         tiled = np.zeros(size, np.uint8)
         tiled[offsets] = scale.view(np.uint8)
-        scale = tiled.view(_E8M0)
+        scale = tiled.view(E8M0.numpy)
     return Scaled(data, scale, block, layout)
 
 
 def dequantize_on_host(scaled: Scaled, dtype: np.dtype[Any]) -> NDArray[Any]:
-    values, largest = values_of(scaled), float(ml_dtypes.finfo(dtype).max)
+    values, largest = values_of(scaled), float(finfo(dtype).max)
     saturated = np.where(np.isinf(values), values, values.clip(-largest, largest))
     return saturated.astype(np.float32).astype(dtype)
 
@@ -97,7 +98,7 @@ def _spread(
     scale: NDArray[Any], shape: tuple[int, ...], block: tuple[int, int] | None
 ) -> NDArray[np.float64]:
     """Gives each element its scale."""
-    wide = (scale.view(_E8M0) if scale.dtype == np.uint8 else scale).astype(np.float64)
+    wide = (scale.view(E8M0.numpy) if scale.dtype == np.uint8 else scale).astype(np.float64)
     if block is None:
         return wide
     rows, columns = np.ogrid[: shape[-2], : shape[-1]]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -57,7 +56,7 @@ def with_scales(
     layout = (layout or str(rng.choice(LAYOUTS))) if own.may_be_tiled else "plain"
     if block and layout != "plain":
         offsets, size = tiled_offsets(shape, block)
-        plain, scale = scale, np.full(size, np.nan, ml_dtypes.float8_e8m0fnu)
+        plain, scale = scale, np.full(size, np.nan, E8M0.numpy)
         scale[offsets] = plain
     return Scaled(data, scale, block, layout)
 

@@ -68,7 +68,7 @@ class PyTorch(StreamLibrary):
 
     def allocator(self, tensor: Tensor, device: Device) -> Allocator:
         shape, strides = tensor.shape, tensor.strides
-        dtype = getattr(torch, tensor.dtype.numpy.name)
+        dtype = getattr(torch, tensor.dtype.long_name)
 
         def allocate() -> tuple[Any, int]:
             result = _empty(shape, strides, dtype)

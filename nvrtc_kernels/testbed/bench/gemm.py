@@ -120,7 +120,7 @@ def race_gemm(
 ) -> Row:
     def matrix(rows: int, columns: int, layout: str) -> Any:
         shape = (rows, columns) if layout == "row" else (columns, rows)
-        kind = getattr(torch, parse_dtype(dtype).numpy.name)
+        kind = getattr(torch, parse_dtype(dtype).long_name)
         stored = normal(*batch, *shape, dtype=kind)
         return stored if layout == "row" else stored.mT
 

@@ -17,8 +17,7 @@ from nvrtc_kernels.ops.attention.tiling import Tiling
 
 LIST_PARAMS = {"block_lists": pointer_to("int"), "block_list_stride": LONG, "listed_groups": UINT}
 
-_THREADS = 512
-_MOST_BLOCKS = 2**16
+_THREADS, _MOST_BLOCKS = 512, 2**16
 
 
 class ListBuilder(NamedTuple):

@@ -1,0 +1,1 @@
+// Empty: clang's CUDA wrapper includes this header of cuRAND's, which is not installed.
