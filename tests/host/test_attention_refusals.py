@@ -78,7 +78,7 @@ def test_a_plan_refuses_a_call_outside_its_spec(fields, arguments, words):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tile": (128, 100)}, "no kernel"),
+        ({"tile": (128, 100)}, "no hopper kernel"),
         ({"tile": (192, 128)}, "registers"),
         ({"tile": (128, 64), "stages": 9}, "Use at most"),
         ({"tile": (128, 80)}, "multiple of 64 keys"),

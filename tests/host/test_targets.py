@@ -70,7 +70,7 @@ def test_every_candidate_is_portable_and_fits(spec, target):
         (SPECS[0], {"tile": (192, 192, 64)}, nk.SpecError, "no portable kernel.* 128x256"),
         (SPECS[0], {"tile": (128, 256, 64), "stages": 3}, nk.SpecError, "at most 2"),
         (SPECS[2], {"tile": (192, 128)}, nk.SpecError, "no portable kernel"),
-        (SPECS[2], {"tile": (128, 128)}, nk.SpecError, "too large for the registers"),
+        (SPECS[2], {"tile": (128, 128)}, nk.SpecError, "too large for registers"),
         (SPECS[2], {"tile": (128, 64), "stages": 5}, nk.SpecError, "at most 4"),
         (
             nk.GemmSpec(dtype_b="e4m3", scale_b="32x1"),
