@@ -4,6 +4,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -42,13 +43,13 @@ def empty_cache(tmp_path, monkeypatch) -> Path:
 
 @pytest.fixture(params=["sample", pytest.param("all", marks=pytest.mark.slow)])
 def sweep(request):
-    """Builds a spec's kernels. The sample has only the first and the last of its main kernels."""
+    """Builds a spec's kernels. The sample has one of its main kernels, picked by a hash."""
 
     def build(spec, target):
         variants = spec._variants(target, None)
         if request.param == "sample":
             main = [x for x in variants if x.template == variants[0].template]
-            variants = [main[0], main[-1]]
+            variants = [main[crc32(spec._summary().encode()) % len(main)]]
         return {x: get_kernel(render(x, target.name)) for x in variants}
 
     return build

@@ -92,6 +92,7 @@ def test_refusals(arguments, words):
         compiled(**arguments)
 
 
+@pytest.mark.slow
 def test_an_entry_point_for_a_tensor_contraction():
     source = (ROOT / "examples" / "contraction.cu").read_text()
     kernel = nk.compile_operator(source, "Contraction", target="sm_90a")

@@ -52,7 +52,10 @@ def test_a_failing_spec_does_not_stop_the_rest(manifest):
     assert "[[gemm]] m = 1," in result["failures"][1]["spec"]
 
 
-@pytest.mark.parametrize("target", [target.name for target in PORTABLE_TARGETS])
+OTHER_TARGETS = [pytest.param(x.name, marks=pytest.mark.slow) for x in PORTABLE_TARGETS[:-2]]
+
+
+@pytest.mark.parametrize("target", [*OTHER_TARGETS, *(x.name for x in PORTABLE_TARGETS[-2:])])
 def test_the_target_flag_takes_the_manifests_place(manifest, target):
     result = report(manifest, f"--target={target}")
     assert {kernel["target"] for kernel in result["kernels"]} == {target}

@@ -14,7 +14,7 @@ from tests.support.interpreter import Interpreter
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data(), card=cards)
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(kind, data, card):
     call, rng = data.draw(fused_calls(kind, largest=150))

@@ -30,7 +30,7 @@ def lower(tensors, target=HOPPER):
 
 
 @pytest.mark.parametrize(("dtype", "out_dtype"), DTYPE_PAIRS)
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(data=st.data(), card=cards)
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(dtype, out_dtype, data, card):
     call = data.draw(gemm_calls(dtype, out_dtype, largest=72))

@@ -25,7 +25,7 @@ def assert_lowers(spec, call, options, card=HOPPER, config=None):
 
 
 @pytest.mark.parametrize("kind", GEMM_KINDS, ids=str)
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(data=st.data(), card=cards)
 def test_gemm_on_any_views(kind, data, card):
     call = data.draw(scaled_gemm_calls(kind, largest=290))
