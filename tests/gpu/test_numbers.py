@@ -15,7 +15,10 @@ PORTABLE = nk.GemmConfig(family="portable")
 
 @pytest.mark.parametrize("place", [0, 70_000, -1])
 @pytest.mark.parametrize("queries", [1, 128])
-@pytest.mark.parametrize(("dtype", "lead"), [(E4M3, 10), (E4M3, 13), (E4M3, 16), ("float16", 13)])
+@pytest.mark.parametrize(
+    ("dtype", "lead"),
+    [(E4M3, 10), (E4M3, 13), (E4M3, 16), ("float16", 13), ("float16", 16), ("float16", 18)],
+)
 def test_many_small_weights_count_beside_a_large_one(dtype, lead, queries, place):
     q, k = np.zeros((1, 1, queries, 64), dtype), np.zeros((1, 1, 131_072, 64), dtype)
     q[..., 0], k[0, 0, place, 0] = 1, lead

@@ -22,11 +22,11 @@ class Epilogue {
                                    const Softmax& softmax, float scale, float (&norms)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const ExpSum of_keys = softmax.total(half, scale);
+      const ExpSum of_keys = softmax.total(half, scale, Softmax::kLift);
       const Row row = own_row(p, work, first_row, half);
       const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
       ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
-      float kept = (Traits::kHasScales ? work.scales.of_values : 1) / Softmax::kUnit;
+      float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << Softmax::kLift);
       if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
       if (exists(p, work, row) && lane_index() % 4 == 0) store_lse(p, work, row, total);
       norms[half] = live ? __fdividef(kept, total.weight) : 0;

@@ -6,9 +6,8 @@
 
 namespace nk::attention {
 
-// A score's weight is 2^Lift * exp(scale * (score - reference)). The two classes below differ in
+// A score's weight is 2^kLift * exp(scale * (score - reference)). The two classes below differ in
 // when a row's reference moves. Each row decides for itself, so its bits never depend on another's.
-template <int Lift>
 class Softmax {
  public:
   NK_DEVICE Softmax() { reset(); }
@@ -18,10 +17,8 @@ class Softmax {
   // `scale` is positive.
   NK_DEVICE void set_scale(float scale) { rate_ = scale * kLog2E; }
 
-  static constexpr float kUnit = 1 << Lift;  // the weight of a score that equals the reference
-
-  NK_DEVICE ExpSum total(int half, float scale) const {
-    return {rows_[half].reference * scale, join_lanes<kQuad>(rows_[half].sum, Add()) / kUnit};
+  NK_DEVICE ExpSum total(int half, float scale, int lift) const {
+    return {rows_[half].reference * scale, join_lanes<kQuad>(rows_[half].sum, Add()) / (1 << lift)};
   }
 
  protected:
@@ -60,7 +57,7 @@ class Softmax {
   }
 
   // `after(i, sum)` follows each weight, with a sum that depends on all of them so far.
-  template <class Scores, class After>
+  template <int Lift, class Scores, class After>
   NK_DEVICE void exponentiate(Scores& scores, const float (&offset)[2], After after) {
     float sums[2][2] = {{rows_[0].sum}, {rows_[1].sum}};
 #pragma unroll
@@ -79,10 +76,13 @@ class Softmax {
 
 // For 16-bit weights. The reference need not be the row's largest score, only near enough that no
 // weight overflows. So most steps need neither a shuffle nor a rescaled output.
-class LazySoftmax : public Softmax<0> {
-  static constexpr int kHeadroom = 8;  // powers of two, by which a score may pass the reference
-
+template <class Weight>
+class LazySoftmax : public Softmax {
  public:
+  static constexpr int kHeadroom = 8;  // powers of two, by which a score may pass the reference
+  // The rest of fp16's range, so that many small weights still count beside a large one.
+  static constexpr int kLift = kSame<Weight, fp16> ? 15 - kHeadroom : 0;
+
   // Turns scores into weights. If it returns true, earlier weights must be scaled by `rescale`.
   template <class Scores>
   NK_DEVICE bool weigh(Scores& scores, float (&rescale)[2]) {
@@ -96,7 +96,7 @@ class LazySoftmax : public Softmax<0> {
     }
     unusual = __any_sync(kAllLanes, unusual);
     if (unusual) move_references(scores, top, offset, rescale);
-    exponentiate(scores, offset, [](int, float) {});
+    exponentiate<kLift>(scores, offset, [](int, float) {});
     return unusual;
   }
 
@@ -128,11 +128,13 @@ class LazySoftmax : public Softmax<0> {
 // The fast sum would lose them anyway, so there it is the largest so far. That score's weight is
 // exactly 256.
 template <bool FollowsTiles>
-class EagerSoftmax : public Softmax<8> {
+class EagerSoftmax : public Softmax {
   // Powers of two below the row's maximum, past which even 2^28 keys count for nothing.
   static constexpr int kLowest = 48;
 
  public:
+  static constexpr int kLift = 8;
+
   NK_DEVICE void set_scale(float scale) {
     Softmax::set_scale(scale);
     reach_ = __fdividef(kLowest, fmaxf(rate_, 0x1p-120f));
@@ -182,7 +184,7 @@ class EagerSoftmax : public Softmax<8> {
       rows_[half].sum *= rescale[half];
     }
     if constexpr (BeforePass == 0) pingpong.pass();
-    exponentiate(scores, offset, [&](int i, float sum) {
+    exponentiate<kLift>(scores, offset, [&](int i, float sum) {
       if (i == BeforePass - 1) pingpong.pass_after(sum);
     });
   }

@@ -101,7 +101,7 @@ class PortableMainloop {
 
   const Params& p_;
   const int warp_;
-  LazySoftmax softmaxes_[kStrips];
+  LazySoftmax<typename Traits::Element> softmaxes_[kStrips];
   AccO acc_o_[kStrips] = {};
 };
 

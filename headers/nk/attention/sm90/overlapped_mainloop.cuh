@@ -222,7 +222,7 @@ class OverlappedMainloop {
   typename Smem::Queries::Stage query_stage_;
   Chunk<Element> held_queries_[Smem::TileQ::kSlabs];
 
-  LazySoftmax softmax_;
+  LazySoftmax<Element> softmax_;
   // The first MMA overwrites these two, but NVRTC 12.8 serialises wgmma if they are unset.
   Scores scores_ = {};
   AccO acc_o_ = {};
