@@ -159,16 +159,18 @@ class Keywords(dict[str, Option]):
 
     def call(self, arrays: Arrays, given: Mapping[str, Any], **results: Any) -> Call:
         """Sorts the options that a function was given. `arrays` are its operands."""
-        call, keys = Call(arrays, {}, Options()), []
+        call, keys = tuple.__new__(Call, (arrays, {}, Options(()))), []  # Call(...) is slower
         for name, value in given.items():
             if (option := self.get(name)) is None:
                 raise TypeError(f"got an unexpected keyword argument {name!r}")
             if value is not option.default:
                 keys.append((name, option.take(name, value, call)))
-        arrays |= {name: array for name, array in results.items() if array is not None}
+        for name, array in results.items():
+            if array is not None:
+                arrays[name] = array
         if layouts := split_scaled(arrays):
             keys.append(("scaled", layouts))
-        return Call(arrays, call.scalars, Options(keys))
+        return Call(arrays, call.scalars, Options(keys)) if keys else call
 
     def for_plan(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         for name in given:

@@ -30,7 +30,6 @@ MOST_FORMS = 4096
 # From a call's tensors and options, the specs that it lies within, best first.
 SpecFinder = Callable[[Tensors, Options], Iterable[Spec]]
 
-
 _dispatchers: "WeakSet[Dispatcher]" = WeakSet()
 
 

@@ -24,8 +24,7 @@ class LastingScratch:
 
 
 # By capture and stream: those launches run one after another, so they can share.
-_captured: weakref.WeakValueDictionary[tuple[int, int], LastingScratch]
-_captured = weakref.WeakValueDictionary()
+_captured = weakref.WeakValueDictionary[tuple[int, int], LastingScratch]()
 
 
 def take(library: Library, ordinal: int, size: int, stream: int) -> tuple[Any, int]:

@@ -38,7 +38,7 @@ def test_the_caller_may_supply_the_scratch_memory(torch, integers):
 
 
 def test_a_warm_call_renders_and_lowers_nothing(torch, integers, monkeypatch):
-    nk.gemm(integers(64, 64), integers(64, 64))
+    nk.gemm(integers(64, 64), integers(64, 64), alpha=2)
     monkeypatch.delattr("nvrtc_kernels.plans.build.render")
     monkeypatch.setattr(nk.GemmSpec, "_lower", None)
     a, b = integers(2, 64, 64)
