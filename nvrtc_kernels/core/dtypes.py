@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,8 +28,7 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         """ml_dtypes takes a second to import, so it waits until a dtype needs it."""
         module = np if hasattr(np, self.long_name) else import_module("ml_dtypes")
-        dtype: np.dtype[Any] = np.dtype(getattr(module, self.long_name))
-        return dtype
+        return cast(np.dtype[Any], np.dtype(getattr(module, self.long_name)))
 
     def __repr__(self) -> str:
         return self.name

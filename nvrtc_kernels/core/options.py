@@ -33,8 +33,7 @@ class Options(tuple[tuple[str, Any], ...]):
 
     @property
     def scaled(self) -> ScaleLayouts:
-        layouts: ScaleLayouts = self.get("scaled", ())
-        return layouts
+        return tuple(self.get("scaled", ()))
 
 
 class Call(NamedTuple):
@@ -43,6 +42,9 @@ class Call(NamedTuple):
     arrays: Arrays  # operands, and any results that the caller supplies
     scalars: dict[str, float]  # launch arguments
     options: Options
+
+
+_NO_OPTIONS = Options()
 
 
 class Option:
@@ -157,17 +159,16 @@ class Keywords(dict[str, Option]):
         super().__init__({name: hint.__metadata__[0] for name, hint in self._hints.items()})
         self.fields = {k: x for name in self for k, x in self[name].fields(name).items()}
 
-    def call(self, arrays: Arrays, given: Mapping[str, Any], **results: Any) -> Call:
-        """Sorts the options that a function was given. `arrays` are its operands."""
-        call, keys = tuple.__new__(Call, (arrays, {}, Options(()))), []  # Call(...) is slower
+    def call(self, arrays: Arrays, given: Mapping[str, Any], results: Arrays | None) -> Call:
+        """Sorts the options that a function was given. `results` are those in `out`."""
+        call, keys = tuple.__new__(Call, (arrays, {}, _NO_OPTIONS)), []  # Call(...) is slower
         for name, value in given.items():
             if (option := self.get(name)) is None:
                 raise TypeError(f"got an unexpected keyword argument {name!r}")
             if value is not option.default:
                 keys.append((name, option.take(name, value, call)))
-        for name, array in results.items():
-            if array is not None:
-                arrays[name] = array
+        if results:
+            arrays |= results
         if layouts := split_scaled(arrays):
             keys.append(("scaled", layouts))
         return Call(arrays, call.scalars, Options(keys)) if keys else call

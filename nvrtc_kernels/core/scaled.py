@@ -83,7 +83,10 @@ def scale_name(operand: str) -> str:
 
 def split_scaled(arrays: dict[str, Any]) -> ScaleLayouts:
     """Replaces each scaled operand by its data, and adds its scale as an array of its own."""
-    if Scaled not in map(type, arrays.values()):
+    for each in arrays.values():  # every call comes here, and any() is slower
+        if type(each) is Scaled:
+            break
+    else:
         return ()
     scaled = {name: each for name, each in arrays.items() if type(each) is Scaled}
     for name, each in scaled.items():

@@ -63,7 +63,8 @@ class Prepared:
         for name, allocate in self._allocators:
             arrays[name], address = allocate()
             values.append(address)
-        values += scalars.values()
+        if scalars:
+            values += scalars.values()
         names = self.results
         if len(names) == 1 and not self._scaled:
             return arrays[names[0]]

@@ -152,8 +152,8 @@ ATTENTION, VARLEN = Keywords(AttentionOptions), Keywords(VarlenOptions)
 
 
 def attention_call(q: Any, k: Any, v: Any, out: Any, options: Mapping[str, Any]) -> Call:
-    results = {} if out is None else _given_results(out, options)
-    return ATTENTION.call({"q": q, "k": k, "v": v}, options, **results)
+    arrays = {"q": q, "k": k, "v": v}
+    return ATTENTION.call(arrays, options, None if out is None else _given_results(out, options))
 
 
 def varlen_call(operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Call:
@@ -163,7 +163,7 @@ def varlen_call(operands: tuple[Any, ...], out: Any, options: Mapping[str, Any])
         raise SpecError("offsets_q is None. Give the first token of each sequence, then the end.")
     if arrays["offsets_kv"] is None:
         del arrays["offsets_kv"]
-    return VARLEN.call(arrays, options, **{} if out is None else _given_results(out, options))
+    return VARLEN.call(arrays, options, None if out is None else _given_results(out, options))
 
 
 def _given_results(out: Any, options: Mapping[str, Any]) -> Arrays:
@@ -175,4 +175,4 @@ def _given_results(out: Any, options: Mapping[str, Any]) -> Arrays:
         raise SpecError(
             f"out holds {len(given)}, but the call returns {len(names)}. Give {wanted}."
         )
-    return dict(zip(names, given, strict=True))
+    return {name: x for name, x in zip(names, given, strict=True) if x is not None}

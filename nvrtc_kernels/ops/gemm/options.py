@@ -36,20 +36,19 @@ SHARED, GEMM, GROUPED_GEMM = map(Keywords, (_SharedOptions, GemmOptions, Grouped
 
 def gemm_call(a: Any, b: Any, c: Any, out: Any, options: Mapping[str, Any]) -> Call:
     """With a beta of 0, c is left out."""
-    arrays = _factors(a, b)
+    arrays = _paired(a, b) if type(b) is tuple else {"a": a, "b": b}
     if c is not None and parse_fp32(options.get("beta", 1.0), "beta"):
         arrays["c"] = c
-    return GEMM.call(arrays, options, out=out)
+    return GEMM.call(arrays, options, None if out is None else {"out": out})
 
 
 def grouped_call(a: Any, b: Any, offsets: Any, out: Any, options: Mapping[str, Any]) -> Call:
-    arrays = _factors(a, b) | ({} if offsets is None else {"offsets": offsets})
-    return GROUPED_GEMM.call(arrays, options, out=out)
+    arrays = _paired(a, b) if type(b) is tuple else {"a": a, "b": b}
+    arrays |= {} if offsets is None else {"offsets": offsets}
+    return GROUPED_GEMM.call(arrays, options, None if out is None else {"out": out})
 
 
-def _factors(a: Any, b: Any) -> dict[str, Any]:
-    if type(b) is not tuple:
-        return {"a": a, "b": b}
+def _paired(a: Any, b: tuple[Any, ...]) -> dict[str, Any]:
     if len(b) != len(WEIGHTS):
         raise SpecError(f"b is a tuple of {len(b)}. Give one matrix, or a pair.")
     return {"a": a, **dict(zip(WEIGHTS, b, strict=True))}

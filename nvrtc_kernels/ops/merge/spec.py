@@ -100,9 +100,9 @@ class MergeAttentionSpec(SoleKernelSpec):
 def merge_call(o1: Any, stats1: Any, o2: Any, stats2: Any, out: Any) -> Call:
     if out is not None and (not isinstance(out, tuple | list) or len(out) != 2):
         raise SpecError(f"out is a {type(out).__name__}, for two results. Give (o, stats).")
-    o, stats = out or (None, None)
+    results = {x: y for x, y in zip(("out", "stats"), out or (), strict=False) if y is not None}
     arrays = {"o1": o1, "stats1": stats1, "o2": o2, "stats2": stats2}
-    return MergeAttentionSpec._keywords.call(arrays, {}, out=o, stats=stats)
+    return MergeAttentionSpec._keywords.call(arrays, {}, results)
 
 
 def read_extents(tensors: Tensors) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """`quantize` and `dequantize`: each finds the spec that its operand implies, and calls its plan."""
 
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.ops.quantize.options import QuantizeOptions, dequantize_call, quantize_call
@@ -25,8 +25,7 @@ def quantize(
     default), "matrix", "head", "row" or "column". Scales are e8m0 for blocks of 32, and otherwise
     fp32 unless `scale_dtype` says. Both parts of `out` are written.
     """
-    result: Scaled = _quantizer.call(quantize_call(x, dtype, out, options), None, stream)
-    return result
+    return cast(Scaled, _quantizer.call(quantize_call(x, dtype, out, options), None, stream))
 
 
 def dequantize(scaled: Scaled, dtype: Any = None, *, out: Any = None, stream: Any = None) -> Any:

@@ -24,7 +24,7 @@ QUANTIZE = Keywords(QuantizeOptions)
 
 
 def quantize_call(x: Any, dtype: Any, out: Any, options: Mapping[str, Any]) -> Call:
-    arrays, scalars, keys = QUANTIZE.call({"x": x}, options, out=out)
+    arrays, scalars, keys = QUANTIZE.call({"x": x}, options, None if out is None else {"out": out})
     return Call(arrays, scalars, Options([*keys, ("dtype", dtype)]))
 
 

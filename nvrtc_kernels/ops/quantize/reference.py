@@ -1,6 +1,6 @@
 """Quantising and dequantising on the host, bit for bit."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,13 +58,11 @@ def values_of(operand: Scaled | NDArray[Any]) -> NDArray[Any]:
         counts = (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
         scale = scale.ravel(order="K")[tiled_offsets(counts, block, operand.layout)[0]]
     with np.errstate(invalid="ignore"):
-        values: NDArray[Any] = operand.data.astype(np.float64) * _spread(scale, shape, block)
-    return values
+        return cast(NDArray[Any], operand.data.astype(np.float64) * _spread(scale, shape, block))
 
 
 def data_of(operand: Scaled | NDArray[Any]) -> NDArray[Any]:
-    data: NDArray[Any] = operand.data if isinstance(operand, Scaled) else operand
-    return data
+    return cast(NDArray[Any], operand.data if isinstance(operand, Scaled) else operand)
 
 
 def tiled_offsets(
