@@ -50,7 +50,7 @@ def dtype(supported: Sequence[DType], help: str, default: str | None = None) -> 
 
 def extent(help: str, default: int | None = None, limit: int = MAX_EXTENT, **flag: Any) -> Any:
     parse = partial(parse_extent, limit=limit)
-    return value("extent", f"{help} As 512, 1..4096 or any.", default, parse, **flag)
+    return value("extent", f"{help} As 512, 1..4096 or any.", default, parse, limit=limit, **flag)
 
 
 def count(help: str, least: int = 1) -> Any:

@@ -8,6 +8,7 @@ from that declaration, through `Keywords`.
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import Field, dataclass, make_dataclass
+from functools import partial
 from inspect import Parameter, signature
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
@@ -21,6 +22,7 @@ from nvrtc_kernels.core.scaled import ScaleLayouts, split_scaled
 from nvrtc_kernels.core.tensor import Shape, Tensors
 
 Arrays = dict[str, Any]
+Scalars = dict[str, float]
 Draw = Callable[[np.random.Generator, Shape], Any]  # a random value, for a problem of this shape
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,11 +42,12 @@ class Call(NamedTuple):
     """A function's arguments, sorted by what they decide."""
 
     arrays: Arrays  # operands, and any results that the caller supplies
-    scalars: dict[str, float]  # launch arguments
+    scalars: Scalars  # launch arguments
     options: Options
 
 
 _NO_OPTIONS = Options()
+_new_call = partial(tuple.__new__, Call)  # a third of the time of Call(...)
 
 
 class Option:
@@ -53,7 +56,7 @@ class Option:
     field: Field[Any] | None = None  # of the spec, under the option's name
     draw: Draw | None = None  # for `check`, if the spec has the option
 
-    def take(self, name: str, value: Any, call: Call) -> Hashable:
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> Hashable:
         """Adds a value to a call. Calls that return equal keys share their kernels and steps."""
         raise NotImplementedError
 
@@ -75,7 +78,7 @@ class Constant(Option):
     def __init__(self, field: Field[Any]) -> None:
         self.field, self.default, self.type = field, field.default, field.metadata["type"]
 
-    def take(self, name: str, value: Any, call: Call) -> Any:
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> Any:
         return value
 
     def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
@@ -98,7 +101,7 @@ class Switch(Option):
 
     type, default = "bool", False
 
-    def take(self, name: str, value: Any, call: Call) -> bool:
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
         return parse_flag(value, name)
 
 
@@ -113,8 +116,8 @@ class Number(Option):
     draw: Draw | None = None
     parse: declare.Parser = parse_fp32
 
-    def take(self, name: str, value: Any, call: Call) -> bool:
-        call.scalars[name] = number = self.parse(value, name)
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+        scalars[name] = number = self.parse(value, name)
         return bool(number)
 
     def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
@@ -133,8 +136,8 @@ class Array(Option):
         self.axes, self.draw = axes, draw
         self.field = declare.dtype(dtypes, help) if dtypes else None
 
-    def take(self, name: str, value: Any, call: Call) -> None:
-        call.arrays[name] = value
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> None:
+        arrays[name] = value
 
     def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
         given = tensors.get(name)
@@ -147,8 +150,8 @@ class Inputs(Option):
     type = "inputs"
     field = declare.value("inputs", "Of an expression, as 'bias=bf16[n]' or s=float.", ())
 
-    def take(self, name: str, value: Any, call: Call) -> Hashable:
-        return sort_inputs(value, call.arrays, call.scalars)
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> Hashable:
+        return sort_inputs(value, arrays, scalars)
 
 
 class Keywords(dict[str, Option]):
@@ -161,17 +164,18 @@ class Keywords(dict[str, Option]):
 
     def call(self, arrays: Arrays, given: Mapping[str, Any], results: Arrays | None) -> Call:
         """Sorts the options that a function was given. `results` are those in `out`."""
-        call, keys = tuple.__new__(Call, (arrays, {}, _NO_OPTIONS)), []  # Call(...) is slower
+        scalars: Scalars = {}
+        keys = []
         for name, value in given.items():
             if (option := self.get(name)) is None:
                 raise TypeError(f"got an unexpected keyword argument {name!r}")
             if value is not option.default:
-                keys.append((name, option.take(name, value, call)))
+                keys.append((name, option.take(name, value, arrays, scalars)))
         if results:
             arrays |= results
         if layouts := split_scaled(arrays):
             keys.append(("scaled", layouts))
-        return Call(arrays, call.scalars, Options(keys)) if keys else call
+        return _new_call((arrays, scalars, Options(keys) if keys else _NO_OPTIONS))
 
     def for_plan(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         for name in given:

@@ -108,6 +108,11 @@ class Program:
         self.steps.append(MemsetStep(tensor.buffer, tensor.span[1]))
 
     @property
+    def workspace(self) -> tuple[int, ...]:
+        """Its size, and then each buffer's offset."""
+        return self.workspace_bytes, *self.scratch.values()
+
+    @property
     def variants(self) -> list[Variant]:
         steps = (step for step in self.steps if isinstance(step, KernelStep))
         return list(dict.fromkeys(step.variant for step in steps))

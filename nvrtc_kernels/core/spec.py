@@ -7,7 +7,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, fields, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -65,6 +65,7 @@ class Spec(ABC):
     _keywords: ClassVar[Keywords] = Keywords()  # the options of its function
     _check_flags: ClassVar[Mapping[str, Field[Any]]] = {}  # the options of `_samples`
     _extents: ClassVar[tuple[str, ...]]  # the fields that may be ranges
+    _layer_extents: ClassVar[tuple[str, ...]]  # those that the weights fix, and not the batch
     _in_place: ClassVar[frozenset[tuple[str, str]]] = frozenset()  # (operand, result) may be one
 
     def __init_subclass__(cls) -> None:
@@ -77,7 +78,7 @@ class Spec(ABC):
     @classmethod
     @abstractmethod
     def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
-        """The specs that a call of the function lies within, best first."""
+        """The specs that a call of the function lies within, best first. Any size suits them."""
 
     @abstractmethod
     def _candidates(self, target: Target) -> list[Any]:
@@ -119,8 +120,24 @@ class Spec(ABC):
         """If the first result is a `Scaled`."""
         return dict(options.scaled).get("out")
 
+    @classmethod
+    def _shared(cls, **fields: Any) -> Self:
+        """Checking a spec's fields takes longer than lowering a call, so it is done once."""
+        try:
+            spec: Self = _construct(cls, **fields)
+        except TypeError:  # a field is unhashable
+            spec = cls(**fields)
+        return spec
+
+    def _layer(self, tensors: Tensors) -> Self:
+        """For this call's layer, at any batch size and length."""
+        extents = self._extents_of(tensors)
+        return self._with_extents({name: extents[name] for name in self._layer_extents})
+
     def _require_within(self, extents: Mapping[str, int]) -> None:
         for name, value in extents.items():
+            if value > (limit := self.__dataclass_fields__[name].metadata.get("limit", value)):
+                raise SpecError(f"{name} is {value}. Keep it between 0 and {limit:,}.")
             if clamp(value, extent := getattr(self, name)) != value:
                 raise SpecError(
                     f"The operands have {name} = {value}, but the spec has "
@@ -173,6 +190,11 @@ class Spec(ABC):
     def _check_config(self, config: object) -> None:
         if config is not None and not isinstance(config, self._config_type):
             raise SpecError(f"config is {config!r}. Give None, or a {self._config_type.__name__}.")
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _construct(spec_type: type, **fields: Any) -> Any:
+    return spec_type(**fields)
 
 
 def _in_table(value: Any) -> Any:

@@ -13,12 +13,14 @@ TOO_OLD_REMEDY = "The kernels need Ampere (sm_80) or later, such as an A100 or a
 class Target:
     """An architecture, and the size of one card that has it.
 
-    `sm_count` never reaches a kernel. It guides the choice among a spec's kernels.
+    The card's figures never reach a kernel. They guide the choice among a spec's kernels.
     """
 
     name: str
     shared_bytes: int  # the most that one block may use
     sm_count: int
+    memory_rate: float = 1e6  # in bytes a microsecond
+    l2_bytes: int = 2**25
     is_partition: bool = False  # of a card. Its SMs may then lie in no groups larger than pairs.
 
     def __str__(self) -> str:
@@ -50,20 +52,20 @@ class Target:
         return self.capability >= 90
 
 
-HOPPER = Target("sm_90a", shared_bytes=227 * 1024, sm_count=132)
+HOPPER = Target("sm_90a", 227 * 1024, sm_count=132, memory_rate=3.35e6, l2_bytes=50 * 2**20)
 _ANY_GPU = Target("compute_80", shared_bytes=99 * 1024, sm_count=128)
 _HOPPER_MOST_SMS, _MOST_SMS = 144, 192
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", shared_bytes=163 * 1024, sm_count=108),
-        Target("sm_86", shared_bytes=99 * 1024, sm_count=82),
-        Target("sm_87", shared_bytes=163 * 1024, sm_count=16),
-        Target("sm_89", shared_bytes=99 * 1024, sm_count=128),
+        Target("sm_80", 163 * 1024, sm_count=108, memory_rate=2e6, l2_bytes=40 * 2**20),
+        Target("sm_86", 99 * 1024, sm_count=82, memory_rate=9.4e5, l2_bytes=6 * 2**20),
+        Target("sm_87", 163 * 1024, sm_count=16, memory_rate=2e5, l2_bytes=4 * 2**20),
+        Target("sm_89", 99 * 1024, sm_count=128, memory_rate=1e6, l2_bytes=72 * 2**20),
         HOPPER,
-        Target("sm_100", shared_bytes=227 * 1024, sm_count=148),
-        Target("sm_120", shared_bytes=99 * 1024, sm_count=170),
+        Target("sm_100", 227 * 1024, sm_count=148, memory_rate=8e6, l2_bytes=126 * 2**20),
+        Target("sm_120", 99 * 1024, sm_count=170, memory_rate=1.8e6, l2_bytes=96 * 2**20),
         _ANY_GPU,
     )
 }

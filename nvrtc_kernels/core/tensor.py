@@ -1,7 +1,7 @@
 """A strided view of a named buffer: all that lowering knows about an operand."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from types import SimpleNamespace
 from typing import Any, Self
@@ -77,7 +77,7 @@ class Tensor:
         return [next(meaningful) if stride else axis for axis, stride in enumerate(strides)]
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int]) -> Self:
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+        return type(self)(self.buffer, self.dtype, tuple(shape), tuple(strides), self.aligned)
 
     def permuted(self, order: Sequence[int]) -> Self:
         return self.with_axes([self.shape[i] for i in order], [self.strides[i] for i in order])

@@ -1,6 +1,8 @@
 """Builds a spec's kernels. Given a target, this needs no GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from nvrtc_kernels.core.errors import CacheMissError, Error, SpecError
@@ -31,6 +33,17 @@ def build(
 
 def build_variant(variant: Variant, spec: Spec, target: Target, config: Any) -> Kernel:
     return _build({variant: config}, spec, target, jobs=1)[0]
+
+
+def build_variants(
+    variants: list[Variant], spec: Spec, target: Target, config: Any
+) -> list[Kernel]:
+    """Those of one call, side by side. They are too few to be worth starting processes for."""
+    build_one = partial(build_variant, spec=spec, target=target, config=config)
+    if len(variants) == 1:
+        return [build_one(variants[0])]
+    with ThreadPoolExecutor(len(variants)) as pool:
+        return list(pool.map(build_one, variants))
 
 
 def build_each(

@@ -1,34 +1,46 @@
-"""Takes a call from its arrays to a launch, and remembers each form of call that it has seen."""
+"""Takes a call from its arrays to a launch, doing as little as it can for each.
 
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext, suppress
+The work is kept at three levels. A signature, which is a call without its sizes, is checked and
+lowered once on symbols. A form, which adds the shapes and strides, replays that in microseconds.
+Each call then only writes its addresses and scalars.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
-from nvrtc_kernels.core.errors import CacheMissError, UnsupportedError
-from nvrtc_kernels.core.options import Call, Options
+from nvrtc_kernels.core.errors import UnsupportedError
+from nvrtc_kernels.core.memo import Memo
+from nvrtc_kernels.core.options import Call
 from nvrtc_kernels.core.scaled import join_results
 from nvrtc_kernels.core.spec import Spec
-from nvrtc_kernels.core.tensor import Tensors
+from nvrtc_kernels.plans import recorder
 from nvrtc_kernels.plans.launch import Bound, DeviceLaunch, HostLaunch, Launch
 from nvrtc_kernels.plans.prepared import Prepared
-from nvrtc_kernels.plans.validation import OverlapGuard, checked_results, require_writable
+from nvrtc_kernels.plans.specialization import Signature, Specializations, specs_of
+from nvrtc_kernels.plans.validation import (
+    OverlapGuard,
+    checked_results,
+    possible_overlaps,
+    require_writable,
+)
 from nvrtc_kernels.plans.workspace import workspace_address
 from nvrtc_kernels.runtime import streams
 from nvrtc_kernels.runtime.arrays import host, intake
-from nvrtc_kernels.runtime.arrays.library import tensor_of
+from nvrtc_kernels.runtime.arrays.library import Form
 from nvrtc_kernels.runtime.device import (
     Device,
     current_context,
     current_device,
     device_of_stream,
+    get_device,
     stream_context,
 )
+from nvrtc_kernels.runtime.executable import Executable
 
-MOST_FORMS = 4096
-
-# From a call's tensors and options, the specs that it lies within, best first.
-SpecFinder = Callable[[Tensors, Options], Iterable[Spec]]
+MOST_FORMS, MOST_SIGNATURES = 4096, 256
 
 _dispatchers: "WeakSet[Dispatcher]" = WeakSet()
 
@@ -36,37 +48,57 @@ _dispatchers: "WeakSet[Dispatcher]" = WeakSet()
 def forget_all_forms() -> None:
     """So that later calls choose their kernels again."""
     for dispatcher in list(_dispatchers):
-        dispatcher._prepared.clear()
+        dispatcher._signatures.clear()
+        dispatcher._forms.clear()
+
+
+@contextmanager
+def watching_specs() -> Iterator[list[tuple[Spec, Any]]]:
+    """A list that gets the spec and the config of every call meanwhile."""
+    forget_all_forms()
+    entries: list[tuple[Spec, Any]] = []
+    recorder.watchers.append(entries)
+    try:
+        yield entries
+    finally:
+        recorder.watchers[:] = [each for each in recorder.watchers if each is not entries]
 
 
 class Dispatcher:
-    def __init__(self, find_specs: SpecFinder) -> None:
-        self._find_specs = find_specs
-        self._prepared: dict[Hashable, Prepared] = {}
+    """Serves a plan's spec, or a function whose calls each imply a spec of this kind."""
+
+    def __init__(self, spec: Spec | type[Spec]) -> None:
+        self._spec = spec
+        self._signatures = Memo[Specializations](MOST_SIGNATURES)
+        self._forms = Memo[Prepared](MOST_FORMS)
         _dispatchers.add(self)
 
     def call(self, call: Call, config: Any, stream: Any) -> Any:
-        """The warm path: a form seen before, from one library, on its current stream."""
+        """The warm path: a signature seen before, from one library, on its current stream."""
         arrays, scalars, options = call
         library = intake.stream_libraries.get(type(next(iter(arrays.values()))))
         if library and (seen := library.inspect(arrays)):
             values, forms = seen
+            head = library, options, config, None
             try:
-                prepared = self._prepared.get((library, options, config, *forms))
+                prepared = self._forms.get((head, *forms)) or self._replay(head, forms)
             except TypeError:  # an unhashable argument, which binding explains
                 prepared = None
-            if prepared and prepared.warm and int(current_context()[1]) == prepared.context:
-                current = library.current_stream(prepared.ordinal)
+            if prepared and int(current_context()[1]) == prepared.context:
+                current = library.current_stream(forms[0][4])
                 if (stream is None or streams.stream_handle(stream) == current) and (
                     not current or int(stream_context(current)[1]) == prepared.context
                 ):
                     results = prepared.complete(arrays, values, scalars)
-                    if prepared.given_results:
-                        library.mark_written([arrays[name] for name in prepared.given_results])
-                    prepared.warm.run(values, current)
+                    if given := prepared.results.given:
+                        library.mark_written([arrays[name] for name in given])
+                    prepared.executable.run(values, current)
                     if streams.held:
                         streams.release_finished()
                     return results
+        return intake.outside_dynamo(Dispatcher._bind_and_run)(self, call, config, stream)
+
+    def _bind_and_run(self, call: Call, config: Any, stream: Any) -> Any:
         handle = None if stream is None else streams.stream_handle(stream)
         return self.bind(call, config, handle, run_once=True)(handle)
 
@@ -90,9 +122,19 @@ class Dispatcher:
         usual = intake.default_stream(library, ordinal)
         stream = usual if stream is None else stream
         device = device_of_stream(ordinal, stream)
-        prepared = self._prepare(call, config, operands, device)
-        require_writable(prepared.results, operands.read_only)
-        needed = prepared.executable_on(device).program.workspace_bytes
+        signature = Signature(
+            self._spec, call.options, tuple(call.scalars), config, library, device
+        )
+        prepared = self._prepare(signature, operands.forms)
+        require_writable(prepared.results.names, operands.read_only)
+        needed = prepared.executable.workspace_bytes
+
+        @cache
+        def executable_on(other: Device) -> Executable:
+            if other is device:
+                return prepared.executable
+            return self._prepare(signature._replace(device=other), operands.forms).executable
+
         address = None if workspace is None else workspace_address(workspace, needed, operands)
         with device:
             if run_once and not operands.ordered_by and streams.is_capturing(stream):
@@ -104,21 +146,22 @@ class Dispatcher:
                 results = prepared.complete(call.arrays, values, call.scalars)
         bound = Bound(
             call.arrays | {"workspace": workspace},
-            {*prepared.results, "workspace"},
+            {*prepared.results.names, "workspace"},
             values,
             results,
             address,
         )
-        return DeviceLaunch(prepared.executable_on, device, operands, bound)
+        return DeviceLaunch(executable_on, device, operands, bound)
 
     def _bind_on_host(self, call: Call, config: Any, workspace: Any) -> HostLaunch:
         tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
-        spec = next(iter(self._find_specs(tensors, call.options)))
+        spec = next(iter(specs_of(self._spec, tensors, call.options)))
         spec._check_config(config)
         names = [result.buffer for result in checked_results(spec, tensors, call.options)]
         fixed = [name for name, array in call.arrays.items() if not array.flags.writeable]
         require_writable(names, dict.fromkeys(fixed, intake.READ_ONLY))
-        OverlapGuard(spec, tensors, names).check([x.ctypes.data for x in call.arrays.values()])
+        guard = OverlapGuard(possible_overlaps(tensors, names), lambda: tensors, spec._in_place)
+        guard.check([x.ctypes.data for x in call.arrays.values()])
 
         device = current_device()
         mirrors = {name: host.empty_mirror(tensor, device) for name, tensor in tensors.items()}
@@ -135,25 +178,28 @@ class Dispatcher:
             package=package,
         )
 
-    def _prepare(
-        self, call: Call, config: Any, operands: intake.Operands, device: Device
-    ) -> Prepared:
-        key = (operands.library, call.options, config, *operands.forms)
-        with suppress(KeyError, TypeError):
-            return self._prepared[key]
-        tensors = {form[0]: tensor_of(form) for form in operands.forms}
-        misses = []
-        # A later spec serves only when compiling is off, and the better ones were not built.
-        for spec in self._find_specs(tensors, call.options):
-            try:
-                prepared = Prepared(spec, config, tensors, call, operands.library, device)
-            except CacheMissError as miss:
-                misses.append(miss)
-                continue
-            if len(self._prepared) >= MOST_FORMS:
-                # Forgetting is cheap, since kernels stay loaded, and keeps the warm path lock-free.
-                self._prepared.clear()
-            with suppress(TypeError):
-                self._prepared[key] = prepared
-            return prepared
-        raise misses[0]
+    def _prepare(self, signature: Signature, forms: Sequence[Form]) -> Prepared:
+        device = signature.device
+        context = None if device is get_device(device.ordinal) else device
+        head = signature.library, signature.options, signature.config, context
+        try:
+            hash(head)
+        except TypeError:  # then it cannot be kept, and is most likely refused
+            return Specializations(signature, forms).trace(forms)
+        with device:
+            if prepared := self._forms.get((head, *forms)) or self._replay(head, forms):
+                return prepared
+        key = _without_sizes(head, forms)
+        known = self._signatures.get(key) or Specializations(signature, forms)
+        prepared = known.trace(forms)
+        self._signatures.add(key, known)
+        return self._forms.add((head, *forms), prepared)
+
+    def _replay(self, head: Hashable, forms: Sequence[Form]) -> Prepared | None:
+        known = self._signatures.get(_without_sizes(head, forms))
+        prepared = known.replay(forms) if known else None
+        return prepared and self._forms.add((head, *forms), prepared)
+
+
+def _without_sizes(head: Hashable, forms: Sequence[Form]) -> Hashable:
+    return head, *[(x[0], len(x[1]), x[3], x[4], x[5]) for x in forms]

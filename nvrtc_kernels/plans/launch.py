@@ -77,10 +77,12 @@ class DeviceLaunch(Launch):
         warm = device is get_device(device.ordinal) and operands.ordered_by
         self._current_stream = warm.current_stream if warm else None
         self._enqueue: Callable[[], Any] | None = None
+        # One kernel whose blocks share no scratch memory is right on any part of the GPU.
+        self._is_lone = not self.workspace_bytes and len(self._executable.packing.steps) == 1
 
     @property
     def workspace_bytes(self) -> int:
-        return self._executable.program.workspace_bytes
+        return self._executable.workspace_bytes
 
     def __call__(self, stream: Any = None) -> Any:
         if self._watch:
@@ -95,18 +97,13 @@ class DeviceLaunch(Launch):
                     not current or int(stream_context(current)[1]) == self._context
                 ):
                     self._run(self._values, current, self._workspace)
-                    if not current and not self._enqueue:
-                        self._keep_lone_kernel()
+                    if self._is_lone and not current and not self._enqueue:
+                        # The command owns the arguments that `enqueue` points to, so it is kept.
+                        (self._command,) = self._executable.commands(self._values, 0)
+                        self._enqueue = self._command.enqueue
                     return self._results
         self._run_and_guard_operands(stream)
         return self._results
-
-    def _keep_lone_kernel(self) -> None:
-        """One kernel whose blocks share no scratch memory is right on any part of the GPU."""
-        if not self.workspace_bytes and len(self._executable.program.steps) == 1:
-            # The command owns the arguments that `enqueue` points to, so it is kept too.
-            (self._command,) = self._executable.commands(self._values, 0)
-            self._enqueue = self._command.enqueue
 
     def _for_graph(self) -> Self:
         if self._watch:
@@ -121,7 +118,7 @@ class DeviceLaunch(Launch):
 
     def _unsupplied_bytes(self, device: Device) -> int:
         """In a context with fewer SMs, it may need more than the caller's workspace holds."""
-        needed = self._executable_on(device).program.workspace_bytes
+        needed = self._executable_on(device).workspace_bytes
         return needed if self._workspace is None or needed > self.workspace_bytes else 0
 
     def _commands(self, device: Device, scratch: int) -> list[Command]:

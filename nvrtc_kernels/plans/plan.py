@@ -18,7 +18,7 @@ class Plan:
         spec._check_config(config)
         self._spec = spec
         self._config = config
-        self._dispatcher = Dispatcher(lambda tensors, options: [spec])
+        self._dispatcher = Dispatcher(spec)
 
     @property
     def spec(self) -> Spec:

@@ -12,12 +12,20 @@ from nvrtc_kernels.core.manifest_text import MOST_BYTES, parse_manifest
 from nvrtc_kernels.core.spec import OPERATORS, Spec, manifest_heading, require_known_keys
 from nvrtc_kernels.core.targets import Target
 
+watchers: list[list[tuple[Spec, Any]]] = []  # each gets the specs too, with their configs
+
 _unwritable: set[Path] = set()
 _checked: set[tuple[Path, str]] = set()  # a file, and an operator whose tables may be added to it
 
 
+def is_recording() -> bool:
+    return bool(watchers or settings.record_file())
+
+
 def record(spec: Spec, config: Any, target: Target) -> None:
     """Entries are only ever appended, so runs and processes can share a file."""
+    for entries in watchers:
+        entries.append((spec, config))
     path = settings.record_file()
     if path is None or path in _unwritable:
         return

@@ -150,6 +150,7 @@ def _model(gpu: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", gpu)
 
 
+@lru_cache(maxsize=1024)
 def _kind(spec: Spec) -> str:
     return f"{spec._operator}-{_digest(spec._widest())}"
 

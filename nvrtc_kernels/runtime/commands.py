@@ -1,22 +1,12 @@
-"""A program's steps as the driver takes them: packed once, then patched in place."""
+"""A frame's steps, one by one, as nodes of a graph. Each keeps the frame alive."""
 
-import ctypes
-from collections.abc import Callable, Container
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.kernel import NO_CLUSTER
-from nvrtc_kernels.core.params import TENSOR_MAP, ParamType
-from nvrtc_kernels.core.program import KernelStep, MemsetStep, Scalar, Single, TensorMap
-from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.runtime.driver import check, cu
-from nvrtc_kernels.runtime.functions import Function
-from nvrtc_kernels.runtime.tensor_maps import TensorMapSlot
-
-# Writes a buffer's address, or a scalar, to one place where a step uses it.
-Patch = Callable[[Any], None]
+from nvrtc_kernels.runtime.frame import Enqueue, Frame
+from nvrtc_kernels.runtime.packing import MEMSET, KernelPlace
 
 NODE_CLUSTER = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 _GEOMETRY = [f"{level}Dim{axis}" for level in ("grid", "block") for axis in "XYZ"]
@@ -25,47 +15,11 @@ _GEOMETRY = [f"{level}Dim{axis}" for level in ("grid", "block") for axis in "XYZ
 class KernelCommand:
     node_type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 
-    def __init__(self, step: KernelStep, function: Function, inputs: Container[str]) -> None:
-        self._function = function
-        params = step.variant.params
-        self._block = ctypes.create_string_buffer(params.size + TENSOR_MAP.alignment)
-        start = round_up(ctypes.addressof(self._block), TENSOR_MAP.alignment)
-        offsets = [0] if step.variant.is_ours else [field.offset for field in params.fields]
-        self._pointers = (ctypes.c_void_p * len(offsets))(*(start + each for each in offsets))
-
-        self.patches: list[tuple[str, Patch]] = []
-        for field in params.fields:
-            argument, kind = step.arguments[field.name], field.type
-            if isinstance(argument, list):
-                kind = replace(kind, length=None)
-            for i, each in enumerate(argument if isinstance(argument, list) else [argument]):
-                self._place(each, kind, start + field.offset + i * kind.packer.size, inputs)
-
-        self.starts_early = step.variant.is_ours and function.gpu_has_clusters
-        self._config = function.launch_config(step.blocks, step.cluster, self.starts_early)
-        self.cluster = max(step.cluster, step.variant.cluster)  # one of them is all ones
-        self.enqueue: Callable[[], tuple[Any, ...]] = partial(
-            cu.cuLaunchKernelEx, self._config, function.handle, ctypes.addressof(self._pointers), 0
-        )
-
-    def _place(self, value: Single, kind: ParamType, address: int, inputs: Container[str]) -> None:
-        write = partial(kind.packer.pack_into, self._block, address - ctypes.addressof(self._block))
-        match value:
-            case TensorMap():
-                self.patches.append((value.tensor.buffer, TensorMapSlot(value, address).point_at))
-            case Tensor():
-                self.patches.append((value.buffer, write))
-            case Scalar() if value.name in inputs:
-                self.patches.append((value.name, write))
-            case Scalar():
-                write(value.default)
-            case tuple():
-                write(*value)
-            case int() | float() | bytes():
-                write(value)
-
-    def set_stream(self, stream: int) -> None:
-        self._config.hStream = stream
+    def __init__(self, frame: Frame, place: KernelPlace, enqueue: Enqueue) -> None:
+        self._frame, self._function, self.enqueue = frame, place.function.handle, enqueue
+        self._config = cu.CUlaunchConfig(frame.address + place.config)
+        self._parameters = frame.address + place.parameters
+        self.starts_early, self.cluster = place.function.starts_early, place.cluster
 
     def add_node(self, graph: int) -> Any:
         node = check(cu.cuGraphAddKernelNode(graph, None, 0, self._node()))
@@ -78,9 +32,9 @@ class KernelCommand:
 
     def bare_launch(self) -> Callable[[], object]:
         """The least that launching this kernel from Python can cost, for benchmarks."""
-        config, arguments = self._config, ctypes.addressof(self._pointers)
+        config, function, parameters = self._config, self._function, self._parameters
         shape = (config.gridDimX, 1, 1, config.blockDimX, 1, 1, config.sharedMemBytes)
-        return lambda: cu.cuLaunchKernel(self._function.handle, *shape, 0, arguments, 0)
+        return lambda: cu.cuLaunchKernel(function, *shape, 0, parameters, 0)
 
     def _set_cluster(self, node: Any) -> None:
         if self.cluster != NO_CLUSTER:
@@ -90,7 +44,7 @@ class KernelCommand:
 
     def _node(self) -> Any:
         node = cu.CUDA_KERNEL_NODE_PARAMS()
-        node.func, node.kernelParams = self._function.handle, ctypes.addressof(self._pointers)
+        node.func, node.kernelParams = self._function, self._parameters
         for name in (*_GEOMETRY, "sharedMemBytes"):
             setattr(node, name, getattr(self._config, name))
         return node
@@ -101,17 +55,9 @@ class MemsetCommand:
     starts_early = False
     cluster = NO_CLUSTER
 
-    def __init__(self, step: MemsetStep, context: int) -> None:
-        self._context = context
-        self._size = step.size
-        self._address = self._stream = 0
-        self.patches: list[tuple[str, Patch]] = [(step.buffer, partial(setattr, self, "_address"))]
-
-    def set_stream(self, stream: int) -> None:
-        self._stream = stream
-
-    def enqueue(self) -> Any:
-        return cu.cuMemsetD8Async(self._address, 0, self._size, self._stream)
+    def __init__(self, frame: Frame, offset: int, enqueue: Enqueue) -> None:
+        self._context, self.enqueue = frame.packing.context, enqueue
+        self._address, _, self._size, _ = MEMSET.unpack_from(frame.memory, offset)
 
     def add_node(self, graph: int) -> Any:
         return check(cu.cuGraphAddMemsetNode(graph, None, 0, self._node(), self._context))
@@ -126,3 +72,10 @@ class MemsetCommand:
 
 
 Command = KernelCommand | MemsetCommand
+
+
+def commands_of(frame: Frame) -> list[Command]:
+    return [
+        MemsetCommand(frame, x, enqueue) if isinstance(x, int) else KernelCommand(frame, x, enqueue)
+        for x, enqueue in zip(frame.packing.steps, frame.enqueues, strict=True)
+    ]

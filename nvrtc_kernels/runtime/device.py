@@ -49,6 +49,15 @@ class Device:
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             sm_count=self._attribute("MULTIPROCESSOR_COUNT"),
         )
+        # The clock is in kHz, and two bits cross each wire in a cycle.
+        bits = (
+            2e-3 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
+        )
+        self.target = replace(
+            self.target,
+            memory_rate=bits / 8 or self.target.memory_rate,  # some drivers give no clock
+            l2_bytes=self._attribute("L2_CACHE_SIZE"),
+        )
         self.functions: dict[Variant, Function] = {}
         self._loaded: dict[str, LoadedKernel] = {}  # by id
         self._loading = threading.Lock()

@@ -14,6 +14,9 @@ from nvrtc_kernels.core.errors import DeviceError, NoDeviceError
 
 __all__ = ["cu"]  # for mypy, since the other modules take it from here
 
+RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+exchange_capture_mode = cu.cuThreadExchangeStreamCaptureMode
+
 _OLD_DRIVER_REMEDY = (
     "Install a newer driver (525 or later for CUDA 12, and 580 for CUDA 13), or uninstall "
     "nvidia-cuda-nvrtc, so that CUDA 12's NVRTC is used."
@@ -33,6 +36,11 @@ def call_symbol(symbol: str, *arguments: Any) -> None:
     cuda-bindings calls the newest version that it knows, which an older driver may lack.
     """
     check((cu.CUresult(getattr(_library(), symbol)(*arguments)),))
+
+
+def quick_symbol(symbol: str, *types: Any) -> Any:
+    """A driver function that takes raw addresses, and is too short to release the GIL for."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *types)((symbol, _library()))
 
 
 @cache
@@ -85,12 +93,11 @@ def require_driver_for(what: str, version: tuple[int, int]) -> None:
 @contextmanager
 def outside_capture() -> Iterator[None]:
     """For calls, such as allocations, that would otherwise ruin a stream capture in any thread."""
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    previous = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    previous = check(exchange_capture_mode(RELAXED))
     try:
         yield
     finally:
-        cu.cuThreadExchangeStreamCaptureMode(previous)
+        exchange_capture_mode(previous)
 
 
 def _describe(status: Any) -> str:

@@ -1,100 +1,91 @@
 """Runs a program on a device. This is the warm path, so it is written for speed."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
-from nvrtc_kernels.core.program import KernelStep, Program
+from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.runtime import scratch
 from nvrtc_kernels.runtime.arrays.library import Library
-from nvrtc_kernels.runtime.commands import Command, KernelCommand, MemsetCommand, Patch
+from nvrtc_kernels.runtime.commands import Command, commands_of
 from nvrtc_kernels.runtime.device import Device
 from nvrtc_kernels.runtime.driver import check
-
-
-class Frame:
-    """One set of a program's commands, and the values that they hold at present."""
-
-    __slots__ = ("commands", "patches", "stream", "values")
-
-    def __init__(self, program: Program, device: Device, inputs: Sequence[str]) -> None:
-        self.commands: list[Command] = [
-            KernelCommand(step, device.functions[step.variant], inputs)
-            if isinstance(step, KernelStep)
-            else MemsetCommand(step, device.context)
-            for step in program.steps
-        ]
-        positions = {name: i for i, name in enumerate((*inputs, *program.scratch))}
-        self.patches: list[tuple[int, Patch]] = [
-            (positions[name], patch) for command in self.commands for name, patch in command.patches
-        ]
-        self.values: list[Any] = [None] * len(positions)
-        self.stream: int | None = None
-
-    def load(self, values: list[Any]) -> None:
-        old = self.values
-        for position, patch in self.patches:
-            if values[position] != old[position]:
-                patch(values[position])
-        self.values = values
+from nvrtc_kernels.runtime.frame import Frame
+from nvrtc_kernels.runtime.packing import Packing
 
 
 class Executable:
-    """A program whose kernels are loaded. Its device's context must be current.
+    """A program whose kernels are loaded, at one shape. Its device's context must be current.
 
-    `inputs` names the addresses and scalars, in the order in which `run` is given them.
-    Scratch memory comes from `library`.
+    `workspace` holds the scratch memory's size, and then each buffer's offset in it. Unless the
+    caller supplies that memory, it comes from `library`.
     """
 
     def __init__(
-        self, program: Program, device: Device, inputs: Sequence[str], library: Library
+        self,
+        packing: Packing,
+        numbers: Sequence[Any],
+        workspace: Sequence[int],
+        device: Device,
+        library: Library,
     ) -> None:
-        self._library = library
-        self.program = program
-        self.device = device
-        self._inputs = inputs
-        self._scratch_bytes = program.workspace_bytes
+        self.packing, self._numbers = packing, numbers
+        self.workspace_bytes, *self._offsets = workspace
+        self._ordinal, self._library = device.ordinal, library
         # Each thread takes a frame for the length of a launch, so none waits for another.
         self._idle_frames: list[Frame] = []
+        self._is_new = True
+
+    @classmethod
+    def of(cls, program: Program, device: Device, inputs: Sequence[str], library: Library) -> Self:
+        """`inputs` names the addresses and scalars, in the order in which `run` is given them."""
+        packing = Packing(program, device, inputs)
+        return cls(packing, packing.numbers, program.workspace, device, library)
 
     def commands(self, values: list[Any], workspace: int) -> list[Command]:
         """A set to keep, for a graph's nodes."""
-        frame = self._new_frame()
-        frame.load(self._with_workspace(values, workspace))
-        return frame.commands
+        frame = Frame(self.packing, self._numbers)
+        frame.load(values + [workspace + offset for offset in self._offsets])
+        return commands_of(frame)
 
     def run(self, values: list[Any], stream: int, workspace: int | None = None) -> None:
-        if self._scratch_bytes:
-            if workspace is None:
+        if self._offsets:
+            if workspace is None and self.workspace_bytes:
                 return self._run_in_scratch(values, stream)
-            values = self._with_workspace(values, workspace)
+            values = values + [(workspace or 0) + offset for offset in self._offsets]
         try:
             frame = self._idle_frames.pop()
         except IndexError:
-            frame = self._new_frame()
+            frame = self._find_frame()
         if values != frame.values:
             frame.load(values)
         if stream != frame.stream:
-            for command in frame.commands:
-                command.set_stream(stream)
-            frame.stream = stream
-        for command in frame.commands:
-            reply = command.enqueue()
+            frame.set_stream(stream)
+        for enqueue in frame.enqueues:
+            reply = enqueue()
             if reply[0]:
                 check(reply)
         self._idle_frames.append(frame)
         return None
 
+    def _find_frame(self) -> Frame:
+        """A shape may never come again, as in decoding, so a new one takes the last new one's."""
+        packing, is_new, self._is_new = self.packing, self._is_new, False
+        if is_new:
+            others, packing.newest_frames = packing.newest_frames, self._idle_frames
+            try:
+                frame: Frame = others.pop()
+            except IndexError:
+                pass
+            else:
+                frame.fill(self._numbers)
+                return frame
+        return Frame(packing, self._numbers)
+
     def _run_in_scratch(self, values: list[Any], stream: int) -> None:
         library = self._library
-        owner, workspace = scratch.take(library, self.device.ordinal, self._scratch_bytes, stream)
+        owner, workspace = scratch.take(library, self._ordinal, self.workspace_bytes, stream)
         try:
             self.run(values, stream, workspace)
         finally:
             if owner is not None:
                 library.release_scratch(owner, stream)
-
-    def _new_frame(self) -> Frame:
-        return Frame(self.program, self.device, self._inputs)
-
-    def _with_workspace(self, values: list[Any], workspace: int) -> list[Any]:
-        return values + [workspace + offset for offset in self.program.scratch.values()]

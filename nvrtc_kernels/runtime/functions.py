@@ -1,5 +1,6 @@
 """Kernels loaded on a GPU, and the geometry that they are launched with."""
 
+import ctypes
 from math import prod
 from typing import Any
 
@@ -7,6 +8,8 @@ from nvrtc_kernels.core.errors import DeviceError, SpecError
 from nvrtc_kernels.core.kernel import Dim3, Kernel, Variant, dim3
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.runtime.driver import check, cu, require_driver_for
+
+_ATTRIBUTE_BYTES = 72  # of a CUlaunchAttribute
 
 _LOAD_REMEDIES = {
     "CUDA_ERROR_NO_BINARY_FOR_GPU": "Build it for that, or for compute_XX.",
@@ -51,27 +54,37 @@ class Function:
                     f"Use at most {most:,}."
                 )
         self.handle, self.gpu_has_clusters = loaded.handle, loaded.gpu_has_clusters
-        self.variant = variant
+        self.variant, self.starts_early = variant, variant.is_ours and loaded.gpu_has_clusters
+        self._attributes: dict[Dim3, Any] = {}  # by cluster. Launch configs point into these.
+        self._resident: dict[Dim3, int] = {}
 
-    def launch_config(self, blocks: int | Dim3, cluster: Dim3, starts_early: bool) -> Any:
-        """`cluster` is for a kernel that was built without one."""
-        attributes = [_early_start()] * starts_early
-        if prod(cluster) > 1:
-            if not self.gpu_has_clusters:
-                raise SpecError(f"cluster is {cluster}, but this GPU has none. Leave it out.")
-            attributes.append(_cluster(cluster))
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = dim3(blocks)
-        config.blockDimX, config.blockDimY, config.blockDimZ = dim3(self.variant.threads)
-        config.sharedMemBytes = self.variant.shared_bytes
-        if attributes:
-            config.attrs, config.numAttrs = attributes, len(attributes)
+    def attributes(self, cluster: Dim3) -> tuple[int, int]:
+        """The address of a launch's attributes, and their number.
+
+        `cluster` is for a kernel that was built without one.
+        """
+        has_cluster = prod(cluster) > 1
+        if has_cluster and not self.gpu_has_clusters:
+            raise SpecError(f"cluster is {cluster}, but this GPU has none. Leave it out.")
+        each = [_early_start()] * self.starts_early + [_cluster(cluster)] * has_cluster
+        packed = b"".join(ctypes.string_at(x.getPtr(), _ATTRIBUTE_BYTES) for x in each)
+        kept = self._attributes.setdefault(cluster, ctypes.create_string_buffer(packed))
+        return ctypes.addressof(kept), len(each)
+
+    def grid(self, blocks: int | Dim3, cluster: Dim3) -> Dim3:
         size = prod(cluster) * self.variant.cluster_size
-        if isinstance(blocks, int) and size > 2:
-            # Large clusters leave some SMs unused, and a block that had to queue would run late.
-            resident = int(check(cu.cuOccupancyMaxActiveClusters(self.handle, config)))
-            config.gridDimX = min(blocks, size * max(1, resident))
-        return config
+        if not isinstance(blocks, int) or size <= 2:
+            return dim3(blocks)
+        # Large clusters leave some SMs unused, and a block that had to queue would run late.
+        if cluster not in self._resident:
+            config = cu.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = dim3(self.variant.threads)
+            config.sharedMemBytes = self.variant.shared_bytes
+            if prod(cluster) > 1:
+                config.attrs, config.numAttrs = [_cluster(cluster)], 1
+            self._resident[cluster] = check(cu.cuOccupancyMaxActiveClusters(self.handle, config))
+        return min(blocks, size * max(1, self._resident[cluster])), 1, 1
 
 
 def _early_start() -> Any:

@@ -1,54 +1,66 @@
 """Encodes TMA descriptors in place, inside a kernel's argument block."""
 
-import ctypes
-from typing import Any
+from ctypes import c_int, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
 
-from nvrtc_kernels.core.params import TENSOR_MAP
 from nvrtc_kernels.core.program import TensorMap
-from nvrtc_kernels.runtime.driver import check, cu
+from nvrtc_kernels.runtime.driver import check, cu, quick_symbol
 
 # Unless it rounds, TMA only moves bits, so an element's size is all that it needs.
 _TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
-class TensorMapSlot:
-    """Encoded for its first address. After that, only the address is replaced."""
+class Manner(NamedTuple):
+    """All of a descriptor but its shape and its address, in the driver's numbers."""
 
-    def __init__(self, description: TensorMap, host_address: int) -> None:
-        self._description = description
-        self._map = cu.CUtensorMap(_ptr=host_address)
-        self._encoded = False
-
-    def point_at(self, address: int) -> None:
-        if self._encoded:
-            reply = cu.cuTensorMapReplaceAddress(self._map, address)
-            if reply[0]:
-                check(reply)
-        else:
-            encoded = _encode(self._description, address)
-            ctypes.memmove(self._map.getPtr(), encoded.getPtr(), TENSOR_MAP.packer.size)
-            self._encoded = True
+    element: int
+    rank: int
+    swizzle: int
+    promotion: int
 
 
-def _encode(description: TensorMap, address: int) -> Any:
+def manner_of(description: TensorMap) -> Manner:
+    size, swizzle = description.tensor.dtype.size, description.swizzle
+    element = "TFLOAT32" if description.rounds_to_tf32 else _TYPES[size]
+    swizzle = description.box[-1] * size if swizzle is None else swizzle
+    l2_bytes = 256 if description.is_streamed else 128
+    return Manner(
+        int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
+        description.tensor.rank,
+        int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[swizzle]}")),
+        int(getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{l2_bytes}B")),
+    )
+
+
+def shape_code(description: TensorMap) -> str:
+    return "".join(f"{description.tensor.rank}{code}" for code in "QQII")
+
+
+def shape_of(description: TensorMap) -> list[int]:
+    """Its extents, byte strides, box and element strides, each from the innermost axis out."""
     tensor = description.tensor.broadcast_to(description.tensor.shape)
     box = (1,) * (tensor.rank - len(description.box)) + description.box
-    swizzle = box[-1] * tensor.dtype.size if description.swizzle is None else description.swizzle
-    element = "TFLOAT32" if description.rounds_to_tf32 else _TYPES[tensor.dtype.size]
-    l2_bytes = 256 if description.is_streamed else 128
-    return check(
-        cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-            tensor.rank,
-            address,
-            [cu.cuuint64_t(extent) for extent in reversed(tensor.shape)],
-            [cu.cuuint64_t(stride) for stride in reversed(tensor.byte_strides[:-1] or (0,))],
-            [cu.cuuint32_t(extent) for extent in reversed(box)],
-            [cu.cuuint32_t(1)] * tensor.rank,
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[swizzle]}"),
-            getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{l2_bytes}B"),
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
+    strides = *tensor.byte_strides[-2::-1], 0
+    return [*tensor.shape[::-1], *strides, *box[::-1], *[1] * tensor.rank]
+
+
+def encode(at: int, shape_at: int, manner: Manner, address: int) -> None:
+    element, rank, swizzle, promotion = manner
+    arrays = shape_at, shape_at + 8 * rank, shape_at + 16 * rank, shape_at + 20 * rank
+    status = _encoder()(at, element, rank, address, *arrays, 0, swizzle, promotion, 0)
+    if status:
+        check((cu.CUresult(status),))
+
+
+@cache
+def replacer() -> Any:
+    """It takes a descriptor's address and its tensor's new one, and returns a status."""
+    return quick_symbol("cuTensorMapReplaceAddress", c_void_p, c_void_p)
+
+
+@cache
+def _encoder() -> Any:
+    types = c_void_p, c_int, c_int, *[c_void_p] * 5, *[c_int] * 4
+    return quick_symbol("cuTensorMapEncodeTiled", *types)

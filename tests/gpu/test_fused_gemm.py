@@ -127,18 +127,20 @@ def test_a_chain_of_narrow_and_split_calls_waits_for_each_result(torch, integers
     assert torch.equal(x, start.roll(300, 1))
 
 
-def test_a_recorded_run_repeats_with_compiling_off(empty_cache, tmp_path):
+def test_a_recorded_run_repeats_at_other_sizes_with_compiling_off(empty_cache, tmp_path):
     script = """
         import numpy as np, nvrtc_kernels as nk
-        x, w = np.ones((9, 4096), "float16"), np.ones((2, 72, 4096), "float16").mT
+        x, w = np.ones((ROWS, 4096), "float16"), np.ones((2, 72, 4096), "float16").mT
         fused = {"epilogue": "acc0 - acc1 * s + b", "inputs": {"s": 0.5, "b": x[0, :144:2]}}
-        d = nk.gemm(x, tuple(w), **fused), nk.grouped_gemm(x, (w, w), np.int32([4, 9]), **fused)
+        ends = np.int32([4, ROWS])
+        d = nk.gemm(x, tuple(w), **fused), nk.grouped_gemm(x, (w, w), ends, **fused)
         print(np.unique(d).tolist())
     """
     manifest = tmp_path / "kernels.toml"
-    run_script(script, NVRTC_KERNELS_RECORD=str(manifest), NVRTC_KERNELS_CACHE=str(tmp_path))
+    first, later = (script.replace("ROWS", rows) for rows in ("9", "700"))
+    run_script(first, NVRTC_KERNELS_RECORD=str(manifest), NVRTC_KERNELS_CACHE=str(tmp_path))
     nk.precompile(manifest)
-    assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1") == "[2048.0]"
+    assert run_script(later, NVRTC_KERNELS_NO_COMPILE="1") == "[2048.0]"
 
 
 def test_a_graph_takes_new_inputs(torch, integers, make_graph):

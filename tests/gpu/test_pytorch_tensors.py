@@ -87,7 +87,7 @@ def test_a_mode_that_only_watches_and_torch_compile_get_the_right_result(torch, 
     with FlopCounterMode(display=False):
         assert torch.equal(nk.gemm(a, b), exact_product(a, b))
     compiled = torch.compile(lambda x: nk.gemm(x + 1, b) * 2, backend="aot_eager")
-    for x in (a, other, a):
+    for x in (a, other, a[:23], a):
         assert torch.equal(compiled(x), 2 * exact_product(x + 1, b))
 
 

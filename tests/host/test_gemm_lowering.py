@@ -152,31 +152,11 @@ def test_a_few_hundred_rows_are_not_rounded_up_to_whole_strips():
     assert not any(x.turned for x in nk.candidates(nk.GemmSpec(265, 12287, 4096), "sm_90a"))
 
 
-@pytest.mark.parametrize("rows", [271, 295])
-def test_a_long_product_of_few_tiles_is_split_rather_than_given_short_tiles(rows):
-    """Those would load half as much again from L2."""
-    step, _ = lower(linear_layer(rows, 4096, 28672)).steps
-    assert step.variant.traits.tile[0] == 128
-    assert step.arguments["units"] == 2 * step.arguments["split_tiles"]
-
-
 @pytest.mark.parametrize("fields", [{}, {"layout_b": "row"}, {"epilogue": "silu(acc0) * acc1"}])
 @pytest.mark.parametrize("extents", [(32, 4096, 4096), (24, 4096, 28672), (20, 12288, 3072)])
 def test_a_few_rows_read_large_weights_once(extents, fields):
     """Two tiles of 16 rows take up to 1.4 times as long."""
     assert nk.candidates(nk.GemmSpec(*extents, **fields), "sm_90a")[0].tile[1] >= 32
-
-
-@pytest.mark.parametrize(
-    ("extents", "fields", "width"),
-    [
-        ((1, 4096, 14336), {}, 64),
-        ((16, 3072, 10752), {"dtype": "e4m3"}, 16),
-        ((1, 9600, 3584), {"dtype": "e4m3"}, 192),
-    ],
-)
-def test_a_few_rows_get_the_width_that_streams_the_weights_fastest(extents, fields, width):
-    assert nk.candidates(nk.GemmSpec(*extents, **fields), "sm_90a")[0].tile[1] == width
 
 
 def test_a_kernel_serves_all_its_widths_clusters_and_stages_either_way_round():

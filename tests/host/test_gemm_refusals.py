@@ -18,7 +18,7 @@ A, B, SQUARE = zeros(4, 8), zeros(8, 6), zeros(8, 8)
     ("arguments", "error", "words"),
     [
         ({"b": zeros(6, 8)}, nk.SpecError, r"\(4, 8\).*\(6, 8\).*transpose"),
-        ({"a": zeros(8)}, nk.SpecError, "a has shape .8,."),
+        ({"a": zeros()}, nk.SpecError, "at least one axis"),
         ({"a": zeros(2, 4, 8), "b": zeros(3, 8, 6)}, nk.SpecError, "do not broadcast"),
         ({"b": B.astype(ml_dtypes.bfloat16)}, nk.SpecError, "a is fp16 and b is bf16"),
         ({"a": A.astype("complex64")}, nk.SpecError, "dtype of a is 'complex64'"),

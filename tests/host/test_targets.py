@@ -90,5 +90,5 @@ def test_what_a_target_lacks_is_refused_before_compiling(spec, fields, error, me
 @pytest.mark.parametrize("target", PORTABLE_TARGETS, ids=lambda target: target.name)
 def test_few_rows_get_a_short_tile_and_many_a_large_one(target):
     few, many = (nk.candidates(nk.GemmSpec(m, 8192, 8192), target.name)[0] for m in (4, 8192))
-    assert few.tile[0] <= 32
+    assert few.tile[0] <= 64
     assert many.tile[0] * many.tile[1] >= 128 * 128

@@ -91,3 +91,10 @@ def placements(draw, shape, dtype, writable=False, often_swapped=(-2, -1), repea
     offset = MARGIN + below + -below % unit + sometimes(1, 4)
     size = offset + sum(r for r in reach if r > 0) + 1 + MARGIN
     return Placed(np.full(size, poison(dtype), dtype), offset, tuple(shape), tuple(strides))
+
+
+def dense_placed(array):
+    """A copy of a contiguous array, in either order."""
+    array = np.asarray(array)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return Placed(array.ravel("K").copy(), 0, array.shape, strides)

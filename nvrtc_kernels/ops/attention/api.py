@@ -2,6 +2,7 @@
 
 from typing import Any, Unpack
 
+from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.options import (
     ATTENTION,
@@ -14,7 +15,9 @@ from nvrtc_kernels.ops.attention.options import (
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
-_dispatcher = Dispatcher(AttentionSpec._implied)
+_dispatcher = Dispatcher(AttentionSpec)
+
+_TOP_LEFT = [Options([("align", True), ("causal", causal)]) for causal in (False, True)]
 
 
 @ATTENTION.spell_out
@@ -69,3 +72,11 @@ def attention_varlen(
     """
     call = varlen_call((q, k, v, offsets_q, offsets_kv), out, options)
     return _dispatcher.call(call, config, stream)
+
+
+def plain_attention(q: Any, k: Any, v: Any, causal: Any, scale: float | None) -> Any:
+    """Aligned at the top left. For the frameworks' drop-ins, which have no time to spare."""
+    arrays = {"q": q, "k": k, "v": v}
+    if scale is None and type(causal) is bool:
+        return _dispatcher.call(Call(arrays, {}, _TOP_LEFT[causal]), None, None)
+    return attention(q, k, v, scale=scale, causal=causal, align="top_left")

@@ -89,14 +89,7 @@ class AttentionFields(ATTENTION.spec_fields(), _OperandFields):  # type: ignore[
                 "A tensor as bias or mask has no kernel over varlen (packed) sequences. Index it "
                 "in an expression, as in score='s + bias[b, h, i, j]'."
             )
-        for name in ("heads_k", "heads_v"):
-            shared = getattr(self, name)
-            exact = isinstance(self.heads, int) and isinstance(shared, int)
-            if exact and self.heads and (shared == 0 or self.heads % shared):
-                raise SpecError(
-                    f"q has {self.heads} heads and {name[-1]} has {shared}. Make {name} a divisor "
-                    "of heads, and check that heads are the second axis."
-                )
+        require_divisors(self.heads, self.heads_k, self.heads_v)
 
     @cached_property
     def _input_types(self) -> dict[str, InputType]:
@@ -118,6 +111,16 @@ class AttentionFields(ATTENTION.spec_fields(), _OperandFields):  # type: ignore[
     def _functors(self, stages_bias: bool) -> Functors:
         fields = {name: getattr(self, name) for name in ATTENTION.fields}
         return functors(fields, self._formulas, stages_bias)
+
+
+def require_divisors(heads: Extent, heads_k: Extent, heads_v: Extent) -> None:
+    for name, shared in (("k", heads_k), ("v", heads_v)):
+        exact = isinstance(heads, int) and isinstance(shared, int)
+        if exact and heads and (shared == 0 or heads % shared):  # type: ignore[operator]
+            raise SpecError(
+                f"q has {heads} heads and {name} has {shared}. Make heads_{name} a divisor of "
+                "heads, and check that heads are the second axis."
+            )
 
 
 def _require_compatible(dtype: DType, dtype_kv: DType, mx: bool) -> None:

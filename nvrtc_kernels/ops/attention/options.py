@@ -24,6 +24,7 @@ from nvrtc_kernels.core.options import (
     Number,
     Option,
     OutDType,
+    Scalars,
     Switch,
 )
 from nvrtc_kernels.core.tensor import Tensors
@@ -45,8 +46,10 @@ _HAS_CAP = declare.switch("Cap the scores at random.")
 class _Align(Option):
     type = "str"
 
-    def take(self, name: str, value: Any, call: Call) -> bool:
-        call.scalars["bottom_right"] = parse_choice(value, name, ALIGNMENTS) == "bottom_right"
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+        is_exact = type(value) is str and value in ALIGNMENTS
+        side = value if is_exact else parse_choice(value, name, ALIGNMENTS)
+        scalars["bottom_right"] = side == "bottom_right"
         return True
 
 
@@ -56,13 +59,13 @@ class _Window(Option):
     type = "window"
     field = declare.switch("Random, unless a width is given.")
 
-    def take(self, name: str, value: Any, call: Call) -> bool:
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise SpecError(f"window is {value!r}. Give (left, right), with None for an open side.")
         try:
             for i, (side, width) in enumerate(zip(("left", "right"), value, strict=True)):
                 width = OPEN_SIDE if width is None else parse_count(width, f"window[{i}]", 0)
-                call.scalars[side] = min(width, OPEN_SIDE)
+                scalars[side] = min(width, OPEN_SIDE)
         except SpecError as error:
             raise SpecError(f"{error} None leaves a side open.") from None
         return value[0] is not None or value[1] is not None
@@ -79,10 +82,10 @@ class _Mask(Option):
 
     type = "mask"
 
-    def take(self, name: str, value: Any, call: Call) -> str | None:
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> str | None:
         if isinstance(value, str):
             return value
-        call.arrays[name] = value
+        arrays[name] = value
         return None
 
     def fields(self, name: str) -> dict[str, Field[Any]]:
@@ -103,7 +106,7 @@ class _MaxLength(Option):
     type = "int"
     most: int
 
-    def take(self, name: str, value: Any, call: Call) -> int:
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> int:
         return min(parse_count(value, name, 0), self.most)
 
 

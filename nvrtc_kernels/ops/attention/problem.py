@@ -1,7 +1,7 @@
 """An attention call as one checked value, and the shapes and dtypes of its results."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -48,7 +48,9 @@ class Problem:
 
     @property
     def spec_fields(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)[2:]}
+        """Those that are compiled in."""
+        names = ("head_dim", "head_dim_v", "dtype", "dtype_kv", "page_size", "packed")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def score_shape(self) -> Shape:

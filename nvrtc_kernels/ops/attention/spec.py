@@ -20,7 +20,7 @@ from nvrtc_kernels.core.tensor import Tensor, Tensors
 from nvrtc_kernels.ops.attention import reference, samples
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.expressions import COORDINATES
-from nvrtc_kernels.ops.attention.fields import AttentionFields
+from nvrtc_kernels.ops.attention.fields import AttentionFields, require_divisors
 from nvrtc_kernels.ops.attention.forward import lowering, selection
 from nvrtc_kernels.ops.attention.forward.variant import variant
 from nvrtc_kernels.ops.attention.options import ATTENTION, attention_call, varlen_call
@@ -50,6 +50,7 @@ class AttentionSpec(AttentionFields):
     _keywords = ATTENTION
     _check_flags = samples.FLAGS
     _extents = ("batch", "heads", "heads_k", "heads_v", "seq_q", "seq_kv")
+    _layer_extents = ("heads", "heads_k", "heads_v")
 
     @classmethod
     def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
@@ -58,7 +59,7 @@ class AttentionSpec(AttentionFields):
         texts = [read_text(fields[x], x) for x in ("score", "mask") if fields[x] is not None]
         given, shape = options.get("inputs", ()), problem.score_shape
         for inputs in binding.implied_declarations(texts, given, tensors, shape, COORDINATES):
-            yield cls(**fields, mx=problem.mx, inputs=inputs)
+            yield cls._shared(**fields, mx=problem.mx, inputs=inputs)
 
     def _call(
         self,
@@ -137,7 +138,7 @@ class AttentionSpec(AttentionFields):
         for formula in self._formulas.given:
             binding.require_shapes(formula, tensors, problem.score_shape, COORDINATES)
             binding.require_reach(formula, tensors, _known_extents(problem))
-        AttentionSpec(**problem.spec_fields)  # for refusals that an open extent would let pass
+        require_divisors(problem.heads, problem.heads_k, problem.heads_v)
         names_delta = any("delta" in each.text.uses() for each in self._formulas.given)
         uses_diagonal = self.causal or options.get("window") or self.alibi_slopes or names_delta
         if uses_diagonal and not options.get("align"):

@@ -86,7 +86,7 @@ def _bind_on_device(
     def executable_on(device: Device) -> Executable:
         with device:
             device.load(kernel, step.variant)
-        return Executable(program, device, list(arrays), operands.library)
+            return Executable.of(program, device, list(arrays), operands.library)
 
     ordinal = operands.forms[0][4] if arrays else current_device().ordinal
     device = device_of_stream(ordinal, intake.default_stream(operands.library, ordinal))

@@ -2,12 +2,26 @@
 
 from typing import Any, Unpack
 
+from nvrtc_kernels.core.expressions.inputs import argument_name
+from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.options import GemmOptions, GroupedGemmOptions, gemm_call, grouped_call
+from nvrtc_kernels.ops.gemm.options import (
+    LINEAR_WEIGHT,
+    GemmOptions,
+    GroupedGemmOptions,
+    gemm_call,
+    grouped_call,
+)
 from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
-_gemm, _grouped_gemm = Dispatcher(GemmSpec._implied), Dispatcher(GroupedGemmSpec._implied)
+_gemm, _grouped_gemm = Dispatcher(GemmSpec), Dispatcher(GroupedGemmSpec)
+
+_BIAS = argument_name("bias")
+_WITH_BIAS = [("epilogue", "acc + bias"), ("inputs", (("bias", None),))]
+_LINEAR_OPTIONS = [
+    [Options(x + y) for y in ([], [("precision", "tf32")])] for x in ([], _WITH_BIAS)
+]
 
 
 @GemmSpec._keywords.spell_out
@@ -24,9 +38,10 @@ def gemm(
     """Returns epilogue(alpha * a @ b + beta * c).
 
     `a` is (..., M, K) and `b` is (..., K, N), with any strides, in fp64, fp32, fp16, bf16, int8 or
-    FP8, which may be `Scaled`. Batch axes broadcast, and so does `c`, which may be `out` itself and
-    is not read if `beta` is 0. `epilogue` is an expression in `acc`, the coordinates `g`, `m` and
-    `n`, and the names of `inputs`. If `b` is a pair, it sees `acc0` and `acc1`.
+    FP8, which may be `Scaled`. Either may be a vector, as in `matmul`. Batch axes broadcast, and so
+    does `c`, which may be `out` itself and is not read if `beta` is 0. `epilogue` is an expression
+    in `acc`, the coordinates `g`, `m` and `n`, and the names of `inputs`.
+    If `b` is a pair, it sees `acc0` and `acc1`.
 
     The result has the dtype of `out`, or else `out_dtype`, or else the operands' (bf16 for FP8,
     int32 for int8). `precision="tf32"` rounds fp32 operands to that, and "fast" leaves FP8 sums in
@@ -54,3 +69,13 @@ def grouped_gemm(
     in `gemm`. K is never split, so `batch_invariant` holds whether or not it is asked for.
     """
     return _grouped_gemm.call(grouped_call(a, b, offsets, out, options), config, stream)
+
+
+def linear(x: Any, weight: Any, bias: Any, in_tf32: bool, out: Any = None) -> Any:
+    """x @ weight.T + bias. For the frameworks' drop-ins, which cannot spare the time for a view."""
+    arrays = {"a": x, LINEAR_WEIGHT: weight}
+    if bias is not None:
+        arrays[_BIAS] = bias
+    if out is not None:
+        arrays["out"] = out
+    return _gemm.call(Call(arrays, {}, _LINEAR_OPTIONS[bias is not None][in_tf32]), None, None)

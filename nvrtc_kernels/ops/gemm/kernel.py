@@ -1,7 +1,7 @@
 """The protocol that every family of GEMM kernels meets."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -15,7 +15,6 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.families import Family
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.cost import Costs
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, direct_path, require_path
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
@@ -76,20 +75,15 @@ class GemmKernel(Family):
         """Those that agree with the fields that `config` sets. Refuses it if there is none."""
 
     @classmethod
-    def shortlist(cls, kernels: Iterable[Self], shape: ProblemShape) -> Iterable[Self]:
-        """Less any that cannot be the fastest for this shape."""
-        return kernels
-
-    @classmethod
     def tuning_extras(cls, spec: GemmFields, operands: Operands) -> Sequence[Self]:
         """What tuning tries beside the defaults."""
         return ()
 
     # What one costs, and how it is built and launched.
 
-    def costs(self, shape: ProblemShape, grid: TileGrid, target: Target) -> Costs:
-        """A family that offers one kernel at a time needs no model."""
-        return Costs()
+    def mma_microseconds(self, target: Target) -> float:
+        """Of one step along K. A family that offers one kernel at a time need not say."""
+        return 0
 
     @property
     @abstractmethod

@@ -137,12 +137,14 @@ def _with_batch_axes(views: Views, count: int) -> Views:
     tensors = _batched(views)
     shape, strides = _merge_batch(tensors)
     missing = count - len(shape)
-    merged = {
-        x: x.with_axes((1,) * missing + shape + x.shape[-2:], (0,) * missing + own + x.strides[-2:])
+    merged = {  # by identity, since hashing a tensor would pin its sizes
+        id(x): x.with_axes(
+            (1,) * missing + shape + x.shape[-2:], (0,) * missing + own + x.strides[-2:]
+        )
         for x, own in zip(tensors, strides, strict=True)
     }
     a, b = (
-        [Factor(merged[data], x and replace(x, view=merged[x.view])) for data, x in side]
+        [Factor(merged[id(data)], x and replace(x, view=merged[id(x.view)])) for data, x in side]
         for side in (views.a, views.b)
     )
-    return views._replace(a=a, b=b, c=views.c and merged[views.c], d=merged[views.d])
+    return views._replace(a=a, b=b, c=views.c and merged[id(views.c)], d=merged[id(views.d)])

@@ -12,6 +12,7 @@ from nvrtc_kernels.core.options import Call, Constant, Inputs, Keywords, Number,
 OPERAND_DTYPES = (FP16, BF16, *FP8, FP32, FP64, INT8)
 _PRECISIONS = (*PRECISIONS, "tf32")
 WEIGHTS = ("b", "b[1]")  # the names of b, and of its partner in a pair
+LINEAR_WEIGHT = "weight"  # in place of b, its transpose
 
 
 class _SharedOptions(TypedDict, total=False):

@@ -9,7 +9,6 @@ from nvrtc_kernels.ops.arch.sm90 import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import Epilogue
 from nvrtc_kernels.ops.gemm.fields import GemmFields
-from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
 
 class Scaling(Enum):
@@ -92,10 +91,10 @@ class Operands:
         weights = 1 + self.epilogue.paired
         return (weights, 1) if self.epilogue.transposed else (1, weights)
 
-    def rows_and_columns(self, shape: ProblemShape) -> tuple[int, int]:
-        """Of the product that the kernel computes."""
-        is_swapped = self.epilogue.transposed != self.swaps_at_launch
-        return (shape.n, shape.m) if is_swapped else (shape.m, shape.n)
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the kernel's rows are the result's columns."""
+        return self.epilogue.transposed != self.swaps_at_launch
 
 
 def direct_path(spec: GemmFields, transposed: bool) -> Operands:

@@ -1,5 +1,6 @@
 """A GEMM call as one checked value, and the shape and dtype of its result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -8,11 +9,14 @@ from typing import NamedTuple
 
 from nvrtc_kernels.core.dtypes import BF16, FP8, INT8, INT32, DType
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.core.expressions.inputs import argument_name, identifier
+from nvrtc_kernels.core.expressions.text import Text
 from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
-from nvrtc_kernels.ops.quantize.grid import Grids, read_grids, require_matrix
+from nvrtc_kernels.ops.gemm.vectors import as_matrices
+from nvrtc_kernels.ops.quantize.grid import Grids, read_grids
 
 LAYOUTS = ("row", "col")
 SCALED = {"a": "a", **dict.fromkeys(WEIGHTS, "b"), "out": "d"}  # with each one's field's suffix
@@ -48,8 +52,8 @@ def result_dtype(operand: DType) -> DType:
 
 def result_shape(a: Shape, b: Shape) -> Shape:
     """Fake tensors use this too, so the extents may be symbolic."""
-    for name, shape in (("a", a), ("b", b)):
-        require_matrix(name, shape)
+    if not a or not b:
+        raise SpecError(f"a has shape {a} and b has {b}. Give each at least one axis.")
     pairs = list(zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
     # Comparing a symbolic extent with 1 could need its value.
     sizes = [[n for n in pair if not (isinstance(n, int) and n == 1)] or [1] for pair in pairs]
@@ -58,11 +62,17 @@ def result_shape(a: Shape, b: Shape) -> Shape:
             f"a has batch axes {a[:-2]} and b has {b[:-2]}, which do not broadcast. "
             "Make each pair equal, or one of it 1."
         )
-    return *(each[0] for each in sizes), a[-2], b[-1]
+    return *(each[0] for each in sizes), *a[-2:-1], *b[1:][-1:]
 
 
-def read_problem(tensors: Tensors, options: Options, is_grouped: bool) -> Problem:
-    """Refuses operands that do not make one."""
+def read_problem(
+    tensors: Tensors, options: Options, is_grouped: bool, texts: Sequence[Text] = ()
+) -> Problem:
+    """Refuses operands that do not make one. `texts` holds any epilogue."""
+    if not is_grouped:
+        bare = {name for text in texts for name, (_, is_bare) in text.uses().items() if is_bare}
+        inputs = (name for name, _ in options.get("inputs", ()) if identifier(name) in bare)
+        tensors = as_matrices(tensors, list(map(argument_name, inputs)))
     a, b = tensors["a"], tensors["b"]
     if is_grouped and (a.rank, b.rank) != (2, 3):
         raise SpecError(f"a has shape {a.shape} and b has {b.shape}. Give (T, K) and (G, K, N).")

@@ -8,14 +8,15 @@ from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.expressions.inputs import INDEXED
 from nvrtc_kernels.core.extents import bounds
 from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.targets import Target, every_card
+from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.copy.lowering import copy_variant
 from nvrtc_kernels.ops.families import Families
-from nvrtc_kernels.ops.gemm import families, heuristic
+from nvrtc_kernels.ops.gemm import families
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
 from nvrtc_kernels.ops.gemm.fields import GemmFields
-from nvrtc_kernels.ops.gemm.heuristic import Choice
+from nvrtc_kernels.ops.gemm.folding import may_fold
+from nvrtc_kernels.ops.gemm.heuristic import Choice, Heuristic
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
@@ -26,7 +27,7 @@ FAMILIES = Families[GemmKernel](families)
 
 
 def choose(spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target) -> Choice:
-    (best,) = _fastest(spec, config, shape, [target])
+    best = heuristic_for(spec, config, shape, target).fastest(shape)
     return best._replace(kernel=best.kernel.within_pairs()) if target.is_partition else best
 
 
@@ -53,55 +54,54 @@ def candidates(spec: GemmFields, target: Target) -> list[GemmConfig]:
 
 
 def variants(spec: GemmFields, config: GemmConfig, target: Target) -> list[Variant]:
-    shape = spec._typical_shape
-    if all(isinstance(getattr(spec, name), int) for name in spec._extents):
-        chosen = _fastest(spec, config, shape, [target, *every_card(target)])
-    else:
-        ends = (shape._replace(m=m) for m in (shape.m, *bounds(spec.m)))
-        chosen = [each for end in ends for each in _ranked(spec, config, end, target)]
-        splits = config.split_k or 1 + spec._may_split
-        chosen = [each._replace(splits=splits) for each in chosen]
-    kernels = list(dict.fromkeys(each.kernel for each in chosen))
+    """Any of a path's kernels may win on some card, so only the paths depend on the extents."""
+    shape, (least, most) = spec._typical_shape, bounds(spec.m)
+    most *= bounds(spec.batch)[1] if may_fold(spec) else 1
+    kernels = [each.kernel for each in _ranked(spec, config, shape, target)]
+    for m in (least, most):
+        kernels += heuristic_for(spec, config, shape._replace(m=m), target).kernels
+    kernels = list({id(each.variant): each for each in kernels}.values())
     is_deep = spec._dtypes[0] is INT8 and bounds(spec.k)[1] > DEEPEST_INT8_SUM
-    split = (x.kernel for x in chosen if (x.splits > 1 or is_deep) and x.kernel.can_split)
+    may_split = (spec._may_split and config.split_k != 1) or is_deep
     needed = [each.variant for each in kernels]
-    needed += [reduce_variant(each.operands.epilogue) for each in split]
+    needed += [reduce_variant(x.operands.epilogue) for x in kernels if may_split and x.can_split]
     needed += [variant for each in kernels for variant in _helpers(spec, each.operands)]
     return list(dict.fromkeys(needed))
 
 
-def _ranked(
+def heuristic_for(
     spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target
-) -> list[Choice]:
-    splits = config.split_k if spec._may_split else 1
-    return heuristic.rank(_kernels(spec, config, shape, target), shape, target, splits)
-
-
-def _fastest(
-    spec: GemmFields, config: GemmConfig, shape: ProblemShape, targets: list[Target]
-) -> list[Choice]:
-    splits = config.split_k if spec._may_split else 1
-    return heuristic.fastest(_kernels(spec, config, shape, targets[0]), shape, targets, splits)
-
-
-def _kernels(
-    spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target
-) -> list[GemmKernel]:
+) -> Heuristic:
     family = FAMILIES.choose(config.family, target)
     if (config.split_k or 1) > 1 and not (spec._may_split and family.has_split_k):
         raise SpecError(
             f"split_k is {config.split_k}. Leave it out: K is never split for groups, in the "
             "collective family, or with batch_invariant."
         )
-    each_path = (_configured(family, x, config, target) for x in family.paths(spec, config, shape))
-    return [kernel for kernels in each_path for kernel in family.shortlist(kernels, shape)]
+    paths = tuple(family.paths(spec, config, shape))
+    return _heuristic(family, paths, config, target, config.split_k if spec._may_split else 1)
 
 
-@lru_cache(maxsize=4096)
-def _configured(
-    family: type[GemmKernel], operands: Operands, config: GemmConfig, target: Target
-) -> tuple[GemmKernel, ...]:
-    return tuple(family.kernels(operands, config, target))
+@lru_cache(maxsize=1024)
+def _heuristic(
+    family: type[GemmKernel],
+    paths: tuple[Operands, ...],
+    config: GemmConfig,
+    target: Target,
+    splits: int | None,
+) -> Heuristic:
+    kernels = [kernel for path in paths for kernel in family.kernels(path, config, target)]
+    return Heuristic(kernels, target, splits)
+
+
+def _ranked(
+    spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target
+) -> list[Choice]:
+    """Each compiled kernel at its best, the fastest first."""
+    best: dict[int, Choice] = {}
+    for each in heuristic_for(spec, config, shape, target).rank(shape):
+        best.setdefault(id(each.kernel.variant), each)  # equal variants are one object
+    return list(best.values())
 
 
 def _helpers(spec: GemmFields, operands: Operands) -> list[Variant]:

@@ -24,10 +24,12 @@ from nvrtc_kernels.ops.gemm import lowering, reference, samples, scales, selecti
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import COORDINATES
 from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.folding import folded
 from nvrtc_kernels.ops.gemm.options import GEMM, GROUPED_GEMM, WEIGHTS, gemm_call, grouped_call
 from nvrtc_kernels.ops.gemm.problem import (
     LAYOUTS,
     SCALED,
+    Problem,
     ProblemShape,
     dense_matrix,
     possible_layouts,
@@ -35,17 +37,18 @@ from nvrtc_kernels.ops.gemm.problem import (
     require_layout,
     result_dtype,
 )
+from nvrtc_kernels.ops.gemm.vectors import without_unit_axes
 
 
 @dataclass(frozen=True)
 class _AnyGemmSpec(GemmFields):
     @classmethod
     def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
-        problem = read_problem(tensors, options, cls._is_grouped)
-        grids, fields = problem.scales, cls._keywords.implied(tensors, options)
-        fields |= dict(zip(cls._extents, problem.shape, strict=True))
-        fields |= {"dtype": tensors["a"].dtype, "dtype_b": tensors["b"].dtype}
+        fields = cls._keywords.implied(tensors, options) | dict.fromkeys(cls._extents)
         texts = [] if fields["epilogue"] is None else [read_text(fields["epilogue"], "epilogue")]
+        problem = read_problem(tensors, options, cls._is_grouped, texts)
+        tensors, grids = problem.tensors, problem.scales
+        fields |= {"dtype": tensors["a"].dtype, "dtype_b": tensors["b"].dtype}
         inputs = binding.implied_declarations(
             texts, options.get("inputs", ()), tensors, problem.result_shape, cls._coordinates
         )
@@ -61,10 +64,19 @@ class _AnyGemmSpec(GemmFields):
         if (out := tensors.get("out")) and out.rank >= 2 and not cls._is_grouped:
             choices["layout_d"] = possible_layouts(out, "row")
         for chosen in product(*choices.values()):
-            yield cls(**fields, **dict(zip(choices, chosen, strict=True)))
+            yield cls._shared(**fields, **dict(zip(choices, chosen, strict=True)))
 
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        problem = read_problem(tensors, options, self._is_grouped)
+        problem = self._problem(tensors, options)
+        self._check(problem)
+        result = dense_matrix("out", self._dtypes[2], problem.result_shape, self._result_layout)
+        return [without_unit_axes(result, tensors)]
+
+    def _problem(self, tensors: Tensors, options: Options) -> Problem:
+        return read_problem(tensors, options, self._is_grouped, [self._formula.text])
+
+    def _check(self, problem: Problem) -> None:
+        tensors, options = problem.tensors, problem.options
         self._require_within(dict(zip(self._extents, problem.shape, strict=True)))
         require_same(self.dtype, tensors["a"].dtype.name, "dtype")
         require_same(self.dtype_b or self.dtype, tensors["b"].dtype.name, "dtype_b")
@@ -87,10 +99,9 @@ class _AnyGemmSpec(GemmFields):
         binding.require_shapes(formula, tensors, shape, self._coordinates)
         reach = binding.extents_of(self._coordinate_shape(problem.shape), COORDINATES)
         binding.require_reach(formula, tensors, reach)
-        return [dense_matrix("out", self._dtypes[2], shape, self._result_layout)]
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
-        shape = read_problem(tensors, Options(), self._is_grouped).shape
+        shape = self._problem(tensors, Options()).shape
         return dict(zip(self._extents, shape, strict=True))
 
     def _candidates(self, target: Target) -> list[GemmConfig]:
@@ -102,7 +113,7 @@ class _AnyGemmSpec(GemmFields):
     def _lower(
         self, tensors: Tensors, options: Options, target: Target, config: GemmConfig | None
     ) -> Program:
-        problem = read_problem(tensors, options, self._is_grouped)
+        problem = folded(self._problem(tensors, options), self)
         choice = selection.choose(self, config or GemmConfig(), problem.shape, target)
         return lowering.lower(problem, self._formula, choice, target)
 
@@ -144,23 +155,30 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
     def _call(self, a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Any) -> Call:
         return gemm_call(a, b, c, out, GEMM.for_plan(options))
 
-    def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        (result,), c = super()._results(tensors, options), tensors.get("c")
-        if "out" in tensors and tensors["out"].rank >= 2:
-            require_layout(tensors["out"], self.layout_d, "layout_d")
-        if c and not c.broadcasts_to(result.shape):
+    def _check(self, problem: Problem) -> None:
+        super()._check(problem)
+        c, out, shape = problem.tensors.get("c"), problem.tensors.get("out"), problem.result_shape
+        if out and out.rank >= 2:
+            require_layout(out, self.layout_d, "layout_d")
+        if c and not c.broadcasts_to(shape):
             raise SpecError(
-                f"c has shape {c.shape}, which does not broadcast to the result's {result.shape}. "
+                f"c has shape {c.shape}, which does not broadcast to the result's {shape}. "
                 "Give each of its axes the result's size, or 1."
             )
         if c and c.dtype not in self._c_dtypes:
-            raise SpecError(f"c is {c.dtype} and out is {result.dtype}. Cast c, or set out_dtype.")
-        return [result]
+            raise SpecError(
+                f"c is {c.dtype} and out is {self.out_dtype}. Cast c, or set out_dtype."
+            )
 
     def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:
         m, n, k, batch = shape
         lead = () if batch == 1 else (batch,)
         return (*lead, m, k), (*lead, k, n), (*lead, m, n)
+
+    @property
+    def _layer_extents(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The gradient of a layer's weights, dy.T @ x, sums over the tokens."""
+        return ("m", "n") if (self.layout_a, self.layout_b) == ("col", "row") else ("n", "k")
 
     @property
     def _result_layout(self) -> str:
@@ -189,7 +207,7 @@ class GroupedGemmSpec(_AnyGemmSpec):
     _operator = "grouped_gemm"
     _keywords = GROUPED_GEMM
     _check_flags = samples.FLAGS
-    _extents = ("m", "n", "k", "groups")
+    _extents, _layer_extents = ("m", "n", "k", "groups"), ("n", "k", "groups")
     _is_grouped = True
     _coordinates = {name: COORDINATES[name] for name in "mn"}  # noqa: RUF012
     _typical_batch = 8

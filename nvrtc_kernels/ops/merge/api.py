@@ -5,7 +5,7 @@ from typing import Any
 from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec, merge_call
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
-_dispatcher = Dispatcher(MergeAttentionSpec._implied)
+_dispatcher = Dispatcher(MergeAttentionSpec)
 
 
 def merge_attention(

@@ -27,6 +27,7 @@ from nvrtc_kernels.ops.merge.reference import merge_reference
 _REACH = {"rows": 2999, "head_dim": 299}
 _TYPICAL = {"rows": 65_536, "head_dim": 128}
 _EMPTY_SHARE = 0.2
+_NO_VALUES = "head_dim is 0. Give each row at least one value."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,17 +42,18 @@ class MergeAttentionSpec(SoleKernelSpec):
     head_dim: Extent = declare.extent("The values in a row.")
 
     _operator = "merge_attention"
-    _extents = tuple(_REACH)
+    _extents, _layer_extents = tuple(_REACH), ("head_dim",)
     _in_place = frozenset({("o1", "out"), ("o2", "out"), ("stats1", "stats"), ("stats2", "stats")})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if bounds(self.head_dim)[1] == 0:
-            raise SpecError("head_dim is 0. Give each row at least one value.")
+            raise SpecError(_NO_VALUES)
 
     @classmethod
     def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
-        yield cls(dtype=tensors["o1"].dtype, **read_extents(tensors))
+        read_extents(tensors)
+        yield cls._shared(dtype=tensors["o1"].dtype)
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         dtype = parse_dtype(self.dtype)
@@ -118,4 +120,6 @@ def read_extents(tensors: Tensors) -> dict[str, int]:
         if stats.dtype is not FP32 or stats.shape not in shapes:
             found = f"{stats.dtype} of shape {stats.shape}"
             raise SpecError(f"{stats.buffer} is {found}. Give fp32 of shape {rows}.")
+    if first.shape[-1] == 0:
+        raise SpecError(_NO_VALUES)
     return {"rows": prod(rows), "head_dim": first.shape[-1]}

@@ -7,7 +7,7 @@ from nvrtc_kernels.ops.quantize.options import QuantizeOptions, dequantize_call,
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
-_quantizer, _dequantizer = Dispatcher(QuantizeSpec._implied), Dispatcher(DequantizeSpec._implied)
+_quantizer, _dequantizer = Dispatcher(QuantizeSpec), Dispatcher(DequantizeSpec)
 
 
 @QuantizeSpec._keywords.spell_out

@@ -39,7 +39,7 @@ class _ConversionSpec(SoleKernelSpec):
     rows: Extent = declare.extent("Of each matrix.")
     columns: Extent = declare.extent("Of each matrix.")
 
-    _extents = tuple(_REACH)
+    _extents, _layer_extents = tuple(_REACH), ("columns",)
 
     def _extents_of(self, tensors: Tensors) -> dict[str, int]:
         return extents_of(tensors["x"])
@@ -87,8 +87,8 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
 
     @classmethod
     def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
-        fields = QUANTIZE.implied(tensors, options) | extents_of(tensors["x"])
-        yield cls(dtype=tensors["x"].dtype, out_dtype=options.get("dtype"), **fields)
+        fields = QUANTIZE.implied(tensors, options)
+        yield cls._shared(dtype=tensors["x"].dtype, out_dtype=options.get("dtype"), **fields)
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         block = tuple(min(side, lowering.TILE_SIDE) for side in self._format.block)
@@ -177,7 +177,7 @@ class DequantizeSpec(_ConversionSpec):
         x, dtype = tensors["x"], options.get("dtype")
         if dtype is None:
             dtype = tensors["out"].dtype if "out" in tensors else "bf16"
-        yield cls(dtype=x.dtype, out_dtype=dtype, **extents_of(x))
+        yield cls._shared(dtype=x.dtype, out_dtype=dtype)
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         return [lowering.dequantize_variant(parse_dtype(self.dtype), parse_dtype(self.out_dtype))]

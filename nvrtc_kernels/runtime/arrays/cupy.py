@@ -50,7 +50,7 @@ class CuPy(StreamLibrary):
 
         return allocate
 
-    def scratch(self, size: int, device: Device) -> tuple[Any, int]:
+    def scratch(self, size: int, ordinal: int) -> tuple[Any, int]:
         memory = cupy.cuda.alloc(size)
         return memory, memory.ptr
 

@@ -1,7 +1,7 @@
 """Tells which library an operand is from, and takes a call's operands from any mix of them."""
 
 import sys
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,6 +21,7 @@ _NEGATED = "a view that PyTorch negates by a flag"
 
 # The types seen so far whose library has a current stream: the warm path's first look-up.
 stream_libraries: dict[type, StreamLibrary] = {}
+_untraced: dict[Callable[..., Any], Any] = {}
 
 
 @dataclass
@@ -79,6 +80,19 @@ def take_operands(arrays: dict[str, Any], stream: int | None, may_copy: bool = F
         if imported.read_only or library.immutable:
             operands.read_only[name] = READ_ONLY
     return operands
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Any:
+    """Under torch.compile a call breaks the graph, since Dynamo fails on the code behind it."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    if function not in _untraced:
+        _untraced[function] = sys.modules["torch"].compiler.disable(function)
+    return _untraced[function]
+
+
+# Or Dynamo would inline it, and walk sys.modules while its own imports change that.
+vars(outside_dynamo)["_torchdynamo_disable"] = True
 
 
 def watch(arrays: dict[str, Any], written: Container[str]) -> Watch | None:

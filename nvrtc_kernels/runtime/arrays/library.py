@@ -9,7 +9,7 @@ from nvrtc_kernels.core.dtypes import UINT8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.runtime import streams
-from nvrtc_kernels.runtime.device import Device
+from nvrtc_kernels.runtime.device import Device, get_device
 
 HOST = -1  # in place of a GPU's ordinal
 
@@ -38,9 +38,9 @@ class Library(ABC):
         """Tells the library's allocator which stream its next arrays are used on."""
         return nullcontext()
 
-    def scratch(self, size: int, device: Device) -> tuple[Any, int]:
+    def scratch(self, size: int, ordinal: int) -> tuple[Any, int]:
         """So many bytes: their owner, and their address."""
-        return self.allocator(Tensor.dense("scratch", UINT8, (size,)), device)()
+        return self.allocator(Tensor.dense("scratch", UINT8, (size,)), get_device(ordinal))()
 
     def release_scratch(self, owner: Any, stream: int) -> None:
         """Returns once the owner may be dropped. The work that uses it is on the stream."""
@@ -73,6 +73,10 @@ def tensor_of(form: Form) -> Tensor:
     if misalignment % dtype.size:
         raise SpecError(f"{name} starts partway through a {dtype} element. Copy it first.")
     return Tensor(name, dtype, tuple(shape), tuple(strides), aligned=misalignment == 0)
+
+
+def tensors_of(forms: Sequence[Form]) -> dict[str, Tensor]:
+    return {form[0]: tensor_of(form) for form in forms}
 
 
 def element_strides(name: str, array: Any) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.runtime import memory
 from nvrtc_kernels.runtime.arrays import dlpack
 from nvrtc_kernels.runtime.arrays.library import Allocator, Library
-from nvrtc_kernels.runtime.device import Device
+from nvrtc_kernels.runtime.device import Device, get_device
 from nvrtc_kernels.runtime.streams import DEFAULT_STREAM, synchronize
 
 _MOST_IDLE_BYTES = 256 * 2**20
@@ -94,7 +94,8 @@ class Plain(Library):
 
         return allocate
 
-    def scratch(self, size: int, device: Device) -> tuple[Any, int]:
+    def scratch(self, size: int, ordinal: int) -> tuple[Any, int]:
+        device = get_device(ordinal)
         allocation = self._idle.pop(device, None)
         if allocation is None or allocation.size < size:
             del allocation

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor as TorchTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
@@ -36,6 +37,8 @@ class PyTorch(StreamLibrary):
 
     def inspect(self, arrays: dict[str, Any]) -> tuple[list[Any], list[Form]] | None:
         """Every call comes here, so cheap tests decide whether to look any closer."""
+        if is_dynamo_compiling():
+            return None
         if _python_dispatch._is_in_torch_dispatch_mode or _in_jit_trace():
             require_untraced()
         may_be_wrapped = forward_ad._current_level >= 0 or _in_transform()
@@ -82,7 +85,7 @@ class PyTorch(StreamLibrary):
         scope = torch.cuda.stream(ours or torch.cuda.default_stream(device.ordinal))
         return scope
 
-    def scratch(self, size: int, device: Device) -> tuple[Any, int]:
+    def scratch(self, size: int, ordinal: int) -> tuple[Any, int]:
         return _bytes(size)
 
     def pools_capture(self, capture: int) -> bool:

@@ -13,15 +13,21 @@ _KEYS_PER_TILE = 64  # what storing a tile's result costs
 
 
 def rank(kernels: Sequence[AttentionKernel], shape: Shape, target: Target) -> list[AttentionKernel]:
-    if kernels[0].operands.is_split_kv:  # it keeps every SM busy, so only idle rows count
-        fits = shape.seq_q * shape.group <= MMA_ROWS
-        return sorted(kernels, key=lambda kernel: (kernel.strips == 1) != fits)
     return sorted(kernels, key=lambda kernel: _time(kernel, shape, target))
+
+
+def fastest(kernels: Sequence[AttentionKernel], target: Target, *sizes: int) -> int:
+    """The index of the first in that ranking."""
+    shape = Shape(*sizes)
+    times = [_time(kernel, shape, target) for kernel in kernels]
+    return times.index(min(times))
 
 
 def _time(kernel: AttentionKernel, shape: Shape, target: Target) -> float:
     """In scores computed by the busiest SM, counting those that tiles waste at the edges."""
     queries, keys = kernel.tile
+    if kernel.operands.is_split_kv:  # it keeps every SM busy, so only idle rows count
+        return (queries == MMA_ROWS) != (shape.seq_q * shape.group <= MMA_ROWS)
     waves = shape.heads * ceil_div(shape.seq_q, queries) / target.sm_count
     longest = round_up(shape.seq_kv, keys) + _KEYS_PER_TILE
     if kernel.operands.causal:

@@ -1,16 +1,17 @@
 """Which kernels an attention spec can need, and which of them a call gets. It names no family."""
 
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import clamp
 from nvrtc_kernels.core.program import tma_can_read
+from nvrtc_kernels.core.symbols import computed
 from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.fields import AttentionFields
 from nvrtc_kernels.ops.attention.forward import families
-from nvrtc_kernels.ops.attention.forward.heuristic import rank
+from nvrtc_kernels.ops.attention.forward.heuristic import fastest, rank
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel, Operands, Path
 from nvrtc_kernels.ops.attention.forward.paths import Shape, operands_of, path_of, paths
 from nvrtc_kernels.ops.attention.options import MOST_DECODING_QUERIES
@@ -36,7 +37,10 @@ def choose(
     shape = Shape(problem.batch * problem.heads, queries, problem.seq_kv, group)
     # Any other bias is read element by element, because a copy of it would be Sq x Skv.
     path = path_of(spec, shape, can_stage=bool(problem.bias and tma_can_read(problem.bias)))
-    return rank(_kernels(spec, path, config, target), shape, target)[0]
+    kernels = _kernels(spec, path, config, target)
+    if path is Path.SPLIT_KV:  # its choice is one comparison, which is quicker to replay
+        return rank(kernels, shape, target)[0]
+    return kernels[computed(partial(fastest, kernels, target), *shape)]
 
 
 def reachable(

@@ -15,10 +15,9 @@ from nvrtc_kernels.ops.arch import sm80
 from nvrtc_kernels.ops.arch.sm90 import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.cost import Costs, Traffic
 from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
 from nvrtc_kernels.ops.gemm.fields import GemmFields
-from nvrtc_kernels.ops.gemm.kernel import GemmKernel, TileGrid, Views
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, direct_path, require_path
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
@@ -40,25 +39,23 @@ _MOST_DEFAULT_BYTES = 160 * 1024  # a longer pipeline only takes from L1, and lo
 
 
 class _Rates(NamedTuple):
-    """In a microsecond, as estimated from datasheets. The first four are one SM's."""
+    """What one SM does in a microsecond, as estimated from datasheets."""
 
     mma_bytes: float
     fp32_multiply_adds: float
     fp64_multiply_adds: float
     shared_bytes: float
-    l2_bytes: float
-    memory_bytes: float
 
 
 # By compute capability: an A100, RTX 3090, Jetson AGX Orin, RTX 4090, H100, B200 and RTX 5090.
 _RATES = {
-    80: _Rates(2.9e6, 9.0e4, 9.0e4, 1.8e5, 4.0e6, 1.5e6),
-    86: _Rates(8.7e5, 2.2e5, 3.4e3, 2.2e5, 2.3e6, 8.5e5),
-    87: _Rates(2.7e6, 1.7e5, 2.6e3, 1.7e5, 6.0e5, 2.0e5),
-    89: _Rates(1.3e6, 3.2e5, 5.0e3, 3.2e5, 5.0e6, 9.0e5),
-    90: _Rates(4.6e6, 2.2e5, 1.1e5, 2.3e5, 5.5e6, 2.83e6),
-    100: _Rates(4.6e6, 2.4e5, 1.2e5, 2.4e5, 1.0e7, 7.0e6),
-    120: _Rates(1.2e6, 3.1e5, 4.8e3, 3.1e5, 7.0e6, 1.6e6),
+    80: _Rates(2.9e6, 9.0e4, 9.0e4, 1.8e5),
+    86: _Rates(8.7e5, 2.2e5, 3.4e3, 2.2e5),
+    87: _Rates(2.7e6, 1.7e5, 2.6e3, 1.7e5),
+    89: _Rates(1.3e6, 3.2e5, 5.0e3, 3.2e5),
+    90: _Rates(4.6e6, 2.2e5, 1.1e5, 2.3e5),
+    100: _Rates(4.6e6, 2.4e5, 1.2e5, 2.4e5),
+    120: _Rates(1.2e6, 3.1e5, 4.8e3, 3.1e5),
 }
 
 
@@ -104,7 +101,7 @@ class PortableGemm(GemmKernel):
             if room >= (config.stages or 2)
         ]
 
-    def costs(self, shape: ProblemShape, grid: TileGrid, target: Target) -> Costs:
+    def mma_microseconds(self, target: Target) -> float:
         (tile_m, tile_n, _), (down, across) = self.tile, self.warps
         rates = _RATES[target.capability]
         rate = {
@@ -114,8 +111,7 @@ class PortableGemm(GemmKernel):
         }[self.math]
         # A row of a tile is written once, and read by each warp beside it.
         rows = tile_m * (1 + across) + tile_n * (1 + down)
-        mma_step = hypot(prod(self.tile) / rate, rows * SLAB_ROW_BYTES / rates.shared_bytes)
-        return Costs(mma_step, Traffic(rates.l2_bytes, rates.memory_bytes))
+        return hypot(prod(self.tile) / rate, rows * SLAB_ROW_BYTES / rates.shared_bytes)
 
     @property
     def variant(self) -> Variant:

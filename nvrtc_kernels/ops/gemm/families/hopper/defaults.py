@@ -55,8 +55,8 @@ TUNING_EXTRAS: Entries = (
 
 # On load, the weights are converted again for every 128 rows. Ahead, they move 5x the bytes.
 _MOST_ROWS_ON_LOAD = 512
-# Fewer have the skinny kernels, and more lose little by being rounded up to whole tiles.
-_SWAP_AB_ROWS = range(max(SKINNY_WIDTHS) + 1, 4096)
+# From here on, little is lost by rounding the rows up to whole tiles.
+_SWAP_AB_ROWS = 4096
 
 
 def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
@@ -78,8 +78,9 @@ def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Ope
     require_path(spec, config, can_convert, can_swap)
     if config.turned:
         return [swapped]
-    rows, columns = usual.rows_and_columns(shape)
-    suits = rows in _SWAP_AB_ROWS and columns * usual.out_dtype.size % ALIGNMENT == 0
+    rows, columns = (shape.n, shape.m) if usual.is_transposed else (shape.m, shape.n)
+    suits = max(SKINNY_WIDTHS) < rows < _SWAP_AB_ROWS
+    suits = suits and columns * usual.out_dtype.size % ALIGNMENT == 0
     return found + [swapped] * (can_swap and is_free and config.turned is None and suits)
 
 

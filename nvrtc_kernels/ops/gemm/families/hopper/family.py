@@ -1,8 +1,9 @@
 """The `hopper` family's side of the protocol: which kernels exist, and which a config picks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from math import prod
 from typing import Self
@@ -11,12 +12,13 @@ from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.targets import HOPPER, Target
+from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.cost import Costs
-from nvrtc_kernels.ops.gemm.families.hopper import cost, defaults, launch
+from nvrtc_kernels.ops.gemm.cost import slowest
+from nvrtc_kernels.ops.gemm.families.hopper import defaults, launch
 from nvrtc_kernels.ops.gemm.families.hopper.geometry import SKINNY_WIDTHS, Geometry
 from nvrtc_kernels.ops.gemm.fields import GemmFields
-from nvrtc_kernels.ops.gemm.kernel import TileGrid, Views, require_known_cluster
+from nvrtc_kernels.ops.gemm.kernel import Views, require_known_cluster
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
@@ -26,6 +28,12 @@ _CONVERTING_WIDTHS = (*SKINNY_WIDTHS, 64, 128)
 _MOST_FP64_ACCUMULATORS = 64  # for each thread
 _MOST_DEFAULT_STAGES = 8
 _HALF_AN_SM_BYTES = 113 * 1024
+
+# What one SM does in a microsecond.
+_MMA_BYTES = 9e6  # multiply-adds, times the size of an operand's element
+_FP64_MULTIPLY_ADDS = 2.7e5
+_SHARED_BYTES = 2.3e5
+_CONVERTING_STEP = 0.24  # microseconds, for MXFP8 on load
 
 
 @dataclass(frozen=True)
@@ -57,21 +65,6 @@ class HopperGemm(Geometry):
         return list(dict.fromkeys(kernels))
 
     @classmethod
-    def shortlist(cls, kernels: Iterable[Self], shape: ProblemShape) -> Iterator[Self]:
-        """Less the launches that another one of the same kernel must beat."""
-        code = grid = None
-        for kernel in kernels:
-            rows, columns = kernel.operands.rows_and_columns(shape)
-            # A kernel's launches come together, in each cluster from the narrowest to the widest.
-            last_code, code = code, (kernel.compiled.tile, kernel.has_runtime_width)
-            last_grid, grid = grid, (kernel.cluster, kernel.tile_grid(rows, columns))
-            (tile_rows, tile_columns), (down, across) = kernel.result_tile, kernel.cluster
-            is_too_large = tile_rows * (down - 1) >= rows or tile_columns * (across - 1) >= columns
-            is_beaten = code == last_code and (grid == last_grid or is_too_large)
-            if not (kernel.has_runtime_width and is_beaten):
-                yield kernel
-
-    @classmethod
     def tuning_extras(cls, spec: GemmFields, operands: Operands) -> list[Self]:
         extras = []
         for m, n, cluster in () if operands.is_skinny else defaults.TUNING_EXTRAS:
@@ -79,10 +72,17 @@ class HopperGemm(Geometry):
                 extras.append(cls._configure(operands, (m, n, operands.step_depth), cluster, None))
         return extras
 
-    def costs(self, shape: ProblemShape, grid: TileGrid, target: Target) -> Costs:
-        return cost.costs(self, shape, grid)
+    def mma_microseconds(self, target: Target) -> float:
+        operands, (tile_m, tile_n, depth) = self.operands, self.tile
+        if operands.is_full_precision:  # one warpgroup cannot keep those tensor cores busy
+            return prod(self.tile) / _FP64_MULTIPLY_ADDS * (1 if tile_m > MMA_ROWS else 1.5)
+        # Every strip of 64 rows reads all of B's tile from shared memory.
+        reading = tile_m // MMA_ROWS * (MMA_ROWS + tile_n) / _SHARED_BYTES
+        converting = operands.converts * operands.tensor_counts[0] * _CONVERTING_STEP
+        step = depth * operands.dtype_b.size * slowest(tile_m * tile_n / _MMA_BYTES, reading)
+        return float(step) + converting
 
-    @property
+    @cached_property
     def variant(self) -> Variant:
         return launch.variant(self.compiled)
 
