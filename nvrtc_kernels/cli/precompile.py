@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import MofNCompleteColumn, Progress
 
 from nvrtc_kernels.cli.output import Exit, JobsOption, JsonFlag, complain, finish, print_json, say
 from nvrtc_kernels.core import settings
@@ -78,13 +76,8 @@ def precompile(
 
 
 def _build(warming: Warming, jobs: int | None, executor: Executor | None = None) -> None:
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
     try:
-        with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-            task = progress.add_task("Building", total=len(warming.units))
-            for _ in warming.run(jobs, executor):
-                progress.advance(task)
+        warming.run_with_progress(jobs, executor)
     except KeyboardInterrupt:
         complain(f"Interrupted. The {stats().compiles} kernels that were finished are kept.")
         raise typer.Exit(Exit.INTERRUPTED) from None

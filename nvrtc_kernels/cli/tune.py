@@ -6,7 +6,7 @@ from nvrtc_kernels.cli.gpu import usable_device
 from nvrtc_kernels.cli.operators import add_operators
 from nvrtc_kernels.cli.output import JobsOption, JsonFlag, finish, print_json, say
 from nvrtc_kernels.core.spec import config_table
-from nvrtc_kernels.testbed.autotune import autotune
+from nvrtc_kernels.testbed.autotune import autotune, default_candidates
 from nvrtc_kernels.testbed.suite import Problem
 
 app = typer.Typer(
@@ -19,7 +19,9 @@ app = typer.Typer(
 
 def tune_one(problem: Problem, jobs: JobsOption = None, as_json: JsonFlag = False) -> None:
     device, wanted = usable_device(), config_table(problem.config).items()
-    candidates = problem.spec._candidates(device.target)
+    candidates = default_candidates(problem.spec, device.target)
+    if problem.config.family:
+        candidates = problem.spec._candidates(device.target)
     configs = [config for config in candidates if wanted <= config_table(config).items()]
     tuning = autotune(problem.spec, configs or [problem.config], jobs=jobs, **problem.options)
     if as_json:

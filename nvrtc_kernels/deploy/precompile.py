@@ -42,12 +42,14 @@ def precompile(
     """
     warming = Warming(_as_manifest(specs), target, bundle)
     kernels = [kernel for kernel in warming.run(jobs, executor) if kernel]
-    if warming.failures:
-        shown = "".join(f"\n{what}: {why}" for what, why in warming.failures[:_FAILURES_SHOWN])
-        first = warming.failures[0][1]
-        raise type(first)(
-            f"{len(warming.failures)} failed, and the rest are built.{shown}"
-        ) from first
+    warming.raise_failures()
+    return kernels
+
+
+def precompile_with_progress(specs: Any) -> list[Kernel]:
+    warming = Warming(_as_manifest(specs), None)
+    kernels = warming.run_with_progress(None)
+    warming.raise_failures()
     return kernels
 
 
@@ -88,6 +90,24 @@ class Warming:
             # A bundle's own records are all kept, even those that this release cannot read.
             records = self.manifest.tuning | {x.name: x.content for x in self.records}
             write_bundle(self.bundle, list(built.values()), text, records)
+
+    def run_with_progress(self, jobs: int | None, executor: Executor | None = None) -> list[Kernel]:
+        """The bar is drawn in a terminal or a notebook, and nowhere else."""
+        from rich import console, progress  # which take a while to import
+
+        stderr = console.Console(stderr=True)
+        columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
+        is_watched = stderr.is_terminal or stderr.is_jupyter
+        with progress.Progress(*columns, console=stderr, disable=not is_watched) as bar:
+            built = bar.track(self.run(jobs, executor), len(self.units), description="Building")
+            return list(filter(None, built))
+
+    def raise_failures(self) -> None:
+        if self.failures:
+            shown = "".join(f"\n{what}: {why}" for what, why in self.failures[:_FAILURES_SHOWN])
+            first = self.failures[0][1]
+            message = f"{len(self.failures)} failed, and the rest are built.{shown}"
+            raise type(first)(message) from first
 
     def _find_records(self) -> list[tuning.Record]:
         @cache

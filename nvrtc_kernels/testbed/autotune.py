@@ -10,6 +10,7 @@ import numpy as np
 
 from nvrtc_kernels.core.errors import DeviceError, Error, SpecError
 from nvrtc_kernels.core.spec import Spec, config_table, require_spec
+from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.plans import tuning
 from nvrtc_kernels.plans.build import build_each
 from nvrtc_kernels.plans.dispatch import forget_all_forms
@@ -59,13 +60,14 @@ def autotune(
 ) -> Tuning:
     """Builds `configs` in parallel, checks and times each, and stores the fastest that is right.
 
-    They default to the spec's candidates. Later calls within the spec that pass no config use the
-    winner, in any process that shares the cache. `options` are those of `check`.
+    They default to the spec's candidates, less the `collective` family's. Later calls within the
+    spec that pass no config use the winner, in any process that shares the cache.
+    `options` are those of `check`.
     """
     require_spec(spec)
     device = current_device()
     device.require_ampere()
-    tried = spec._candidates(device.target) if configs is None else list(configs)
+    tried = default_candidates(spec, device.target) if configs is None else list(configs)
     for config in tried:
         spec._check_config(config)
     samples = list(spec._samples(np.random.default_rng(0), **options))
@@ -90,6 +92,11 @@ def autotune(
     path = tuning.store(spec, device.name, trials[0].config, trials[0].seconds)
     forget_all_forms()
     return Tuning(tuple(trials), path)
+
+
+def default_candidates(spec: Spec, target: Target) -> list[Any]:
+    """The `collective` family's kernels take a minute each to build, so they must be asked for."""
+    return [config for config in spec._candidates(target) if config.family != "collective"]
 
 
 def _try(spec: Spec, staged: Staged, trials: list[Trial], device: Device) -> None:

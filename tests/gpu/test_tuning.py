@@ -37,7 +37,7 @@ def test_the_winner_serves_later_calls_here_and_in_other_processes(torch, empty_
     tuning = nk.autotune(SPEC, [SLOW, FAST])
     assert [trial.config for trial in tuning.trials] == [FAST, SLOW]
     assert tuning.config == FAST
-    assert plan.bind(x, x.T)._executable.program.variants[0].traits.config == FAST
+    assert plan.bind(x, x.T)._executable.packing.variants[0].traits.config == FAST
     assert run_script(CALL) == f"True {FAST_NAME}"
 
     # With compiling off, a winner that is not built gives way to a default that is.

@@ -7,6 +7,8 @@ import pytest
 from nvrtc_kernels.ops.attention import api as attention
 from nvrtc_kernels.ops.gemm import api as gemm
 
+MOCKED = {gemm: ("gemm", "linear"), attention: ("attention", "attention_varlen", "plain_attention")}
+
 collect_ignore_glob = [] if find_spec("torch") else ["test_*.py"]
 
 
@@ -18,8 +20,9 @@ def device(pytestconfig, monkeypatch):
 
     if not torch.cuda.is_available():
         assert not pytestconfig.getoption("--require-gpu")
-        monkeypatch.setattr(gemm, "gemm", torch_mocks.gemm)
-        monkeypatch.setattr(attention, "attention", torch_mocks.attention)
+        for module, names in MOCKED.items():
+            for name in names:
+                monkeypatch.setattr(module, name, getattr(torch_mocks, name))
     torch.manual_seed(0)
     torch.compiler.reset()
     return "cuda" if torch.cuda.is_available() else "cpu"

@@ -134,3 +134,30 @@ def test_what_the_drop_ins_refuse(normal):
         nkt.linear(x, x[0, 0, :, :8])
     with pytest.raises(nk.SpecError, match="bias has shape"):
         nkt.linear(x, x[0, 0], x[0, 0, 0, :3])
+
+
+def test_the_drop_ins_skip_the_dispatcher_unless_something_would_see_them(normal):
+    class Marked(torch.Tensor):
+        pass
+
+    x, w = normal(2, 4, 16, 16), normal(8, 16).requires_grad_()
+
+    def operators(x):
+        with torch.profiler.profile() as profile:
+            y = nkt.linear(x, w)
+            y.sum().backward()
+            o = nkt.scaled_dot_product_attention(x, x, x)
+        assert type(y) is type(o) is type(x)
+        return {each.name for each in profile.events() if each.name.startswith("nvrtc_kernels::")}
+
+    assert operators(x) == set()
+    assert operators(x.as_subclass(Marked)) == {"nvrtc_kernels::linear", "nvrtc_kernels::attention"}
+
+
+def test_autocast_casts_a_weight_once(on_gpu, normal):
+    x, w = normal(4, 16), normal(8, 16, dtype=torch.float32).requires_grad_()
+    with torch.autocast("cuda", torch.bfloat16), torch.profiler.profile() as profile:
+        results = [nkt.linear(x, w) for _ in range(3)]
+    assert [each.name for each in profile.events()].count("aten::_to_copy") == 1
+    sum(results).sum().backward()
+    torch.testing.assert_close(w.grad, 3 * x.float().sum(0).expand(8, -1), atol=0.1, rtol=2**-6)

@@ -140,7 +140,7 @@ def test_a_tangent_is_refused(normal, call):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: nkt.gemm(x[0, 0, 0], x), "needs two axes"),
+        (lambda x: nkt.gemm(x[0, 0, 0, 0], x), "at least one axis"),
         (lambda x: nkt.gemm(x, x[:, :2]), "do not broadcast"),
         (lambda x: nkt.gemm(x, x, epilogue="acc", inputs={"a b": 1}), "the key 'a b'"),
         (lambda x: nkt.attention(x, x, x, casual=True), "Did you mean 'causal'"),
@@ -148,6 +148,10 @@ def test_a_tangent_is_refused(normal, call):
     ],
 )
 def test_bad_arguments(normal, call, message):
+    with Calls(), pytest.raises(nk.SpecError, match=message):  # through the dispatcher
+        call(normal(2, 3, 16, 16))
+    if not torch.cuda.is_available():
+        return
     with pytest.raises(nk.SpecError, match=message):
         call(normal(2, 3, 16, 16))
 

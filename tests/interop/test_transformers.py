@@ -1,4 +1,5 @@
 import copy
+import pickle
 import runpy
 import sys
 
@@ -7,9 +8,13 @@ import torch
 
 import nvrtc_kernels as nk
 import nvrtc_kernels.interop.torch as nkt
+from nvrtc_kernels.plans.dispatch import forget_all_forms
+from nvrtc_kernels.runtime.device import current_device
+from tests.interop.test_operators import Calls
 from tests.support.processes import ROOT
 
 transformers = pytest.importorskip("transformers")
+masking_utils = pytest.importorskip("transformers.masking_utils")
 IMPLEMENTATION = pytest.importorskip("nvrtc_kernels.interop.transformers").IMPLEMENTATION
 
 SMALL = {
@@ -156,6 +161,74 @@ def test_a_plain_causal_mask_takes_no_memory_until_the_model_uses_it(device):
     for mask in (ours, eager):
         mask[:, :, 1:, 0] = -3
     assert torch.equal(ours + 0, eager)
+
+
+REAL_KEYS = {
+    "whole": [[1] * 9] * 2,
+    "left": [[0] * 7 + [1] * 2, [1] * 9],
+    "right": [[1] * 2 + [0] * 7, [1] * 9],
+    "holes": [[1, 0, 0, 0, 1, 1, 0, 1, 1], [0] * 9],
+}
+FUNCTIONS = {
+    "causal": masking_utils.causal_mask_function,
+    "both ways": masking_utils.bidirectional_mask_function,
+    "window": masking_utils.sliding_window_causal_mask_function(3),
+    "window both ways": masking_utils.sliding_window_bidirectional_mask_function(2),
+}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("padding", REAL_KEYS)
+@pytest.mark.parametrize(
+    ("queries", "q_offset", "kv_offset"), [(9, 0, 0), (5, 0, 0), (1, 8, 0), (3, 4, 0), (3, 6, 2)]
+)
+@pytest.mark.parametrize("on_device", [False, True], ids=["dynamic", "static"])
+def test_a_usual_mask_reaches_the_kernel_as_options(
+    function, padding, queries, q_offset, kv_offset, on_device, normal, device
+):
+    keys, is_real = 9 - kv_offset, torch.tensor(REAL_KEYS[padding], device=device).bool()
+    pattern = {"mask_function": FUNCTIONS[function], "attention_mask": is_real, "device": device}
+    pattern |= {"q_offset": torch.tensor(q_offset, device=device) if on_device else q_offset}
+    pattern |= {"allow_is_causal_skip": "both" not in function}
+    make = transformers.AttentionMaskInterface()
+    ours, again, eager = (
+        make[name](2, queries, keys, kv_offset=kv_offset, **pattern)
+        for name in (IMPLEMENTATION, IMPLEMENTATION, "eager")
+    )
+    assert torch.equal(again + 0, eager)
+    if function != "window both ways" or not (q_offset or on_device):
+        assert ours.keep.shape in ((), (2, 1, 1, keys))
+    if padding in ("whole", "left"):
+        assert ours.keep.dim() == 0 or function == "window both ways"
+
+    q, (k, v) = normal(2, 2, queries, 64), normal(2, 2, 2, keys, 64)
+    o, _ = transformers.AttentionInterface()[IMPLEMENTATION](None, q, k, v, ours)
+    wanted = ((q.float() @ k.float().mT / 8 + eager).softmax(-1) @ v.float()).transpose(1, 2)
+    sees_a_key = (eager == 0).any(-1)[:, 0] | (queries > 1)
+    torch.testing.assert_close(o.float()[sees_a_key], wanted[sees_a_key], atol=2**-5, rtol=2**-6)
+
+
+def test_gpt2s_layers_are_replaced_too(device):
+    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=64)
+    stock = transformers.GPT2Model(config).to(device).eval()
+    ours, tokens = nkt.replace_linears(copy.deepcopy(stock)), torch.arange(8, device=device)[None]
+    with Calls() as seen:
+        result = pickle.loads(pickle.dumps(ours))(tokens).last_hidden_state
+    assert [operator.name() for operator, _ in seen].count("nvrtc_kernels::linear") == 4
+    torch.testing.assert_close(result, stock(tokens).last_hidden_state, atol=1e-4, rtol=1e-4)
+
+
+def test_a_precompiled_model_compiles_at_no_batch_size_or_length(on_gpu, monkeypatch):
+    model = on_ours(make_model("llama", "cuda"))
+    tokens = torch.randint(3, SMALL["vocab_size"], (5, 700), device="cuda")
+    with torch.no_grad():
+        kernels = {kernel.name for kernel in nkt.precompile(model, tokens[:1, :8])}
+    monkeypatch.setattr(current_device(), "functions", loaded := {})
+    forget_all_forms()
+    is_real = torch.arange(700, device="cuda") >= 100 * torch.arange(5, device="cuda")[:, None]
+    model.generate(tokens, attention_mask=is_real, max_new_tokens=3, pad_token_id=0)
+    assert len(loaded) > 3
+    assert {variant.name for variant in loaded} <= kernels
 
 
 def test_what_would_be_silently_wrong_is_refused(device):

@@ -1,6 +1,11 @@
 """nk.gemm and nk.attention in PyTorch's float64, to test the code round them with no GPU."""
 
+from itertools import pairwise
+
 import torch
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.runtime.arrays.pytorch_refusals import require_plain_tensor
 
 EXPRESSIONS = {
     None: lambda acc, **_: acc,
@@ -28,13 +33,31 @@ def value_of(operand):
     return operand.data.double() * scale
 
 
-def gemm(a, b, c=None, *, out, alpha=1, beta=1, epilogue=None, inputs=None, **manner):
+def require_no_gradient(*operands):
+    for each in operands:
+        if isinstance(each, torch.Tensor):
+            require_plain_tensor("An operand", each)
+
+
+def gemm(a, b, c=None, *, out=None, alpha=1, beta=1, epilogue=None, inputs=None, **manner):
+    require_no_gradient(a, b, c, *(inputs or {}).values())
     assert set(manner) <= {"precision", "batch_invariant", "out_dtype"}
     sums = [alpha * value_of(a) @ value_of(x) for x in (b if isinstance(b, tuple) else [b])]
     sums = [each if c is None else each + beta * c.double() for each in sums]
     result = EXPRESSIONS[epilogue](*sums, **inputs or {})
+    if out is None:
+        return result.to(manner.get("out_dtype") or a.dtype)
     assert result.shape == out.shape
     return out.copy_(result)
+
+
+def linear(x, weight, bias, in_tf32, out=None):
+    if x.shape[-1] != weight.shape[-1] or (
+        bias is not None and bias.shape[-1:] not in ((), (1,), weight.shape[:1])
+    ):
+        raise nk.SpecError("The shapes do not fit.")
+    options = {} if bias is None else {"epilogue": "acc + bias", "inputs": {"bias": bias}}
+    return gemm(x, weight.mT, out=out, **options)
 
 
 def attention(
@@ -42,11 +65,11 @@ def attention(
     k,
     v,
     *,
-    out,
+    out=None,
     scale=None,
     causal=False,
     align=None,
-    window=(None, None),
+    window=None,
     bias=None,
     mask=None,
     softcap=None,
@@ -54,8 +77,10 @@ def attention(
     score=None,
     inputs=None,
     seq_len_kv=None,
+    start_kv=None,
     return_stats=False,
 ):
+    require_no_gradient(q, k, v, bias, sinks)
     assert q.dim() == k.dim() == v.dim() == 4
     assert len(q) == len(k) == len(v)
     assert q.dtype == k.dtype == v.dtype != torch.float32
@@ -64,15 +89,35 @@ def attention(
     s = s if softcap is None else softcap * torch.tanh(s / softcap)
     s = EXPRESSIONS[score](s, **inputs or {}) + (0 if bias is None else bias)
     i, j = (torch.arange(size, device=q.device) for size in s.shape[2:])
-    assert align or len(i) == len(j) or not (causal or any(window))
-    i = i + (len(j) - len(i)) * (align == "bottom_right")
+    left, right = window or (None, None)
+    assert align or len(i) == len(j) or not (causal or window)
+    length = len(j) if seq_len_kv is None else seq_len_kv.view(-1, 1, 1, 1)
+    ahead = j - i[:, None] - (length - len(i)) * (align == "bottom_right")
     mask = MASKS[mask](**inputs) if isinstance(mask, str) else mask
-    visible = [mask, j <= i[:, None] if causal else None]
-    visible.append(None if window[0] is None else j >= i[:, None] - window[0])
-    visible.append(None if seq_len_kv is None else j < seq_len_kv.view(-1, 1, 1, 1))
+    visible = [mask, j < length, ahead <= 0 if causal else None]
+    visible += [None if left is None else -ahead <= left, None if right is None else ahead <= right]
+    visible.append(None if start_kv is None else j >= start_kv.view(-1, 1, 1, 1))
     for each in visible:
         s = s if each is None else s.masked_fill(~each, -torch.inf)
     if sinks is not None:
         s = torch.cat([s, sinks.double()[:, None, None].expand(*s.shape[:3], 1)], -1)
     o, stats = s.softmax(-1)[..., : len(j)].nan_to_num(0) @ v, s.logsumexp(-1)
+    if out is None:
+        return (o.to(q.dtype), stats.float()) if return_stats else o.to(q.dtype)
     return (out[0].copy_(o), out[1].copy_(stats)) if return_stats else out.copy_(o)
+
+
+def attention_varlen(q, k, v, offsets_q, offsets_kv=None, *, out=None, **options):
+    o = torch.zeros(*q.shape[:2], v.shape[2], dtype=q.dtype)
+    sides = (
+        pairwise(x.tolist()) for x in (offsets_q, offsets_q if offsets_kv is None else offsets_kv)
+    )
+    for queries, keys in zip(*sides, strict=True):
+        queries, keys = slice(*queries), slice(*keys)
+        operands = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
+        o[queries] = attention(*operands, **options)[0].transpose(0, 1)
+    return o if out is None else out.copy_(o)
+
+
+def plain_attention(q, k, v, causal, scale):
+    return attention(q, k, v, causal=causal, align="top_left", scale=scale)

@@ -9,13 +9,16 @@ from nvrtc_kernels.interop.torch.attention import (
     scaled_dot_product_attention,
 )
 from nvrtc_kernels.interop.torch.gemm import gemm
-from nvrtc_kernels.interop.torch.linear import linear, replace_linears
+from nvrtc_kernels.interop.torch.linear import linear
+from nvrtc_kernels.interop.torch.modules import replace_linears
+from nvrtc_kernels.interop.torch.precompile import precompile
 
 __all__ = [
     "attention",
     "attention_varlen",
     "gemm",
     "linear",
+    "precompile",
     "replace_linears",
     "scaled_dot_product_attention",
 ]

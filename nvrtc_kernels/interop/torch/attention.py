@@ -6,20 +6,26 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.interop.torch import schema
+from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.attention import api
 from nvrtc_kernels.ops.attention.options import VARLEN, AttentionOptions, VarlenOptions
 from nvrtc_kernels.ops.attention.problem import result_dtype, result_shapes
 
+_DTYPES = torch.float16, torch.bfloat16
 _OPTIONS = OptionSchema("attention", VARLEN, without=["return_amax"])
 
 
 def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
     """`nk.attention` as an operator. It has no gradient, `return_amax`, `out` or `config`."""
+    if not is_dynamo_compiling() and is_plain_eager(q, k, v, *_OPTIONS.values(options)):
+        return api.attention(q, k, v, **options)
     return _attend([q, k, v], [None, None], options)
 
 
@@ -32,6 +38,9 @@ def attention_varlen(
     **options: Unpack[VarlenOptions],
 ) -> Any:
     """`nk.attention_varlen`, likewise."""
+    operands = q, k, v, offsets_q, offsets_kv
+    if not is_dynamo_compiling() and is_plain_eager(*operands, *_OPTIONS.values(options)):
+        return api.attention_varlen(*operands, **options)
     return _attend([q, k, v], [offsets_q, offsets_kv], options)
 
 
@@ -48,12 +57,14 @@ def scaled_dot_product_attention(
     """A drop-in for PyTorch's, in fp16 and bf16, without dropout or gradients."""
     if dropout_p != 0:
         raise UnsupportedError(f"dropout_p is {dropout_p}, and there is no dropout. Give 0.")
+    if attn_mask is None and _needs_no_views(query, key, value, enable_gqa):
+        return api.plain_attention(query, key, value, is_causal, scale)
     align = "top_left"
     if isinstance(attn_mask, CausalBias):
         attn_mask, is_causal, align = None, True, _alignment(attn_mask, query, key, is_causal)
     schema.refuse_unfit("attention", (query, key, value, attn_mask))
-    q, k, v, attn_mask = (schema.autocast(each) for each in (query, key, value, attn_mask))
-    if q.dtype not in (torch.float16, torch.bfloat16):
+    q, k, v, attn_mask = (autocast(each) for each in (query, key, value, attn_mask))
+    if q.dtype not in _DTYPES:
         raise UnsupportedError(f"query is {q.dtype}, which has no kernel. Use fp16 or bf16.")
     # Shared heads broadcast like one.
     shared = [x[..., :1, :, :] if enable_gqa and x.dim() > 2 else x for x in (k, v)]
@@ -71,6 +82,20 @@ def scaled_dot_product_attention(
     q, k, v = with_four_axes(q).expand(-1, heads, -1, -1), with_four_axes(k), with_four_axes(v)
     o = attention(q, k, v, scale=scale, causal=is_causal, align=align, **masking)
     return o.view((*batch, *o.shape[2:]))
+
+
+def _needs_no_views(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    if not is_plain_eager(q, k, v) or q.dtype not in _DTYPES or _is_any_autocast_enabled():
+        return False
+    try:
+        (batch, heads, _, _), (batch_k, heads_k, _, _), (batch_v, heads_v, _, _) = (
+            q.shape,
+            k.shape,
+            v.shape,
+        )
+    except (ValueError, RuntimeError):  # another rank, or a nested tensor
+        return False
+    return batch == batch_k == batch_v and (enable_gqa or heads == heads_k == heads_v)
 
 
 def _alignment(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> str:

@@ -3,8 +3,10 @@
 from typing import Any, Unpack
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from nvrtc_kernels.interop.torch import schema
+from nvrtc_kernels.interop.torch.eager import is_plain_eager
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.gemm import api
 from nvrtc_kernels.ops.gemm.options import GEMM, GemmOptions
@@ -15,7 +17,10 @@ _OPTIONS = OptionSchema("gemm", GEMM)
 
 def gemm(a: Any, b: Any, c: Tensor | None = None, **options: Unpack[GemmOptions]) -> Tensor:
     """`nk.gemm` as an operator. It has no gradient, `out` or `config`."""
-    factors, scaled = schema.flatten_scaled([a, *b] if isinstance(b, tuple) else [a, b])
+    operands = [a, *b] if isinstance(b, tuple) else [a, b]
+    if not is_dynamo_compiling() and is_plain_eager(*operands, c, *_OPTIONS.values(options)):
+        return api.gemm(a, b, c, **options)
+    factors, scaled = schema.flatten_scaled(operands)
     arguments = (factors, c, *scaled, *_OPTIONS.flatten(options))
     schema.refuse_gradients("gemm", arguments)
     return _operator(*arguments)

@@ -4,45 +4,61 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.interop.torch import schema
+from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.ops.gemm import api
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A drop-in for `torch.nn.functional.linear`, with gradients. The bias is fused."""
-    schema.refuse_unfit("linear", (input, weight, bias))
-    input, weight, bias = (schema.autocast(each) for each in (input, weight, bias))
+    if not is_plain_eager(input, weight, bias):
+        schema.refuse_unfit("linear", (input, weight, bias))
+        return _on_matrices(_operator, autocast(input), autocast(weight), autocast(bias))
+    if _is_any_autocast_enabled():
+        input, weight, bias = autocast(input), autocast(weight), autocast(bias)
+    needs_gradient = is_grad_enabled() and (
+        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if needs_gradient or weight.dim() != 2:
+        schema.refuse_unfit("linear", (input, weight, bias))
+        return _on_matrices(_Eager.apply, input, weight, bias)
+    try:
+        return _multiply(input, weight, bias)
+    except SpecError:
+        _require_shapes(input, weight, bias)  # in this function's words, if that is the cause
+        raise
+
+
+def _on_matrices(operator: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    shape = _require_shapes(input, weight, bias)
+    rows, columns, depth = prod(input.shape[:-1]), prod(weight.shape[:-1]), input.shape[-1]
+    if bias is not None and (weight.dim() == 1 or bias.shape != (columns,)):
+        bias = bias.expand(shape).reshape(rows, columns)
+    x = input if input.dim() == 2 else input.reshape(rows, depth)
+    y = operator(x, weight if weight.dim() == 2 else weight[None], bias)
+    return y if input.dim() == weight.dim() == 2 else y.view(shape)
+
+
+def _require_shapes(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, ...]:
+    """Returns the result's."""
     if input.dim() == 0 or weight.dim() not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise SpecError(
             f"input has shape {tuple(input.shape)} and weight has {tuple(weight.shape)}. Give "
             "(..., in_features), and (out_features, in_features) or (in_features,)."
         )
     shape = (*input.shape[:-1], *weight.shape[:-1])
-    rows, columns = prod(input.shape[:-1]), prod(weight.shape[:-1])
-    if bias is not None and (weight.dim() == 1 or bias.shape != (columns,)):
+    if bias is not None:
         schema.require_broadcast("bias", bias, shape)
-        bias = bias.expand(shape).reshape(rows, columns)
-    depth = input.shape[-1]
-    return _operator(input.reshape(rows, depth), weight.reshape(columns, depth), bias).view(shape)
+    return shape
 
 
-def replace_linears(model: nn.Module) -> nn.Module:
-    """Makes each `nn.Linear` in the model use `linear`, in place, and returns the model.
-
-    Parameters, hooks and state dicts stay as they are. Subclasses of `nn.Linear` are left alone.
-    """
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = _Linear
-    return model
-
-
-class _Linear(nn.Linear):  # type: ignore[misc]
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    in_tf32 = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return api.linear(x, weight, bias, in_tf32, out)
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,16 +66,11 @@ def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    options: dict[str, Any] = {"out": out}
-    if bias is not None:
-        options |= {"epilogue": "acc + bias", "inputs": {"bias": bias}}
-    if x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        options["precision"] = "tf32"
     with torch.no_grad():  # `_backward` answers for the gradients
-        api.gemm(x, weight.mT, **options)
+        _multiply(x, weight, bias, out)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     x, weight, bias = inputs
     for_x, for_weight = ctx.needs_input_grad[:2]
     ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
@@ -68,12 +79,26 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
+    multiply = _operator
+    if is_plain_eager(grad, x, weight):
+        multiply = _Eager.apply if is_grad_enabled() else _multiply
     of_bias = grad if ctx.needs_input_grad[2] else None
     if of_bias is not None and ctx.bias_is_a_row:
-        of_bias = _operator(grad.new_ones((1, grad.shape[0])), grad.mT, None)[0]
-    of_x = None if weight is None else _operator(grad, weight.mT, None)
-    of_weight = None if x is None else _operator(grad.mT, x.mT, None)
+        of_bias = multiply(grad.new_ones((1, grad.shape[0])), grad.mT, None)[0]
+    of_x = None if weight is None else multiply(grad, weight.mT, None)
+    of_weight = None if x is None else multiply(grad.mT, x.mT, None)
     return of_x, of_weight, of_bias
+
+
+class _Eager(torch.autograd.Function):  # type: ignore[misc]
+    """The operator, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        _save(ctx, (x, weight, bias), None)
+        return _multiply(x, weight, bias)
+
+    backward = staticmethod(_backward)
 
 
 _PARAMETERS = {"x": "Tensor", "weight": "Tensor", "bias": "Tensor?"}

@@ -32,6 +32,16 @@ class OptionSchema:
             parts = {f"{name}_{part}": x for part, x in _COMPOUND.get(kind, {}).items()}
             self.parameters |= parts or {name: _SIMPLE[kind]}
 
+    def values(self, options: Mapping[str, Any]) -> list[Any]:
+        """All that the options hold. For a name that is unknown, that is the mapping itself."""
+        if not options.keys() <= self._kinds.keys():
+            return [options]
+        values: list[Any] = []
+        for value in options.values():
+            is_dict = type(value) is dict
+            values += value.values() if is_dict else value if type(value) is tuple else [value]
+        return values
+
     def flatten(self, options: Mapping[str, Any]) -> list[Any]:
         """A value for each of `parameters`. Dynamo traces this."""
         for name in options:

@@ -107,12 +107,3 @@ def require_broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
             f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {tuple(shape)}. "
             "Give each of its axes that size, or 1."
         )
-
-
-def autocast(tensor: Any) -> Any:
-    """As PyTorch casts the operands of its own matrix products."""
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
-        return tensor
-    device = tensor.device.type
-    is_on = device != "meta" and torch.is_autocast_enabled(device)
-    return tensor.to(torch.get_autocast_dtype(device)) if is_on else tensor

@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from transformers.utils.auto_docstring import ModelArgs
 
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.interop.torch import attention
-from nvrtc_kernels.interop.torch.schema import autocast
-from nvrtc_kernels.interop.transformers.masks import LazyMask, empty_rows, is_plainly_causal
+from nvrtc_kernels.interop.torch.eager import autocast
+from nvrtc_kernels.interop.transformers.documents import attend_documents
+from nvrtc_kernels.interop.transformers.masks import LazyMask
 
 # A model passes on whatever it was called with. None of these changes what attention computes.
 _HARMLESS = {
@@ -48,57 +51,49 @@ def attend(
                 'out, or use attn_implementation="eager".'
             )
 
-    options = _masking(attention_mask, key.shape[2])
-    if attention_mask is None:
+    mask = attention_mask
+    if isinstance(mask, LazyMask) and _is_intact(mask, query, key):
+        options = _options_of(mask)
+    elif mask is None:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options = {"causal": bool(is_causal) and query.shape[2] > 1, "align": "top_left"}
-    inputs = {}
+    else:
+        mask = mask[..., : key.shape[2]]
+        options = {"mask" if mask.dtype is torch.bool else "bias": mask}
+    lazy = mask if isinstance(mask, LazyMask) else None
     if position_bias is not None and "bias" in options:
-        options["score"], inputs["position"] = "s + position", position_bias
+        options |= {"score": "s + position", "inputs": {"position": position_bias}}
     elif position_bias is not None:
         options["bias"] = position_bias
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        inputs |= _documents(query, key, cu_seq_lens_q, cu_seq_lens_k)
-        inputs |= {"keep": options["mask"]} if "mask" in options else {}
-        options["mask"] = "doc_q[b, i] == doc_k[b, j]" + " and keep" * ("keep" in inputs)
-    q, k, v = autocast(query), autocast(key), autocast(value)
-    o = attention(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, inputs=inputs, **options)
-    o = o.transpose(1, 2)
-    if isinstance(attention_mask, LazyMask) and s_aux is None:
-        o = _fill_empty_rows(o, v, empty_rows(attention_mask))
+    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    q, k, v = query, key, value
+    if is_dynamo_compiling() or _is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+
+    has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    if has_offsets or (lazy is not None and lazy.documents is not None):
+        o = attend_documents(q, k, v, (cu_seq_lens_q, cu_seq_lens_k), lazy, options)
+    else:
+        o = attention(q, k, v, **options).transpose(1, 2)
+    if lazy is not None and lazy.empty is not None and s_aux is None:
+        o = _fill_empty_rows(o, v, lazy.empty)
     return o.contiguous(), None
 
 
-def _masking(mask: Tensor | None, keys: int) -> dict[str, Any]:
-    if isinstance(mask, LazyMask):
-        if mask.dense is None and mask.keep.dim() == 0:
-            return {"causal": is_plainly_causal(mask), "align": "top_left"}
-        mask = mask.keep if mask.dense is None else mask.dense
-    if mask is None:
-        return {}
-    return {"mask" if mask.dtype is torch.bool else "bias": mask[..., :keys]}
+def _is_intact(mask: LazyMask, query: Tensor, key: Tensor) -> bool:
+    batch, _, queries, keys = mask.shape
+    fits = batch in (1, len(query)) and queries == query.shape[2] and keys == key.shape[2]
+    return mask.dense is None and fits
 
 
-def _fill_empty_rows(o: Tensor, v: Tensor, is_empty: Tensor | None) -> Tensor:
+def _options_of(mask: LazyMask) -> dict[str, Any]:
+    options = {"causal": mask.causal, "window": mask.window, "align": mask.align}
+    tensors = {"start_kv": mask.start, "seq_len_kv": mask.length}
+    options |= {name: each for name, each in tensors.items() if each is not None}
+    return options | ({"mask": mask.keep} if mask.keep.dim() else {})
+
+
+def _fill_empty_rows(o: Tensor, v: Tensor, is_empty: Tensor) -> Tensor:
     """Eager attention weighs all keys alike where it sees none. A recurrent layer may read that."""
-    if is_empty is None:
-        return o
     means = v.mean(2).repeat_interleave(o.shape[2] // v.shape[1], 1)
     return torch.where(is_empty.transpose(1, 2), means[:, None], o)
-
-
-def _documents(
-    query: Tensor, key: Tensor, offsets_q: Tensor | None, offsets_k: Tensor | None
-) -> dict[str, Tensor]:
-    """Each token's document. As in FlashAttention, the offsets count through the whole batch."""
-    batch, _, length, _ = query.shape
-    if offsets_q is None or offsets_k is None or key.shape[2] != length:
-        raise UnsupportedError(
-            f"There are {length} queries and {key.shape[2]} keys in packed documents. Give both "
-            "cu_seq_lens_q and cu_seq_lens_k, and no cache of earlier keys."
-        )
-    tokens = torch.arange(batch * length, device=query.device).view(batch, length)
-    return {
-        name: torch.bucketize(tokens, offsets.to(tokens), out_int32=True, right=True)
-        for name, offsets in (("doc_q", offsets_q), ("doc_k", offsets_k))
-    }
