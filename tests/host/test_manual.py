@@ -50,3 +50,10 @@ def test_the_manifest_is_read(tmp_path):
 def test_the_figures_are_those_of_the_committed_results():
     result = finish(start(ROOT / "benchmarks" / "update_docs.py", "--check"))
     assert result.returncode == 0, result.stderr
+
+
+def test_the_cost_models_regret_is_as_the_manual_says_and_small():
+    table = finish(start(ROOT / "benchmarks" / "cost_model" / "fit.py", "--report")).stdout
+    assert table in (ROOT / "docs" / "internals" / "gemm.md").read_text()
+    means = re.findall(r"\| \d+ \| ([\d.]+)%", table)
+    assert 0 < max(map(float, means)) < 2.5

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import starmap
 from math import prod
 from typing import Any
 
@@ -20,7 +21,23 @@ _USUAL_LAYOUTS = "row col row"  # of a, b and the result, in x @ w.T
 _HIDDEN_SIZES = (768, 1024, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192)
 _WIDENINGS = (0.25, 1, 1.5, 2.6875, 3, 3.5, 4, 7)  # of projections and feed-forward layers
 _SWEPT_SHAPES = 60
-_HARD_SHAPES = (
+LARGE_SHAPES = (
+    *((side, side, side) for side in (2048, 4096, 8192)),
+    (4096, 6144, 4096),
+    (4096, 4096, 14336),
+    (4096, 28672, 4096),
+)
+SMALL_SHAPES = (
+    (1024, 1024, 1024),
+    (1, 6144, 4096),
+    (16, 4096, 14336),
+    (16, 28672, 4096),
+    (128, 6144, 4096),
+    (128, 4096, 14336),
+    (512, 6144, 4096),
+    (256, 256, 65536),
+)
+HARD_SHAPES = (
     (32, 4096, 4096),
     (241, 1280, 5120),
     (334, 1280, 5120),
@@ -36,22 +53,14 @@ _HARD_SHAPES = (
 
 
 def large() -> Iterator[Row]:
-    for side in (2048, 4096, 8192):
-        yield race_gemm(side, side, side)
-    for n, k in ((6144, 4096), (4096, 14336), (28672, 4096)):
-        yield race_gemm(4096, n, k)
+    yield from starmap(race_gemm, LARGE_SHAPES)
     for layouts in ("row row row", "col col row", "col row row"):
         yield race_gemm(4096, 4096, 4096, layouts=layouts)
     yield race_gemm(2048, 2048, 2048, batch=(2,), dtype="fp16", layouts="row col col")
 
 
 def small() -> Iterator[Row]:
-    yield race_gemm(1024, 1024, 1024)
-    yield race_gemm(1, 6144, 4096)
-    for m, n, k in ((16, 4096, 14336), (16, 28672, 4096), (128, 6144, 4096), (128, 4096, 14336)):
-        yield race_gemm(m, n, k)
-    yield race_gemm(512, 6144, 4096)
-    yield race_gemm(256, 256, 65536)
+    yield from starmap(race_gemm, SMALL_SHAPES)
     yield race_gemm(32, 64, 128, batch=(16,))
 
 
@@ -61,18 +70,42 @@ def odd() -> Iterator[Row]:
 
 
 def sweep() -> Iterator[Row]:
+    return starmap(race_gemm, swept_shapes())
+
+
+def swept_shapes() -> Iterator[tuple[int, int, int]]:
     """Layers like those of transformers, under 1 to 8,192 rows."""
     rng = np.random.default_rng(0)
     for _ in range(_SWEPT_SHAPES):
         hidden = int(rng.choice(_HIDDEN_SIZES))
         n, k = rng.permutation([hidden, int(hidden * rng.choice(_WIDENINGS)) // 64 * 64]).tolist()
-        yield race_gemm(round(2 ** rng.uniform(0, 13)), n, k)
+        yield round(2 ** rng.uniform(0, 13)), n, k
 
 
 def hardest() -> Iterator[Row]:
     """Such layers that a search has found hard, with the worst among them."""
-    for shape in _HARD_SHAPES:
-        yield race_gemm(*shape)
+    return starmap(race_gemm, HARD_SHAPES)
+
+
+def shared() -> Iterator[Row]:
+    """A batch on one weight. cuBLAS is given it as one matrix, which is its fastest form."""
+    for batch, m in ((64, 1), (16, 32)):
+
+        def make_entrants(shape: Shape = (batch, m, 4096)) -> Entrants:
+            x, w, ours, theirs = (
+                normal(*shape),
+                normal(4096, 4096).T,
+                normal(*shape),
+                normal(*shape),
+            )
+            rows, result = x.flatten(0, 1), theirs.flatten(0, 1)
+            return Entrants(
+                lambda: gemm(x, w, out=ours),
+                lambda: torch.mm(rows, w, out=result).view(shape),
+                (x, w),
+            )
+
+        yield race(f"({batch}, {m}, 4096) @ 4096x4096 bf16", 2 * batch * m * 4096**2, make_entrants)
 
 
 def other_dtypes() -> Iterator[Row]:

@@ -30,6 +30,7 @@ GROUPS = {
     "gemm-odd": Group("cuBLAS", "gemm", "odd"),
     "gemm-sweep": Group("cuBLAS", "gemm", "sweep"),
     "gemm-hardest": Group("cuBLAS", "gemm", "hardest"),
+    "gemm-shared": Group("cuBLAS", "gemm", "shared"),
     "gemm-other": Group("cuBLAS", "gemm", "other_dtypes"),
     "gemm-gelu": Group("cuBLASLt", "fused_gemm", "gelu"),
     "gemm-swiglu": Group("cuBLAS, then PyTorch", "fused_gemm", "swiglu"),
@@ -48,6 +49,9 @@ GROUPS = {
     "gemm-collective": Group("cuBLAS", "gemm", "collective"),
     "portable": Group("cuBLAS or FlashAttention-2", "portable", "both"),
     "host": Group("torch.mm's host time", "host", "call"),
+    "host-calls": Group("PyTorch's host time", "host", "other_calls"),
+    "host-new-shapes": Group("PyTorch's host time", "host", "new_shapes"),
+    "model-eager": Group("stock Transformers", "models", "eager", ("torch", "transformers")),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch", is_rival=False),
     "compile": Group(
         "compiling cute/tensor.hpp", "building", "cold_and_cached", (), is_rival=False
