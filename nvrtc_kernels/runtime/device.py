@@ -10,7 +10,7 @@ from typing import Any, Self
 from nvrtc_kernels.core.errors import NoDeviceError, SpecError
 from nvrtc_kernels.core.kernel import Kernel, Variant
 from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, target_of_gpu
-from nvrtc_kernels.runtime.driver import check, cu, driver_version, outside_capture
+from nvrtc_kernels.runtime.driver import OutsideCapture, check, cu, driver_version
 from nvrtc_kernels.runtime.functions import Function, LoadedKernel
 
 _PER_THREAD_STREAM = 2  # like stream 0, it means another stream in each context
@@ -83,7 +83,7 @@ class Device:
         check(cu.cuCtxPushCurrent(self.context))
         _scopes.entered.append(scope := ExitStack())
         scope.callback(cu.cuCtxPopCurrent)
-        scope.enter_context(outside_capture())
+        scope.enter_context(OutsideCapture())
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -2,8 +2,6 @@
 
 import ctypes
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -14,8 +12,7 @@ from nvrtc_kernels.core.errors import DeviceError, NoDeviceError
 
 __all__ = ["cu"]  # for mypy, since the other modules take it from here
 
-RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-exchange_capture_mode = cu.cuThreadExchangeStreamCaptureMode
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 _OLD_DRIVER_REMEDY = (
     "Install a newer driver (525 or later for CUDA 12, and 580 for CUDA 13), or uninstall "
@@ -90,14 +87,17 @@ def require_driver_for(what: str, version: tuple[int, int]) -> None:
         )
 
 
-@contextmanager
-def outside_capture() -> Iterator[None]:
-    """For calls, such as allocations, that would otherwise ruin a stream capture in any thread."""
-    previous = check(exchange_capture_mode(RELAXED))
-    try:
-        yield
-    finally:
-        exchange_capture_mode(previous)
+class OutsideCapture:
+    """For calls, such as allocations, that would otherwise ruin a stream capture in any thread.
+
+    Warm calls enter it, and a generator would take them 2 us.
+    """
+
+    def __enter__(self) -> None:
+        self._previous = check(cu.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuThreadExchangeStreamCaptureMode(self._previous)
 
 
 def _describe(status: Any) -> str:

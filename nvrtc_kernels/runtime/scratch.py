@@ -8,7 +8,7 @@ from nvrtc_kernels.runtime import retention, streams
 from nvrtc_kernels.runtime.arrays.library import Library, StreamLibrary
 from nvrtc_kernels.runtime.arrays.plain import PLAIN
 from nvrtc_kernels.runtime.device import Device, get_device
-from nvrtc_kernels.runtime.driver import RELAXED, check, cu, exchange_capture_mode
+from nvrtc_kernels.runtime.driver import OutsideCapture, check, cu
 
 
 class LastingScratch:
@@ -32,15 +32,12 @@ def take(library: Library, ordinal: int, size: int, stream: int) -> tuple[Any, i
 
     Returns the memory's owner, or None if a graph that is being captured owns it, and its address.
     """
-    previous = exchange_capture_mode(RELAXED)[1]  # as `outside_capture`, which takes 2 us
-    try:
+    with OutsideCapture():
         if streams.is_capturing(stream):
             capture, graph = streams.capture_of(stream)
             if not library.pools_capture(capture):
                 return None, _for_capture(library, ordinal, size, (capture, stream), graph)
         return library.scratch(size, ordinal)
-    finally:
-        exchange_capture_mode(previous)
 
 
 def _for_capture(

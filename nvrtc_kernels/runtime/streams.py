@@ -9,7 +9,7 @@ from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.runtime.device import Device
-from nvrtc_kernels.runtime.driver import call_symbol, check, cu, outside_capture, read_handle
+from nvrtc_kernels.runtime.driver import OutsideCapture, call_symbol, check, cu, read_handle
 
 DEFAULT_STREAM = 0
 LEGACY_STREAM = 1  # another name for it
@@ -79,7 +79,7 @@ def hold_until(event: Any, queue: Hashable, owners: object) -> None:
 def release_finished() -> None:
     """Lets go of the operands whose work has ended. Later calls do this on their way."""
     not_ready = cu.CUresult.CUDA_ERROR_NOT_READY
-    with _held_lock, outside_capture():
+    with _held_lock, OutsideCapture():
         for key, queue in list(held.items()):
             while queue and cu.cuEventQuery(queue[0][0])[0] != not_ready:
                 cu.cuEventDestroy(queue.pop(0)[0])

@@ -47,9 +47,7 @@ class _Align(Option):
     type = "str"
 
     def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
-        is_exact = type(value) is str and value in ALIGNMENTS
-        side = value if is_exact else parse_choice(value, name, ALIGNMENTS)
-        scalars["bottom_right"] = side == "bottom_right"
+        scalars["bottom_right"] = parse_choice(value, name, ALIGNMENTS) == "bottom_right"
         return True
 
 
