@@ -26,6 +26,7 @@ class Tensor:
     shape: Shape
     strides: Shape
     aligned: bool = True  # whether that address is a multiple of ALIGNMENT
+    follows: str | None = None  # an aligned buffer that starts one element before it
 
     @classmethod
     def dense(
@@ -77,7 +78,8 @@ class Tensor:
         return [next(meaningful) if stride else axis for axis, stride in enumerate(strides)]
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int]) -> Self:
-        return type(self)(self.buffer, self.dtype, tuple(shape), tuple(strides), self.aligned)
+        place = self.aligned, self.follows
+        return type(self)(self.buffer, self.dtype, tuple(shape), tuple(strides), *place)
 
     def permuted(self, order: Sequence[int]) -> Self:
         return self.with_axes([self.shape[i] for i in order], [self.strides[i] for i in order])

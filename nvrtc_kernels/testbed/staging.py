@@ -66,9 +66,18 @@ class Staged:
 def _to_device(value: Any, device: Device) -> Any:
     if isinstance(value, dict):
         return {name: _to_device(each, device) for name, each in value.items()}
+    if isinstance(value, tuple) and _are_interleaved(value):
+        whole = host.to_device(np.stack(value, -1), device)
+        view = whole._tensor.permuted(range(value[0].ndim))
+        return tuple(DeviceArray(view, whole._allocation, i * view.dtype.size) for i in (0, 1))
     if isinstance(value, tuple):
         return tuple(_to_device(each, device) for each in value)
     if isinstance(value, Scaled):
         parts = {name: host.to_device(getattr(value, name), device) for name in ("data", "scale")}
         return replace(value, **parts)  # type: ignore[arg-type]
     return host.to_device(value, device) if isinstance(value, np.ndarray) else value
+
+
+def _are_interleaved(values: tuple[Any, ...]) -> bool:
+    starts = [x.ctypes.data for x in values if isinstance(x, np.ndarray)]
+    return len(starts) == 2 and starts[1] - starts[0] == values[0].itemsize

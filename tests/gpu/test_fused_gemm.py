@@ -153,3 +153,15 @@ def test_a_graph_takes_new_inputs(torch, integers, make_graph):
     graph.update(second)
     graph.launch()
     assert torch.equal(out, exact_product(a, b) * -0.5 + inputs[1]["bias"])
+
+
+@pytest.mark.hopper
+def test_interleaved_weights_need_no_scratch_memory_and_others_are_copied(torch):
+    x, w, other = torch.randint(-2, 3, (3, 256, 256), device="cuda").bfloat16()
+    spec = nk.GemmSpec(epilogue="acc0 - 2 * acc1", layout_b="interleaved", batch_invariant=True)
+    plan = nk.Plan(replace(spec, out_dtype="fp32"))
+    for up, is_copied in ((w[:, 1::2], False), (other[:, 1::2], True), (w[:, 1::2], False)):
+        pair, expected = (w[:, ::2], up), x.float() @ (w[:, ::2] - 2 * up).float()
+        assert bool(plan.bind(x, pair).workspace_bytes) == is_copied
+        assert torch.equal(plan(x, pair), expected)
+        assert torch.equal(nk.gemm(x, pair, epilogue=spec.epilogue, out_dtype="fp32"), expected)

@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.plans.validation import checked_results
+from nvrtc_kernels.runtime.arrays.library import misalignment, tensors_of
 from tests.host.test_gemm_lowering import linear_layer
 from tests.support.cards import cards, usual_card
 from tests.support.fused_calls import KINDS, fused_calls, random_config
@@ -18,7 +20,9 @@ from tests.support.interpreter import Interpreter
 @given(data=st.data(), card=cards)
 def test_any_views_lower_to_the_right_answer_on_the_specs_own_kernels(kind, data, card):
     call, rng = data.draw(fused_calls(kind, largest=150))
-    spec = data.draw(st.sampled_from(list(kind.spec._implied(call.tensors, call.options))))
+    specs = list(kind.spec._implied(call.tensors, call.options))
+    specs += [replace(specs[0], layout_b="interleaved")] if specs[0]._can_interleave else []
+    spec = data.draw(st.sampled_from(specs))
     checked_results(spec, call.tensors, call.options)
     config = random_config(rng, spec, card)
     program = spec._lower(call.tensors, call.options, card, config)
@@ -56,3 +60,24 @@ def test_only_batch_invariance_keeps_a_long_sum_whole(batch_invariant):
 def test_a_split_that_cannot_be_had_is_refused(spec):
     with pytest.raises(nk.SpecError, match="split_k is 2"):
         nk.build(spec, "sm_90a", nk.GemmConfig(split_k=2))
+
+
+@pytest.mark.parametrize("rows", [1, 4096])
+@pytest.mark.parametrize(("distance", "copies"), [(2, 0), (18, 2), (-14, 2), (6, 2)])
+def test_interleaved_weights_are_read_in_place_only_if_they_are_adjacent(rows, distance, copies):
+    forms = [
+        ("a", (rows, 512), (512, 1), "bf16", 0, 0),
+        ("b", (512, 768), (1536, 2), "bf16", 0, 0),
+        ("b[1]", (512, 768), (1536, 2), "bf16", 0, misalignment(4096 + distance, [0, 4096])),
+    ]
+    tensors, options = tensors_of(forms), Options([("epilogue", "silu(acc0) * acc1")])
+    spec = next(nk.GemmSpec._implied(tensors, options))
+    tensors["out"] = spec._results(tensors, options)[0]
+    steps = spec._lower(tensors, options, HOPPER, None).steps
+    assert sum("copy" in step.variant.name for step in steps) == copies
+
+
+@pytest.mark.parametrize("fields", [{}, {"epilogue": "acc0 * acc1", "dtype": "e4m3"}])
+def test_only_a_16_bit_pair_can_be_interleaved(fields):
+    with pytest.raises(nk.SpecError, match="a pair of 16-bit weights"):
+        nk.GemmSpec(layout_b="interleaved", **fields)

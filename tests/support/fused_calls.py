@@ -64,6 +64,7 @@ KINDS = [
         out_dtype="fp32",
     ),
     gemm(*GATED),
+    gemm(*GATED, layout_b="interleaved"),
     gemm(*DIFFERENCE, dtype="fp16", out_dtype="fp32"),
     gemm("acc + m - g", lambda acc, m, g, **_: acc + m - g, out_dtype="e4m3", scale_d="row"),
     gemm(*DIFFERENCE, **BLOCKWISE),
@@ -76,6 +77,7 @@ KINDS = [
     gemm(*BIASED, inputs={"bias": "fp64[m]"}, dtype="fp64"),
     gemm(*GATED, dtype="fp64"),
     grouped(),
+    grouped(*DIFFERENCE, layout_b="interleaved", dtype="fp16"),
     grouped(*GATED, dtype="fp16", out_dtype="fp32"),
     grouped(*LOOKED_UP, inputs={"table": "bf16[:,:]"}, **BLOCKWISE),
     grouped(*DIFFERENCE, **BY_LINE, out_dtype="e4m3", scale_d="tensor"),
@@ -95,9 +97,13 @@ class FusedCall:
         compiled = {"precision": self.spec.precision, "epilogue": self.spec.epilogue}
         self.options = Options([*options, *compiled.items()])
         self.tensors = {name: placed.tensor(name) for name, placed in self.parts.items()}
+        first, second = self.parts["b"], self.parts.get("b[1]", self.parts["b"])
+        is_next = first.storage is second.storage and second.offset == first.offset + 1
+        if is_next and self.tensors["b"].aligned:
+            self.tensors["b[1]"] = replace(self.tensors["b[1]"], follows="b")
 
     def run(self, device, config):
-        mirrors = {id(placed): Mirror(placed, device) for placed in self.parts.values()}
+        mirrors = {id(placed.storage): Mirror(placed, device) for placed in self.parts.values()}
 
         def on_device(value):
             if isinstance(value, dict):
@@ -105,11 +111,11 @@ class FusedCall:
             if isinstance(value, tuple):
                 return tuple(map(on_device, value))
             is_array = isinstance(value, Placed | nk.Scaled)
-            return rebuilt(value, lambda x: mirrors[id(x)].array) if is_array else value
+            return rebuilt(value, lambda x: mirrors[id(x.storage)].view(x)) if is_array else value
 
         options = {"precision": self.spec.precision, "epilogue": self.spec.epilogue}
         getattr(nk, self.spec._operator)(**on_device(self.arguments), **options, config=config)
-        mirrors[id(self.parts["out"])].copy_back()
+        mirrors[id(self.parts["out"].storage)].copy_back()
 
     def assert_done(self):
         out = self.parts["out"]
@@ -145,6 +151,10 @@ def fused_calls(draw, kind, largest):
 
     a = integers((*batch, m, k), dtype_a, spec.scale_a)
     b = [integers((*groups, k, n), dtype_b, spec.scale_b) for _ in range(1 + spec._epilogue.paired)]
+    if spec.layout_b == "interleaved":
+        w = integers((*groups, k, 2 * n), dtype_b)
+        step, strides = w.strides[-1], (*w.strides[:-1], 2 * w.strides[-1])
+        b = [Placed(w.storage, w.offset + i * step, b[0].shape, strides) for i in range(2)]
     arguments = {"a": a, "b": tuple(b) if b[1:] else b[0], "alpha": float(rng.choice([1, -2]))}
     names = {"m": np.arange(m)[:, None], "n": np.arange(n)}
     if spec._is_grouped:

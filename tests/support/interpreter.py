@@ -108,6 +108,8 @@ class Interpreter:
     def hopper_gemm(self, traits, **p):
         for name, count in zip("ab", traits.operands.tensor_counts, strict=True):
             p[name] = [x for x in p[name] if x is not None][:count]
+        if traits.operands.interleaved:
+            p["b"] = [p["b"][0][..., i::2] for i in range(2)]
         launched = traits
         if traits.has_runtime_width:
             assert p["tile_columns"] in (*traits.narrower_widths, traits.tile[1])

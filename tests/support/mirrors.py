@@ -8,8 +8,11 @@ class Mirror:
     def __init__(self, placed, device):
         self._placed = placed
         self._storage = host.to_device(placed.storage, device)
-        tensor = placed.tensor("mirror")
-        self.array = DeviceArray(tensor, self._storage._allocation, placed.byte_offset)
+        self.array = self.view(placed)
+
+    def view(self, placed):
+        """Of the same storage."""
+        return DeviceArray(placed.tensor("mirror"), self._storage._allocation, placed.byte_offset)
 
     def copy_back(self):
         self._placed.storage[...] = self._storage._read()

@@ -20,6 +20,7 @@ from nvrtc_kernels.core.spec import Spec
 from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.gemm import epilogue, scales
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED
 from nvrtc_kernels.ops.gemm.options import OPERAND_DTYPES, SHARED
 from nvrtc_kernels.ops.gemm.problem import LAYOUTS, ProblemShape, result_dtype
 
@@ -35,7 +36,7 @@ class _OperandFields(Spec):
     dtype: Any = declare.dtype(OPERAND_DTYPES, "Of a.", "bf16")
     dtype_b: Any = declare.dtype(OPERAND_DTYPES, "Of b, if it differs.")
     layout_a: str = declare.choice(LAYOUTS, "Of a.", "row")
-    layout_b: str = declare.choice(LAYOUTS, "Of b.", "col")
+    layout_b: str = declare.choice((*LAYOUTS, INTERLEAVED), "Of b.", "col")
     scale_a: Any = scales.scale_field("a")
     scale_b: Any = scales.scale_field("b")
     scale_d: Any = scales.scale_field("d")
@@ -70,6 +71,11 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
             raise SpecError(f"inputs has {list(dict(self.inputs))}, but no epilogue to use them.")
         text = self._formula.text.text
         settle(self, epilogue=None if text == "acc" and not self.inputs else text)
+        if self.layout_b == INTERLEAVED and not self._can_interleave:
+            raise SpecError(
+                f"layout_b is {INTERLEAVED!r}, which is for a pair of 16-bit weights, with an "
+                "epilogue in acc0 and acc1. Use 'row' or 'col'."
+            )
 
     @abstractmethod
     def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:
@@ -82,6 +88,10 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
     @property
     def _may_split(self) -> bool:
         return False
+
+    @property
+    def _can_interleave(self) -> bool:
+        return self._epilogue.paired and self._dtypes[0].bits == self._dtypes[1].bits == 16
 
     @property
     def _c_dtypes(self) -> list[DType]:

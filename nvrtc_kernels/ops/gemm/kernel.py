@@ -38,7 +38,7 @@ class Factor(NamedTuple):
 
 class Views(NamedTuple):
     """Each has the kernel's batch axes. Then a and b lie as in memory, and their scales as rows
-    of a, or columns of b, by K. A paired operand has two factors."""
+    of a, or columns of b, by K. A pair has two factors, unless it is interleaved."""
 
     a: list[Factor]
     b: list[Factor]
@@ -148,6 +148,7 @@ class GemmKernel(Family):
         if operands.scaling is not Scaling.NONE:
             words.append(f"{operands.scaling.name.lower()}_{operands.column_group}")
         words += [operands.precision] * (operands.precision != "accurate")
+        words += ["interleaved"] * operands.interleaved
         return "_".join(words + ["grouped"] * operands.grouped + operands.epilogue.label)
 
     @property

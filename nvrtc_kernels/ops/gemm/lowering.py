@@ -11,6 +11,7 @@ from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
 from nvrtc_kernels.ops.gemm.heuristic import Choice
 from nvrtc_kernels.ops.gemm.inputs import input_arguments
+from nvrtc_kernels.ops.gemm.interleaved import joined
 from nvrtc_kernels.ops.gemm.kernel import Factor, GemmKernel, Views
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
 from nvrtc_kernels.ops.gemm.problem import Problem
@@ -34,6 +35,8 @@ def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) ->
     if b[0].data.size == 0 or (problem.alpha_is_zero and not kernel.tests_alpha):
         a = [Factor(a[0].data.with_axes((*a[0].data.shape[:-1], 0), a[0].data.strides), None)]
         b = [Factor(x.data.with_axes((out.shape[-1], 0), (0, 0)), None) for x in b]
+    if wanted.interleaved:
+        b = [Factor(joined(program, *(x.data.transposed() for x in b)), None).transposed()]
     c = tensors["c"].broadcast_to(out.shape) if "c" in tensors else None
     inputs = input_arguments(program, formula, wanted.epilogue, problem, out.shape)
     if wanted.epilogue.transposed:

@@ -41,6 +41,7 @@ class Operands:
     precision: str = "accurate"
     grouped: bool = False
     swap_ab: SwapAB = SwapAB.NO
+    interleaved: bool = False  # B is one tensor, in which the columns of a pair alternate
 
     @property
     def out_dtype(self) -> DType:
@@ -87,7 +88,7 @@ class Operands:
 
     @property
     def tensor_counts(self) -> tuple[int, int]:
-        """How many tensors a tile of A, and of B, comes from."""
+        """How many of the caller's tensors a tile of A, and of B, comes from."""
         weights = 1 + self.epilogue.paired
         return (weights, 1) if self.epilogue.transposed else (1, weights)
 

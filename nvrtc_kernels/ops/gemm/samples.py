@@ -18,6 +18,7 @@ from nvrtc_kernels.core.scaled import Scaled, scale_name
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED, halves
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
 from nvrtc_kernels.ops.gemm.problem import LAYOUTS, SCALED, ProblemShape, dense_matrix
 from nvrtc_kernels.ops.quantize.samples import typical_scale, unblocked_shape, with_scales
@@ -48,6 +49,10 @@ def typical_call(spec: GemmFields) -> tuple[Tensors, Options]:
             if per := getattr(spec, f"scale_{side}"):
                 tensors[scale_name(name)], layout = typical_scale(tensors[name], per)
                 scaled.append((name, layout))
+    if spec.layout_b == INTERLEAVED:
+        *lead, columns = tensors["b"].shape
+        whole = Tensor.dense("b", tensors["b"].dtype, (*lead, 2 * columns))
+        tensors |= zip(WEIGHTS, halves(whole, WEIGHTS[1]), strict=True)
     if spec._is_grouped:
         tensors["offsets"] = Tensor.dense("offsets", INT32, (sizes.batch,))
     for name, shape in spec._input_shapes(sizes).items():
@@ -83,11 +88,13 @@ def gemm_samples(
         for exact in kinds:
             octaves = _EXACT_OCTAVES if exact else _OCTAVES
             a = _matrix(rng, shape_a, dtype_a, spec.layout_a, exact)
-            b = [
+            b: list[Any] = [
                 with_scales(rng, each, spec.scale_b, octaves, exact)
                 for _ in range(1 + spec._epilogue.paired)
                 for each in [_matrix(rng, shape_b, dtype_b, spec.layout_b, exact)]
             ]
+            if spec.layout_b == INTERLEAVED:
+                b = list(np.moveaxis(np.stack(b, -1), -1, 0))
             arguments: dict[str, Any] = {
                 "a": with_scales(rng, a, spec.scale_a, octaves, exact),
                 "b": tuple(b) if spec._epilogue.paired else b[0],

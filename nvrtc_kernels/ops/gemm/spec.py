@@ -25,6 +25,7 @@ from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import COORDINATES
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.folding import folded
+from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED, is_interleaved
 from nvrtc_kernels.ops.gemm.options import GEMM, GROUPED_GEMM, WEIGHTS, gemm_call, grouped_call
 from nvrtc_kernels.ops.gemm.problem import (
     LAYOUTS,
@@ -63,8 +64,11 @@ class _AnyGemmSpec(GemmFields):
         }
         if (out := tensors.get("out")) and out.rank >= 2 and not cls._is_grouped:
             choices["layout_d"] = possible_layouts(out, "row")
-        for chosen in product(*choices.values()):
-            yield cls._shared(**fields, **dict(zip(choices, chosen, strict=True)))
+        for values in product(*choices.values()):
+            spec = cls._shared(**fields, **(chosen := dict(zip(choices, values, strict=True))))
+            if spec._can_interleave and is_interleaved(tensors["b"], tensors.get(WEIGHTS[1])):
+                yield cls._shared(**fields, **chosen | {"layout_b": INTERLEAVED})
+            yield spec
 
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         problem = self._problem(tensors, options)
@@ -93,7 +97,8 @@ class _AnyGemmSpec(GemmFields):
             if getattr(self, field) not in possible:
                 require_same(getattr(self, field), possible[0], field)
         require_layout(tensors["a"], self.layout_a, "layout_a")
-        require_layout(tensors["b"], self.layout_b, "layout_b")
+        if self.layout_b != INTERLEAVED:  # to which any other pair is copied
+            require_layout(tensors["b"], self.layout_b, "layout_b")
         shape, formula = problem.result_shape, self._formula
         binding.require_declared(self.inputs, options.get("inputs", ()), tensors, self._coordinates)
         binding.require_shapes(formula, tensors, shape, self._coordinates)
@@ -132,10 +137,11 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
     """d = epilogue(alpha * a @ b + beta * c), for a of (..., m, k) and b of (..., k, n).
 
     An extent is a number, a range, or None for any; `batch` is the product of the batch axes.
-    Layouts are "row" or "col", and default to those of `x @ w.T`. `dtype_b` and `out_dtype` default
-    to `dtype`, but the result of FP8 is bf16, and of int8 is int32. `scale_a`, `scale_b` and
-    `scale_d` say how a `Scaled` operand or result shares its scales: "tensor", "row" or "column",
-    or a block, such as "1x128". `inputs` declares the epilogue's, as {"bias": "bf16[n]"}.
+    Layouts are "row" or "col", and default to those of `x @ w.T`. A pair of weights may also be
+    "interleaved". `dtype_b` and `out_dtype` default to `dtype`, but the result of FP8 is bf16, and
+    of int8 is int32. `scale_a`, `scale_b` and `scale_d` say how a `Scaled` operand or result shares
+    its scales: "tensor", "row" or "column", or a block, such as "1x128".
+    `inputs` declares the epilogue's, as {"bias": "bf16[n]"}.
     `epilogue`, `precision` and `batch_invariant` are as in `gemm`.
     Every kernel takes an optional c of any layout, so the spec says nothing of it.
     """

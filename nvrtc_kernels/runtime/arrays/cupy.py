@@ -9,7 +9,13 @@ import cupy
 
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
-from nvrtc_kernels.runtime.arrays.library import Allocator, Form, StreamLibrary, element_strides
+from nvrtc_kernels.runtime.arrays.library import (
+    Allocator,
+    Form,
+    StreamLibrary,
+    element_strides,
+    misalignment,
+)
 from nvrtc_kernels.runtime.device import Device
 
 
@@ -18,13 +24,15 @@ class CuPy(StreamLibrary):
         self.current_stream = lambda ordinal: cupy.cuda.get_current_stream(ordinal).ptr
 
     def inspect(self, arrays: dict[str, Any]) -> tuple[list[Any], list[Form]] | None:
-        addresses, forms = [], []
+        addresses: list[int] = []
+        forms = []
         for name, x in arrays.items():
             if not isinstance(x, cupy.ndarray):
                 return None
             address, ordinal = x.data.ptr, x.data.device_id
             strides = element_strides(name, x)
-            forms.append((name, x.shape, strides, x.dtype, ordinal, address % ALIGNMENT))
+            offset = address % ALIGNMENT and misalignment(address, addresses)
+            forms.append((name, x.shape, strides, x.dtype, ordinal, offset))
             addresses.append(address)
         return addresses, forms
 

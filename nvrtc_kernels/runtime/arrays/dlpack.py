@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from nvrtc_kernels.core import dtypes
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
-from nvrtc_kernels.runtime.arrays.library import HOST, Form
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.runtime.arrays.library import HOST, Form, misalignment
 from nvrtc_kernels.runtime.streams import LEGACY_STREAM
 
 CUDA = 2
@@ -72,8 +72,8 @@ def ordinal_of(array: Any) -> int:
     return int(ordinal) if device_type in _DEVICE_TYPES else HOST
 
 
-def import_array(name: str, array: Any, stream: int) -> Imported:
-    """The producer makes `stream` wait for the array's contents."""
+def import_array(name: str, array: Any, stream: int, earlier: list[int]) -> Imported:
+    """The producer makes `stream` wait for its contents. `earlier` are the addresses so far."""
     try:
         try:
             capsule = array.__dlpack__(stream=stream or LEGACY_STREAM, max_version=(1, 1))
@@ -92,7 +92,7 @@ def import_array(name: str, array: Any, stream: int) -> Imported:
     if not tensor.data and all(shape):
         raise SpecError(f"{name} has shape {shape}, but no memory. Give an array that has values.")
     address = tensor.data + tensor.byte_offset
-    form = (name, shape, strides, dtype, tensor.device_id, address % ALIGNMENT)
+    form = (name, shape, strides, dtype, tensor.device_id, misalignment(address, earlier))
     return Imported(address, form, bool(flags & _READ_ONLY), capsule)
 
 

@@ -73,7 +73,7 @@ def take_operands(arrays: dict[str, Any], stream: int | None, may_copy: bool = F
         stream = default_stream(first, ordinal)
     operands = Operands(first, None, read_only=copied)
     for (name, array), library in zip(arrays.items(), libraries, strict=True):
-        imported = dlpack.import_array(name, array, stream)
+        imported = dlpack.import_array(name, array, stream, operands.addresses)
         operands.addresses.append(imported.address)
         operands.forms.append(imported.form)
         operands.owners += [array, imported.capsule]

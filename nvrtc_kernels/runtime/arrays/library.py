@@ -7,13 +7,13 @@ from typing import Any
 
 from nvrtc_kernels.core.dtypes import UINT8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
 from nvrtc_kernels.runtime import streams
 from nvrtc_kernels.runtime.device import Device, get_device
 
 HOST = -1  # in place of a GPU's ordinal
 
-# An operand's name, shape, strides in elements, dtype, GPU, and address modulo ALIGNMENT.
+# An operand's name, shape, strides in elements, dtype, GPU, and `misalignment`.
 # It is a bare tuple of the library's own values, because every call builds and hashes these.
 Form = tuple[str, Any, Any, Any, int, int]
 
@@ -67,16 +67,24 @@ class StreamLibrary(Library):
         """Tells the library that a call changes these in place."""
 
 
-def tensor_of(form: Form) -> Tensor:
-    name, shape, strides, given_dtype, _, misalignment = form
+def misalignment(address: int, earlier: Sequence[int]) -> int:
+    """The bytes past an aligned address. Negated, if the operand before starts at that one."""
+    offset = address % ALIGNMENT
+    return -offset if address - offset in earlier[-1:] else offset
+
+
+def tensor_of(form: Form, before: str | None = None) -> Tensor:
+    name, shape, strides, given_dtype, _, offset = form
     dtype = parse_dtype(given_dtype, f"The dtype of {name}")
-    if misalignment % dtype.size:
+    if offset % dtype.size:
         raise SpecError(f"{name} starts partway through a {dtype} element. Copy it first.")
-    return Tensor(name, dtype, tuple(shape), tuple(strides), aligned=misalignment == 0)
+    follows = before if offset == -dtype.size else None
+    return Tensor(name, dtype, tuple(shape), tuple(strides), offset == 0, follows)
 
 
 def tensors_of(forms: Sequence[Form]) -> dict[str, Tensor]:
-    return {form[0]: tensor_of(form) for form in forms}
+    names = [None, *(form[0] for form in forms)]
+    return {form[0]: tensor_of(form, name) for form, name in zip(forms, names, strict=False)}
 
 
 def element_strides(name: str, array: Any) -> tuple[int, ...]:

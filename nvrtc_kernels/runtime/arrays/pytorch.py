@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
-from nvrtc_kernels.runtime.arrays.library import HOST, Allocator, Form, StreamLibrary
+from nvrtc_kernels.runtime.arrays.library import HOST, Allocator, Form, StreamLibrary, misalignment
 from nvrtc_kernels.runtime.arrays.pytorch_refusals import (
     require_plain_tensor,
     require_storage,
@@ -42,7 +42,8 @@ class PyTorch(StreamLibrary):
         if _python_dispatch._is_in_torch_dispatch_mode or _in_jit_trace():
             require_untraced()
         may_be_wrapped = forward_ad._current_level >= 0 or _in_transform()
-        addresses, forms = [], []
+        addresses: list[int] = []
+        forms = []
         for name, x in arrays.items():
             if may_be_wrapped or type(x) not in _USUAL_TYPES:
                 if not isinstance(x, TorchTensor):
@@ -51,7 +52,8 @@ class PyTorch(StreamLibrary):
             try:
                 address = x.data_ptr()
                 ordinal = x.get_device() if x.is_cuda else HOST
-                forms.append((name, x.shape, x.stride(), x.dtype, ordinal, address % ALIGNMENT))
+                offset = address % ALIGNMENT and misalignment(address, addresses)
+                forms.append((name, x.shape, x.stride(), x.dtype, ordinal, offset))
                 is_short = not address or x.untyped_storage().nbytes() < x.nbytes
             except RuntimeError:
                 require_plain_tensor(name, x)

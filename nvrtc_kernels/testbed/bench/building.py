@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 
 from nvrtc_kernels.core.spec import Spec
@@ -14,26 +15,19 @@ from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.testbed.bench.results import Row
 
 _YARDSTICK = '#include <cute/tensor.hpp>\nextern "C" __global__ void yardstick() {}\n'
-_SPECS: dict[str, Spec] = {
-    "GEMM": GemmSpec(4096, 4096, 4096),
-    "attention": AttentionSpec(128, causal=True),
-    "attention (head size 256)": AttentionSpec(256),
-}
+_SPECS: list[Spec] = [GemmSpec(), AttentionSpec(128, causal=True), AttentionSpec(256)]
 
 
 def cold_and_cached() -> Iterator[Row]:
-    for name, spec in _SPECS.items():
-        yield from _rows(name, spec)
-
-
-def _rows(name: str, spec: Spec) -> Iterator[Row]:
-    variant = spec._variants(HOPPER, None)[0]
+    """Each default kernel, less the small helpers."""
     empty = unit_of("yardstick", _YARDSTICK, HOPPER.name)
-    yardstick = _warm_seconds(lambda: compile_unit(empty), 1)
-    cold = _warm_seconds(lambda: compile_unit(render(variant, HOPPER.name)), 1)
-    yield Row(f"a cold {name} kernel", cold, yardstick, yardstick / cold)
+    yardstick = _warm_seconds(partial(compile_unit, empty), 3)
+    for spec in _SPECS:
+        for variant in (each for each in spec._variants(HOPPER, None) if each.family):
+            cold = _warm_seconds(partial(compile_unit, render(variant, HOPPER.name)), 1)
+            yield Row(variant.name.removeprefix("nk_"), cold, yardstick, yardstick / cold)
     cached = _warm_seconds(lambda: get_kernel(render(variant, HOPPER.name)), 21)
-    yield Row(f"a cached {name} kernel", cached, yardstick, yardstick / cached)
+    yield Row("a cached kernel", cached, yardstick, yardstick / cached)
 
 
 def _warm_seconds(work: Callable[[], object], repeats: int) -> float:

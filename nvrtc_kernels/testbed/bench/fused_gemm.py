@@ -21,6 +21,11 @@ def swiglu() -> Iterator[Row]:
     yield race(f"{m}x{n}x{k}", 4 * m * n * k, partial(_gated, m, n, k))
 
 
+def interleaved() -> Iterator[Row]:
+    for m, n, k in ((1, 14336, 4096), (64, 2880, 2880), (4096, 14336, 4096)):
+        yield race(f"{m}x{n}x{k}", 4 * m * n * k, partial(_interleaved, m, n, k))
+
+
 def grouped() -> Iterator[Row]:
     groups, m, n, k = 32, 512, 2048, 4096
     rng = np.random.default_rng(0)
@@ -47,6 +52,17 @@ def _gated(m: int, n: int, k: int) -> Entrants:
         lambda: torch.nn.functional.silu(x @ gate.mT) * (x @ up.mT),
         (x, gate, up),
     )
+
+
+def _interleaved(m: int, n: int, k: int) -> Entrants:
+    x, w = normal(m, k), normal(k, 2 * n)
+
+    def peer() -> torch.Tensor:
+        both = x @ w
+        return torch.nn.functional.silu(both[:, 0::2]) * both[:, 1::2]
+
+    pair = w[:, 0::2], w[:, 1::2]
+    return Entrants(lambda: gemm(x, pair, epilogue="silu(acc0) * acc1"), peer, (x, w))
 
 
 def _experts(sizes: list[int], n: int, k: int) -> Entrants:

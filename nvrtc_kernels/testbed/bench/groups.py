@@ -34,6 +34,7 @@ GROUPS = {
     "gemm-other": Group("cuBLAS", "gemm", "other_dtypes"),
     "gemm-gelu": Group("cuBLASLt", "fused_gemm", "gelu"),
     "gemm-swiglu": Group("cuBLAS, then PyTorch", "fused_gemm", "swiglu"),
+    "gemm-interleaved": Group("cuBLAS, then PyTorch", "fused_gemm", "interleaved"),
     "gemm-grouped": Group("torch._grouped_mm", "fused_gemm", "grouped"),
     "attention": Group("cuDNN", "attention", "dense", needs=_CUDNN),
     "attention-padded": Group("cuDNN", "attention", "padded", needs=_CUDNN),

@@ -34,6 +34,26 @@ struct TileAccumulators {
     for (Strip& strip : strips) strip.pin();
   }
 
+  // If a pair's columns alternate, this moves the even ones to the left half of the tile, and the
+  // odd ones to the right. Of 8 columns of one product, lane t of a quad starts with t and t + 4,
+  // and ends with 2t and 2t + 1. In each of two shuffles, every lane sends one and gets one.
+  NK_DEVICE void deinterleave() {
+    const TileAccumulators mixed = *this;
+    const int t = lane_index() % 4, source = t % 2 * 2 + t / 2;
+#pragma unroll
+    for (int i = 0; i < kResults; i += 2) {
+#pragma unroll
+      for (int product = 0; product < 2; ++product) {
+        const int from = i / 4 * 8 + i % 4 + product, to = i + product * kToPartner;
+        const Value near = mixed[from], far = mixed[from + 4];
+        const Value x = __shfl_sync(kAllLanes, t % 2 ? far : near, source, 4);
+        const Value y = __shfl_sync(kAllLanes, t % 2 ? near : far, source ^ 1, 4);
+        (*this)[to] = t < 2 ? x : y;
+        (*this)[to + 1] = t < 2 ? y : x;
+      }
+    }
+  }
+
   // As a partial result of split-K: a row-major matrix, less the rows that nothing will read.
   NK_DEVICE void store_partial(Value* partial, int warp, int rows) const {
     using Pair = AlignedArray<Value, 2>;

@@ -116,6 +116,7 @@ class HopperKernel {
           if (step == handover) tile = work.tile();
         }
       });
+      if constexpr (Traits::kInterleaved) accums.deinterleave();
       if constexpr (Scales::kEachTile) scales.apply(accums, warp);
       if constexpr (Scheduler::kSplits) {
         if (work.is_split()) {

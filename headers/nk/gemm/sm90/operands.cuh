@@ -15,7 +15,8 @@ struct HopperOperands {
   static constexpr int kClusterN = Traits::tile_shape().cluster_columns;
   static constexpr int kClusterSize = Traits::kRuntimeWidth ? kAsLaunched : kClusterM * kClusterN;
   static constexpr int kTensorsA = Traits::kTileM / Traits::tile_shape().tile_rows;
-  static constexpr int kTensorsB = Traits::kTileN / Traits::tile_shape().tile_columns;
+  static constexpr int kStretchB = Traits::kInterleaved ? 2 : 1;  // B's columns for a result's
+  static constexpr int kTensorsB = Traits::kTileN / Traits::tile_shape().tile_columns / kStretchB;
 
   using TileA = OperandTile<typename Traits::ElementA, Traits::kMajorA, Traits::kTileM,
                             Traits::kTileK, kTensorsA>;
@@ -56,7 +57,8 @@ struct HopperOperands {
   static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, Steps steps) {
     const TileShape shape = Traits::launched(p);
     const SourceA a(p.a, tile.row, shape.tile_rows, p.rows, sharers_of_a(shape));
-    const SourceB b(p.b, tile.column, shape.tile_columns, p.columns, sharers_of_b(shape));
+    const SourceB b(p.b, kStretchB * tile.column, kStretchB * shape.tile_columns,
+                    kStretchB * p.columns, sharers_of_b(shape));
     if constexpr (!Traits::kRuntimeWidth) {
       fill<(kClusterN > 1), (kClusterM > 1)>(stages, tile, steps, a, b);
     } else {

@@ -9,6 +9,7 @@ from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.families.hopper.geometry import SKINNY_WIDTHS, allows_runtime_width
 from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB, direct_path, require_path
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
@@ -70,6 +71,8 @@ def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Ope
         found = [Operands(*dtypes, True, True, skinny.epilogue, *scales, swap_ab=SwapAB.SKINNY)]
     elif may_swap and config.tile and config.tile[1] in SKINNY_WIDTHS:
         found = [skinny]
+    elif spec.layout_b == INTERLEAVED:
+        found = [replace(direct_path(spec, transposed=False), interleaved=True)]
     else:
         has_few_rows = shape.m <= max(SKINNY_WIDTHS) and spec.layout_a == "row"
         found = [usual, *[skinny] * (may_swap and is_free and has_few_rows)]

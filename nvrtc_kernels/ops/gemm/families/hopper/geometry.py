@@ -173,7 +173,7 @@ class Geometry(GemmKernel):
         """After each tile, if its epilogue needs their registers."""
         epilogue = self.operands.epilogue
         is_wide = epilogue.accumulator_dtype is INT32 or epilogue.out_dtype is FP64
-        return bool(epilogue.inputs) or is_wide
+        return bool(epilogue.inputs) or is_wide or self.operands.interleaved
 
     @cached_property
     def shares_its_sm(self) -> bool:

@@ -37,7 +37,8 @@ def variant(kernel: Geometry) -> Variant:
 
 def _params(kernel: Geometry) -> Params:
     operands = kernel.operands
-    sides = zip("ab", operands.tensor_counts, kernel.trims, strict=True)
+    counts = (1, 1) if operands.interleaved else operands.tensor_counts
+    sides = zip("ab", counts, kernel.trims, strict=True)
     fields = {name: TENSOR_MAP.array(count * (1 + trims)) for name, count, trims in sides}
     if not kernel.stores_directly:
         fields |= {"c_map": TENSOR_MAP, "d_map": TENSOR_MAP, "has_d_map": INT}
