@@ -71,6 +71,7 @@ class Dispatcher:
         self._spec = spec
         self._signatures = Memo[Specializations](MOST_SIGNATURES)
         self._forms = Memo[Prepared](MOST_FORMS)
+        self._seen = Memo[bool](MOST_FORMS)  # the hashes of forms that have been replayed
         _dispatchers.add(self)
 
     def call(self, call: Call, config: Any, stream: Any) -> Any:
@@ -197,8 +198,14 @@ class Dispatcher:
 
     def _replay(self, head: Hashable, forms: Sequence[Form]) -> Prepared | None:
         known = self._signatures.get(_without_sizes(head, forms))
-        prepared = known.replay(forms) if known else None
-        return prepared and self._forms.add((head, *forms), prepared)
+        if not (prepared := known.replay(forms) if known else None):
+            return None
+        # Many forms never come again. Keeping those would evict others, and wake the collector.
+        if (digest := hash(key := (head, *forms))) in self._seen:
+            self._forms.add(key, prepared)
+        else:
+            self._seen.add(digest, True)
+        return prepared
 
 
 def _without_sizes(head: Hashable, forms: Sequence[Form]) -> Hashable:

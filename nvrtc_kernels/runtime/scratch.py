@@ -33,7 +33,7 @@ def take(library: Library, ordinal: int, size: int, stream: int) -> tuple[Any, i
     Returns the memory's owner, or None if a graph that is being captured owns it, and its address.
     """
     with OutsideCapture():
-        if streams.is_capturing(stream):
+        if stream and streams.is_capturing(stream):  # the default stream cannot be captured
             capture, graph = streams.capture_of(stream)
             if not library.pools_capture(capture):
                 return None, _for_capture(library, ordinal, size, (capture, stream), graph)

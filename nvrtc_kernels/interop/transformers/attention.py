@@ -65,7 +65,9 @@ def attend(
         options |= {"score": "s + position", "inputs": {"position": position_bias}}
     elif position_bias is not None:
         options["bias"] = position_bias
-    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options["scale"] = scaling
+    if softcap is not None or s_aux is not None:
+        options |= {"softcap": softcap, "sinks": s_aux}
     q, k, v = query, key, value
     if is_dynamo_compiling() or _is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
@@ -81,16 +83,22 @@ def attend(
 
 
 def _is_intact(mask: LazyMask, query: Tensor, key: Tensor) -> bool:
-    batch, _, queries, keys = mask.shape
-    fits = batch in (1, len(query)) and queries == query.shape[2] and keys == key.shape[2]
+    (batch, _, queries, keys), shape = mask.shape, query.shape
+    fits = batch in (1, shape[0]) and queries == shape[2] and keys == key.shape[2]
     return mask.dense is None and fits
 
 
 def _options_of(mask: LazyMask) -> dict[str, Any]:
-    options = {"causal": mask.causal, "window": mask.window, "align": mask.align}
-    tensors = {"start_kv": mask.start, "seq_len_kv": mask.length}
-    options |= {name: each for name, each in tensors.items() if each is not None}
-    return options | ({"mask": mask.keep} if mask.keep.dim() else {})
+    options: dict[str, Any] = {"causal": mask.causal, "align": mask.align}
+    if mask.window is not None:
+        options["window"] = mask.window
+    if mask.start is not None:
+        options["start_kv"] = mask.start
+    if mask.length is not None:
+        options["seq_len_kv"] = mask.length
+    if mask.keep.dim():
+        options["mask"] = mask.keep
+    return options
 
 
 def _fill_empty_rows(o: Tensor, v: Tensor, is_empty: Tensor) -> Tensor:

@@ -55,18 +55,19 @@ def read_padding(is_real: Tensor, end: Tensor | int | None) -> Tensors:
     """`is_real` has a row of keys for each sequence. If `end` is given, it must stay their length.
 
     Lengths can stand for it only if the real keys are all in one run. That is asked of the GPU
-    once for the whole model, but not in a graph, where the keys are masked one by one.
+    for the whole model, but not in a graph, where the keys are masked one by one.
     """
     if is_tracing(is_real) or not is_real.numel():
         return {"keep": is_real[:, None, None]}
+    if is_real.all():
+        return {}
     places = torch.arange(is_real.shape[1], device=is_real.device)
     seen = is_real if end is None else is_real & (places < end)
     start = (seen.cumsum(1) == 0).sum(1)
     stop = start + seen.sum(1) if end is None else end
     is_a_run = seen == ((places >= start[:, None]) & (places < _column(stop)))
-    fits, is_whole = torch.stack([is_a_run.all(), is_real.all()]).tolist()
-    if is_whole or not fits:
-        return {} if is_whole else {"keep": is_real[:, None, None]}
+    if not is_a_run.all():
+        return {"keep": is_real[:, None, None]}
     return {"start": start} if end is not None else {"start": start, "length": stop}
 
 
