@@ -12,32 +12,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.ops.gemm.kernel import GemmKernel
+from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel, is_tall
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
 Floats = NDArray[np.float64]
 
 _SPLIT_WAVES = np.array([[0], [0.5], [1], [2]])  # that a split last wave may be made to fill
+_FREE_SHARERS = 2  # as measured, a multicast to this many blocks costs L2 as much as their loads
 
 
 class Constants(NamedTuple):
     """Rates are in bytes, or elements, a microsecond."""
 
-    round_trip: float = 0.918  # of a stage, from its release until it is full again
-    crowding: float = 0.233  # how much longer MMAs take on all SMs, as power lowers the clock
-    tile_start: float = 0.996
-    epilogue_rate: float = 1.86e4
-    narrow_epilogue: float = 0.552  # of a tile narrower than its kernel's, which TMA cannot store
-    l2_rate: float = 1.51e5  # for each SM of the card
-    repeated_misses: float = 1.97  # of a tile that is not multicast, among all blocks that read it
-    split_l2: float = 0.259  # more load, as blocks at other depths of K share fewer lines
-    memory_share: float = 0.868  # of the datasheet's bandwidth
-    idle_memory: float = 0.824  # how much longer memory takes as the busy SMs fall to none
-    start: float = 1.26
-    cluster_start: float = 0.203  # for each block past the first
-    reduce_start: float = 1.18
-    reduce_rate: float = 1.86e6
-    swap_ab_split: float = 1.11  # for each split, since that reduction has few threads
+    round_trip: float = 0.999  # of a stage, from its release until it is full again
+    crowding: float = 0.207  # how much longer MMAs take on all SMs, as power lowers the clock
+    thin_steps: float = 0.218  # how much longer a step takes in an ordinary tile under 64 wide
+    tile_start: float = 0.813
+    epilogue_rate: float = 1.94e4
+    direct_store_rate: float = 4.97e3
+    narrow_epilogue: float = 0.355  # of a tile narrower than its kernel's, which TMA cannot store
+    l2_rate: float = 1.29e5  # for each SM of the card
+    far_misses: float = 0.947  # extra fetches of an operand whose readers lie far apart
+    near_misses: float = 0.31  # and if they are neighbours, whose requests L2 mostly merges
+    memory_share: float = 0.903  # of the datasheet's bandwidth
+    uneven_memory: float = 0.313  # the delay for idle SMs, once some busy ones must share a TPC
+    start: float = 1.53
+    skinny_start: float = 0.952  # less, since its blocks move in while the last kernel runs
+    cluster_start: float = 0.138  # for each block past the first
+    reduce_start: float = 1.41
+    reduce_rate: float = 1.47e6
+    swap_ab_split: float = 0.74  # for each split, since that reduction has few threads
 
 
 FITTED = Constants()
@@ -53,7 +58,7 @@ class Model:
         self._target, self._is_grouped = target, kernels[0].operands.grouped
         self._rows, self._columns = each(lambda x: x.result_tile)
         self._down, self._across = each(lambda x: x.cluster)
-        self._depth, self._stages = each(lambda x: (x.tile[2], x.one_wave_stages or 2))
+        self._depth, self._in_flight = each(lambda x: (x.tile[2], (x.one_wave_stages or 2) - 1))
         self._accumulators = each(lambda x: prod(x.tile[:2]))
         self._a_size, self._b_size, self._out_size, self._partial_size = each(_sizes)
         self._clusters = each(lambda x: x.sure_clusters(target))
@@ -61,7 +66,11 @@ class Model:
         self._is_transposed = each(lambda x: x.operands.is_transposed) > 0
         self._is_swap_ab = each(lambda x: x.operands.swaps_at_launch)
         self._is_narrow = each(lambda x: x.tile != x.compiled.tile) * (1 - self._is_swap_ab)
+        self._is_skinny = each(lambda x: x.operands.is_skinny) > 0
+        self._is_thin = (self._columns < MMA_ROWS) & ~self._is_skinny
         self._streams_a = each(lambda x: x.operands.is_skinny and not x.operands.converts)
+        self._stores_directly = each(lambda x: x.stores_directly)
+        self._can_go_along_n = each(lambda x: x.can_rasterize_along_n) > 0
         self._can_split = each(lambda x: x.can_split)
 
     def times(
@@ -95,19 +104,26 @@ class Model:
         # The busiest SM: each step waits for its MMAs, or for a stage to be refilled.
         busiest_steps = whole_waves * steps + last_waves * split_steps
         busy = batch * down * across * steps / (busiest_steps * target.sm_count)
-        step = slowest(
-            self._mma_step * (1 + fit.crowding * busy), fit.round_trip / (self._stages - 1)
-        )
+        mmas, refill = self._mma_step * (1 + fit.crowding * busy), fit.round_trip / self._in_flight
+        step = slowest(mmas, refill) * (1 + fit.thin_steps * self._is_thin)
+        results = np.minimum(self._rows, m) * np.minimum(self._columns, n)
         epilogue = self._accumulators / fit.epilogue_rate + self._is_narrow * fit.narrow_epilogue
+        epilogue = epilogue + self._stores_directly * results / fit.direct_store_rate
         sm = busiest_steps * step + (whole_waves + last_waves) * (fit.tile_start + epilogue)
 
-        # L2: A is read by each column of tiles, and B by each row.
+        # L2: A is read by each column of tiles, and B by each row. Blocks that do not share a
+        # multicast may each miss the same line.
         a_bytes, b_bytes = batch * k * m * self._a_size, batch * k * n * self._b_size
-        loaded = a_bytes * _reads(across, self._across, fit) + b_bytes * _reads(
-            down, self._down, fit
-        )
-        split_share = is_split * last_wave / tiles
-        l2 = loaded * (1 + fit.split_l2 * split_share) / (fit.l2_rate * target.sm_count)
+        along_n = self._can_go_along_n & is_tall(down, across)
+        l2: Any = 0
+        for size, readers, sharers, are_neighbours in (
+            (a_bytes, across, self._across, along_n),
+            (b_bytes, down, self._down, ~along_n & (blocks == 1)),
+        ):
+            reads = readers / np.maximum(sharers / _FREE_SHARERS, 1)
+            misses = np.where(are_neighbours, fit.near_misses, fit.far_misses)
+            misses = misses * ((sharers == 1) & (readers > 1))
+            l2 = l2 + size * (reads / (fit.l2_rate * target.sm_count) + misses / target.memory_rate)
 
         # Memory: if L2 cannot keep the operands, each wave reads its own share of them again. A
         # skinny kernel streams the weights, so it reads them for each column of tiles.
@@ -115,20 +131,13 @@ class Model:
         by_waves = 2 * np.sqrt(a_bytes * b_bytes * tiles / (batch * self._clusters))
         read = np.maximum(once, by_waves * (once > target.l2_bytes))
         memory = (read + batch * m * n * self._out_size) / (fit.memory_share * target.memory_rate)
-        memory = memory * (1 + fit.idle_memory * (1 - busy) ** 2)
+        memory = memory * (1 + fit.uneven_memory * (busy > 0.5) * (1 - busy))
 
-        results = np.minimum(self._rows, m) * np.minimum(self._columns, n)
         partials = last_wave * blocks * results * self._partial_size
         each_split = partials / fit.reduce_rate + self._is_swap_ab * fit.swap_ab_split
         reduce = is_split * (fit.reduce_start + splits * each_split)
-        start = fit.start + (blocks - 1) * fit.cluster_start
-        return start + slowest(sm, l2, memory) + reduce, splits
-
-
-def _reads(readers: Floats, sharers: Floats, fit: Constants) -> Floats:
-    """How many times an operand loads L2. `sharers` of its readers lie in one cluster."""
-    reads: Floats = readers + fit.repeated_misses * ((sharers == 1) & (readers > 1))
-    return reads
+        start = np.where(self._is_skinny, fit.skinny_start, fit.start)
+        return start + (blocks - 1) * fit.cluster_start + slowest(sm, l2, memory) + reduce, splits
 
 
 def _sizes(kernel: GemmKernel) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.extents import ceil_div
@@ -24,6 +24,7 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 
 _SMS_IN_LARGE_CLUSTERS = 10 / 11
 _SWIZZLE_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
+_MANY_TILES = 8  # along a side of the result
 
 TileGrid = tuple[int, int]  # cluster tiles, down and across
 
@@ -119,6 +120,11 @@ class GemmKernel(Family):
         """If no block has a second tile."""
         return self.stages
 
+    @property
+    def can_rasterize_along_n(self) -> bool:
+        """Then, if the grid `is_tall`, neighbouring blocks lie in one row."""
+        return False
+
     def within_pairs(self) -> Self:
         """The same kernel, in clusters that any partition of a GPU can run."""
         if prod(self.cluster) > 2:
@@ -176,6 +182,11 @@ class GemmKernel(Family):
         blocks = prod(self.cluster)
         usable = int(target.sm_count * (_SMS_IN_LARGE_CLUSTERS if blocks > 2 else 1))
         return max(1, usable // blocks)
+
+
+def is_tall(down: Any, across: Any) -> Any:
+    """Of counts of tiles, or arrays of those."""
+    return (across < down) & (across < _MANY_TILES)
 
 
 def require_known_cluster(cluster: tuple[int, ...]) -> None:

@@ -23,7 +23,7 @@ def cold_and_cached() -> Iterator[Row]:
     empty = unit_of("yardstick", _YARDSTICK, HOPPER.name)
     yardstick = _warm_seconds(partial(compile_unit, empty), 3)
     for spec in _SPECS:
-        for variant in (each for each in spec._variants(HOPPER, None) if each.family):
+        for variant in (each for each in spec._variants(HOPPER, None) if "_sm90_" in each.name):
             cold = _warm_seconds(partial(compile_unit, render(variant, HOPPER.name)), 1)
             yield Row(variant.name.removeprefix("nk_"), cold, yardstick, yardstick / cold)
     cached = _warm_seconds(lambda: get_kernel(render(variant, HOPPER.name)), 21)

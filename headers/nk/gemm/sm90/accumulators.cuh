@@ -58,11 +58,15 @@ struct TileAccumulators {
   NK_DEVICE void store_partial(Value* partial, int warp, int rows) const {
     using Pair = AlignedArray<Value, 2>;
 #pragma unroll
-    for (int i = 0; i < kSize; i += 2) {
-      Value* const to = partial + row(warp, i) * Traits::kTileN + column(i);
-      // Copies, or the store would tie each value to a register bank, and slow the FP8 mainloop.
-      const Pair pair = {(*this)[i] + 0, (*this)[i + 1] + 0};
-      if (row(warp, i % kResults) < rows) *reinterpret_cast<Pair*>(to) = pair;
+    for (int own_row = 0; own_row < 2 * kStrips; ++own_row) {
+      const int first = own_row / 2 * Strip::kSize + own_row % 2 * 2;
+      if (row(warp, first % kResults) >= rows) continue;
+      Value* const to = partial + row(warp, first) * Traits::kTileN;
+#pragma unroll
+      for (int i = first; i < first + Strip::kSize; i += 4) {
+        // Copies, or the store would tie each value to a register bank, and slow the FP8 mainloop.
+        *reinterpret_cast<Pair*>(to + column(i)) = {(*this)[i] + 0, (*this)[i + 1] + 0};
+      }
     }
   }
 };

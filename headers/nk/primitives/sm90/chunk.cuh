@@ -178,7 +178,7 @@ class ChunkWriter {
     for (int first = 0; first < Values::kColumns; first += kWarpSize) {
       const int column = first + lane_index(), own_rows = column < columns ? rows : 0;
       Element* to = corner + column * column_stride;
-#pragma unroll
+#pragma unroll 8  // the swizzle's period
       for (int row = 0; row < kWarpRows; ++row, to += row_stride) {
         const Element value = shared_at<Element>(buffers_ + current_ + Values::place(row, column));
         if (row < own_rows) *to = value;

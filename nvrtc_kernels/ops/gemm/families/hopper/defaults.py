@@ -29,7 +29,7 @@ _USUAL: Entries = (
     (64, 64, _ALONE),
 )
 # With swap-AB, a tile of 64 x 128 does for one of 128 x 64.
-_SWAPPING: Entries = (*_USUAL[:4], (192, 192, _ALONE), *_USUAL[5:])
+_SWAPPING: Entries = (*_USUAL[:4], *_USUAL[5:])
 # At 192 columns, but not at 256, one MMA's result fits beside the accumulators.
 _PROMOTING: Entries = (_USUAL[0], (128, 192, _DOWN), *_USUAL[2:])
 _PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))

@@ -133,12 +133,12 @@ class HopperGemm(Geometry):
         """Refuses what the kernel cannot do, and fills shared memory if `stages` is unset."""
         shapes, bare = cls._tile_shapes(operands), cls(operands, tile, cluster, stages=0)
         depths = [64, 128] if operands.dtype_a.bits == 16 else [operands.step_depth]
-        compiled = bare.compiled.tile if tile[1] in bare.compiled.narrower_widths else tile
+        compiled = bare.compiled.tile if tile[1] in bare.compiled.possible_widths else tile
         if compiled[:2] not in shapes or tile[2] not in depths:
             listed = ", ".join(f"{m}x{n}" for m, n in shapes)
             narrower = (
-                f" With K = {depths[0]}, N may be any smaller multiple of 16 above 32, and of 8 "
-                "below 192 unless the result has 8 bits."
+                f" With K = {depths[0]}, N may be any smaller multiple of 8 above 32, or of 16 "
+                "if the result has 8 bits."
             )
             raise SpecError(
                 f"tile is {tile}, which has no kernel for these operands. Use K in {depths}, and "

@@ -9,10 +9,11 @@ from nvrtc_kernels.core.dtypes import FP64, INT32, INT64, DType
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.ops.arch import sm90
-from nvrtc_kernels.ops.gemm.kernel import GemmKernel, TileGrid
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel, TileGrid, is_tall
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB
 
 _WIDTHS_APART = 64  # a kernel may also run the widths down to the next
+_WIDTH_STEPS = {64: 8, 128: 8, 192: 16, 256: 32}  # each width adds to the time to build it
 _WIDEST = 256
 SKINNY_WIDTHS = (16, 32)
 _MOST_STAGES = 16
@@ -21,7 +22,6 @@ _CHUNK_COLUMNS = 64
 _CHUNK_REGISTERS = 16
 _MOST_HELD_CHUNKS = 4
 _WORKING_REGISTERS = 40  # for addresses and counters, beside accumulators and held chunks
-_MANY_TILES = 8  # along a side of the result
 _NEIGHBOURS = 4
 
 
@@ -42,6 +42,7 @@ class Geometry(GemmKernel):
     """The template reads the attributes of `compiled`."""
 
     stages: int
+    extra_width: int = 0  # that a config asks for, between those that the usual kernel has
 
     @cached_property
     def compiled(self) -> Self:
@@ -50,7 +51,9 @@ class Geometry(GemmKernel):
         tile_m, tile_n, depth = self.tile
         tile = tile_m, round_up(tile_n, _WIDTHS_APART), depth
         operands = replace(self.operands, swap_ab=SwapAB.NO)
-        return replace(self, operands=operands, tile=tile, cluster=(1, 1), stages=_MOST_STAGES)
+        usual = replace(self, operands=operands, tile=tile, cluster=(1, 1), stages=_MOST_STAGES)
+        is_usual = tile_n in (*usual.narrower_widths, tile[1])
+        return usual if is_usual else replace(usual, extra_width=tile_n)
 
     @cached_property
     def allows_runtime_width(self) -> bool:
@@ -75,15 +78,14 @@ class Geometry(GemmKernel):
     def writes_any_view(self) -> bool:
         return not self.operands.swaps_at_launch
 
-    def rasterizes_along_n(self, grid: TileGrid) -> bool:
-        """Whether neighbouring blocks lie in one row. L2 merges their requests for one line, which
-        matters most for the operand that few blocks read, since that comes from memory."""
-        is_tall = grid[1] < min(grid[0], _MANY_TILES)
-        return is_tall and self.has_runtime_width and self.cluster == (1, 1)
+    @property
+    def can_rasterize_along_n(self) -> bool:
+        return self.has_runtime_width and self.cluster == (1, 1)
 
     def swizzle_rows(self, grid: TileGrid, target: Target) -> int:
-        """Small tiles wait for L2, which merges neighbouring blocks' requests for one line."""
-        if self.rasterizes_along_n(grid):
+        """Small tiles wait for L2, which merges neighbouring blocks' requests for one line.
+        That matters most for the operand that few blocks read, since it comes from memory."""
+        if self.can_rasterize_along_n and is_tall(*grid):
             return 1
         is_one_wave = prod(grid) <= self.resident_clusters(target)
         is_ragged = grid[0] > 2 * _NEIGHBOURS and grid[0] % _NEIGHBOURS
@@ -92,12 +94,18 @@ class Geometry(GemmKernel):
         return super().swizzle_rows(grid, target)
 
     @property
-    def narrower_widths(self) -> range:
-        # A row of results must start on 16 bytes, and the widest kernel would be slow to build.
-        is_coarse = self.operands.out_dtype.bits == 8 or self.tile[1] == _WIDEST
-        step = 16 if is_coarse else 8
+    def possible_widths(self) -> range:
+        """Below its own. A row of results must start on 16 bytes."""
+        step = 16 if self.operands.out_dtype.bits == 8 else 8
         least = max(self.tile[1] - _WIDTHS_APART, *SKINNY_WIDTHS) + step
         return range(least, self.tile[1], step) if self.has_runtime_width else range(0)
+
+    @property
+    def narrower_widths(self) -> list[int]:
+        """Those that it is built with."""
+        if self.extra_width:
+            return [self.extra_width]
+        return [n for n in self.possible_widths if n % _WIDTH_STEPS.get(self.tile[1], n) == 0]
 
     @cached_property
     def stores_directly(self) -> bool:
