@@ -1,5 +1,6 @@
+from contextlib import suppress
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 
 import pytest
 from hypothesis import assume, given, settings
@@ -127,8 +128,21 @@ def test_runtime_widths_fill_one_wave(extents):
 
 @pytest.mark.parametrize(("out_dtype", "step"), [("bf16", 8), ("e4m3", 16), ("fp64", 64)])
 def test_a_runtime_width_is_only_as_fine_as_its_results_can_be_stored(out_dtype, step):
-    specs = (nk.GemmSpec(1067, n, 6144, out_dtype=out_dtype) for n in range(1024, 2048, 64))
-    assert gcd(*(x.tile[1] for spec in specs for x in nk.candidates(spec, "sm_90a"))) == step
+    spec, accepted = nk.GemmSpec(out_dtype=out_dtype), []
+    for width in range(36, 257, 4):
+        with suppress(nk.SpecError):
+            spec._variants(HOPPER, nk.GemmConfig(tile=(128, width, 64)))
+            accepted.append(width)
+    assert accepted == [width for width in range(36, 257) if width % step == 0]
+
+
+@pytest.mark.parametrize(("width", "is_default"), [(144, True), (136, False), (240, False)])
+def test_a_width_between_the_default_ones_has_a_kernel_of_its_own(width, is_default):
+    spec, config = nk.GemmSpec(), nk.GemmConfig(tile=(128, width, 64), cluster=(1, 1), split_k=1)
+    (step,) = spec._lower(linear_layer(999, 999 * 8, 64), Options(), HOPPER, config).steps
+    assert step.arguments["tile_columns"] == width
+    assert width in step.variant.traits.narrower_widths
+    assert (step.variant in spec._variants(HOPPER, None)) == is_default
 
 
 def test_large_clusters_split_only_the_wave_that_they_surely_leave_over():

@@ -70,7 +70,7 @@ def test_a_plan_refuses_a_call_outside_its_spec(fields, words):
         ({"tile": (128, 256)}, "tuple of 3"),
         ({"cluster": (3, 1)}, "no kernel"),
         ({"cluster": (2, 1, 2)}, "third number"),
-        ({"tile": (64, 200, 64)}, "of 8 below 192"),
+        ({"tile": (64, 204, 64)}, "multiple of 8 above 32"),
         ({"cluster": (4, 4)}, "no kernel"),
         ({"tile": (64, 128, 128), "turned": True}, "has no swap-AB"),
         ({"tile": (64, 16, 64), "turned": True}, "turned is True"),

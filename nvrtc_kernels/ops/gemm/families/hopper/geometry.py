@@ -13,7 +13,7 @@ from nvrtc_kernels.ops.gemm.kernel import GemmKernel, TileGrid, is_tall
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB
 
 _WIDTHS_APART = 64  # a kernel may also run the widths down to the next
-_WIDTH_STEPS = {64: 8, 128: 8, 192: 16, 256: 32}  # each width adds to the time to build it
+_WIDTH_STEP, _WIDEST_STEP = 16, 32  # between its widths, each of which adds to its build time
 _WIDEST = 256
 SKINNY_WIDTHS = (16, 32)
 _MOST_STAGES = 16
@@ -105,7 +105,8 @@ class Geometry(GemmKernel):
         """Those that it is built with."""
         if self.extra_width:
             return [self.extra_width]
-        return [n for n in self.possible_widths if n % _WIDTH_STEPS.get(self.tile[1], n) == 0]
+        step = _WIDEST_STEP if self.tile[1] == _WIDEST else _WIDTH_STEP
+        return [n for n in self.possible_widths if n % step == 0]
 
     @cached_property
     def stores_directly(self) -> bool:
