@@ -48,8 +48,8 @@ _dispatchers: "WeakSet[Dispatcher]" = WeakSet()
 def forget_all_forms() -> None:
     """So that later calls choose their kernels again."""
     for dispatcher in list(_dispatchers):
-        dispatcher._signatures.clear()
-        dispatcher._forms.clear()
+        for memo in dispatcher._memos:
+            memo.clear()
 
 
 @contextmanager
@@ -72,6 +72,7 @@ class Dispatcher:
         self._signatures = Memo[Specializations](MOST_SIGNATURES)
         self._forms = Memo[Prepared](MOST_FORMS)
         self._seen = Memo[bool](MOST_FORMS)  # the hashes of forms that have been replayed
+        self._memos: list[Memo[Any]] = [self._signatures, self._forms]
         _dispatchers.add(self)
 
     def call(self, call: Call, config: Any, stream: Any) -> Any:
@@ -98,6 +99,22 @@ class Dispatcher:
                         streams.release_finished()
                     return results
         return intake.outside_dynamo(Dispatcher._bind_and_run)(self, call, config, stream)
+
+    def new_memo(self) -> Memo[Any]:
+        """For what is made from `known`, and must be forgotten with it."""
+        self._memos.append(Memo(MOST_FORMS))
+        return self._memos[-1]
+
+    def known(self, call: Call) -> Prepared | None:
+        """What the warm path would find ready for a call with no config."""
+        library = intake.stream_libraries.get(type(next(iter(call.arrays.values()))))
+        seen = library.inspect(call.arrays) if library else None
+        try:
+            return (
+                self._forms.get(((library, call.options, None, None), *seen[1])) if seen else None
+            )
+        except TypeError:
+            return None
 
     def _bind_and_run(self, call: Call, config: Any, stream: Any) -> Any:
         handle = None if stream is None else streams.stream_handle(stream)

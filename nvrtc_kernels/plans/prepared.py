@@ -17,7 +17,7 @@ class Results(NamedTuple):
 class Prepared:
     """Its executable takes the given arrays' addresses, then the new results', then the scalars."""
 
-    __slots__ = ("_allocators", "_guard", "context", "executable", "results")
+    __slots__ = ("_guard", "allocators", "context", "executable", "results")
 
     def __init__(
         self,
@@ -27,13 +27,13 @@ class Prepared:
         guard: OverlapGuard | None,
     ) -> None:
         self.executable, self.context = executable, executable.packing.context
-        self.results, self._allocators, self._guard = results, allocators, guard
+        self.results, self.allocators, self._guard = results, allocators, guard
 
     def complete(self, arrays: dict[str, Any], values: list[Any], scalars: dict[str, float]) -> Any:
         """Adds the new results and the scalars to a call, and returns what the function will."""
         if self._guard:
             self._guard.check(values)
-        for name, allocate in self._allocators:
+        for name, allocate in self.allocators:
             arrays[name], address = allocate()
             values.append(address)
         if scalars:

@@ -1,6 +1,8 @@
 """nk.gemm and nk.attention in PyTorch's float64, to test the code round them with no GPU."""
 
+from functools import partial
 from itertools import pairwise
+from types import MappingProxyType
 
 import torch
 
@@ -119,5 +121,20 @@ def attention_varlen(q, k, v, offsets_q, offsets_kv=None, *, out=None, **options
     return o if out is None else out.copy_(o)
 
 
-def plain_attention(q, k, v, causal, scale):
-    return attention(q, k, v, causal=causal, align="top_left", scale=scale)
+class Deferred(partial):
+    """In place of a Call."""
+
+    arrays = MappingProxyType({})
+
+
+def linear_call(*arguments, **keywords):
+    return Deferred(linear, *arguments, **keywords)
+
+
+def attention_call(q, k, v, out, options):
+    return Deferred(attention, q, k, v, out=out, **options)
+
+
+def calling(dispatcher):
+    real = dispatcher.call
+    return lambda call, *rest: call() if isinstance(call, Deferred) else real(call, *rest)

@@ -14,18 +14,37 @@ from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.interop.torch.options import OptionSchema
+from nvrtc_kernels.interop.torch.shortcuts import Shortcuts
 from nvrtc_kernels.ops.attention import api
-from nvrtc_kernels.ops.attention.options import VARLEN, AttentionOptions, VarlenOptions
+from nvrtc_kernels.ops.attention.options import (
+    VARLEN,
+    AttentionOptions,
+    VarlenOptions,
+    attention_call,
+)
 from nvrtc_kernels.ops.attention.problem import result_dtype, result_shapes
+from nvrtc_kernels.runtime.arrays.pytorch import USUAL_TYPES
 
 _DTYPES = torch.float16, torch.bfloat16
 _OPTIONS = OptionSchema("attention", VARLEN, without=["return_amax"])
+_shortcuts = Shortcuts(api.dispatcher)
 
 
 def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
     """`nk.attention` as an operator. It has no gradient, `return_amax`, `out` or `config`."""
-    if not is_dynamo_compiling() and is_plain_eager(q, k, v, *_OPTIONS.values(options)):
-        return api.attention(q, k, v, **options)
+    if not is_dynamo_compiling():
+        tensors = [q, k, v]
+        others: list[Any] = []
+        for name, value in options.items():
+            if type(value) in USUAL_TYPES:
+                tensors.append(value)
+                others.append(name)
+            else:
+                others.append((name, value))
+        if (o := _shortcuts.take(tensors, key := tuple(others))) is not None:
+            return o
+        if is_plain_eager(q, k, v, *_OPTIONS.values(options)):
+            return _shortcuts.call(attention_call(q, k, v, None, options), tensors, key)
     return _attend([q, k, v], [None, None], options)
 
 
@@ -58,7 +77,7 @@ def scaled_dot_product_attention(
     if dropout_p != 0:
         raise UnsupportedError(f"dropout_p is {dropout_p}, and there is no dropout. Give 0.")
     if attn_mask is None and _needs_no_views(query, key, value, enable_gqa):
-        return api.plain_attention(query, key, value, is_causal, scale)
+        return attention(query, key, value, scale=scale, causal=is_causal, align="top_left")
     align = "top_left"
     if isinstance(attn_mask, CausalBias):
         attn_mask, is_causal, align = None, True, _alignment(attn_mask, query, key, is_causal)

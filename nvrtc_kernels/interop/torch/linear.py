@@ -6,19 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
+from nvrtc_kernels.interop.torch.shortcuts import Shortcuts
 from nvrtc_kernels.ops.gemm import api
+
+_shortcuts = Shortcuts(api.dispatcher)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A drop-in for `torch.nn.functional.linear`, with gradients. The bias is fused."""
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    if not is_dynamo_compiling() and (result := _shortcuts.take(tensors)) is not None:
+        return result
     if not is_plain_eager(input, weight, bias):
         schema.refuse_unfit("linear", (input, weight, bias))
         return _on_matrices(_operator, autocast(input), autocast(weight), autocast(bias))
-    if _is_any_autocast_enabled():
+    if is_autocast := _is_any_autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     needs_gradient = is_grad_enabled() and (
         input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
@@ -27,7 +34,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         schema.refuse_unfit("linear", (input, weight, bias))
         return _on_matrices(_Eager.apply, input, weight, bias)
     try:
-        return _multiply(input, weight, bias)
+        if is_autocast or input.dtype is torch.float32:  # whose precision is a global setting
+            return _multiply(input, weight, bias)
+        return _shortcuts.call(api.linear_call(input, weight, bias, in_tf32=False), tensors)
     except SpecError:
         _require_shapes(input, weight, bias)  # in this function's words, if that is the cause
         raise
@@ -58,7 +67,7 @@ def _require_shapes(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     in_tf32 = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return api.linear(x, weight, bias, in_tf32, out)
+    return api.dispatcher.call(api.linear_call(x, weight, bias, in_tf32, out), None, None)
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

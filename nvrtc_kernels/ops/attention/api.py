@@ -2,7 +2,6 @@
 
 from typing import Any, Unpack
 
-from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.options import (
     ATTENTION,
@@ -15,9 +14,7 @@ from nvrtc_kernels.ops.attention.options import (
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
-_dispatcher = Dispatcher(AttentionSpec)
-
-_TOP_LEFT = [Options([("align", True), ("causal", causal)]) for causal in (False, True)]
+dispatcher = Dispatcher(AttentionSpec)
 
 
 @ATTENTION.spell_out
@@ -47,7 +44,7 @@ def attention(
     With `page_table`, int32 of (B, pages for each sequence), `k` and `v` are pools of (pages, H,
     page size, D), and `seq_len_kv` is required.
     """
-    return _dispatcher.call(attention_call(q, k, v, out, options), config, stream)
+    return dispatcher.call(attention_call(q, k, v, out, options), config, stream)
 
 
 @VARLEN.spell_out
@@ -71,12 +68,4 @@ def attention_varlen(
     tokens). `max_len_q` only guides the choice of kernel, and `max_len_kv` is ignored.
     """
     call = varlen_call((q, k, v, offsets_q, offsets_kv), out, options)
-    return _dispatcher.call(call, config, stream)
-
-
-def plain_attention(q: Any, k: Any, v: Any, causal: Any, scale: float | None) -> Any:
-    """Aligned at the top left. For the frameworks' drop-ins, which have no time to spare."""
-    arrays = {"q": q, "k": k, "v": v}
-    if scale is None and type(causal) is bool:
-        return _dispatcher.call(Call(arrays, {}, _TOP_LEFT[causal]), None, None)
-    return attention(q, k, v, scale=scale, causal=causal, align="top_left")
+    return dispatcher.call(call, config, stream)

@@ -15,7 +15,7 @@ from nvrtc_kernels.ops.gemm.options import (
 from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
-_gemm, _grouped_gemm = Dispatcher(GemmSpec), Dispatcher(GroupedGemmSpec)
+dispatcher, _grouped_dispatcher = Dispatcher(GemmSpec), Dispatcher(GroupedGemmSpec)
 
 _BIAS = argument_name("bias")
 _WITH_BIAS = [("epilogue", "acc + bias"), ("inputs", (("bias", None),))]
@@ -48,7 +48,7 @@ def gemm(
     the tensor cores' narrower accumulator. With `batch_invariant`, a row's bits do not depend on M
     or on the other rows.
     """
-    return _gemm.call(gemm_call(a, b, c, out, options), config, stream)
+    return dispatcher.call(gemm_call(a, b, c, out, options), config, stream)
 
 
 @GroupedGemmSpec._keywords.spell_out
@@ -68,14 +68,14 @@ def grouped_gemm(
     device. Rows past the last offset are zero, whatever the epilogue. The other arguments are as
     in `gemm`. K is never split, so `batch_invariant` holds whether or not it is asked for.
     """
-    return _grouped_gemm.call(grouped_call(a, b, offsets, out, options), config, stream)
+    return _grouped_dispatcher.call(grouped_call(a, b, offsets, out, options), config, stream)
 
 
-def linear(x: Any, weight: Any, bias: Any, in_tf32: bool, out: Any = None) -> Any:
+def linear_call(x: Any, weight: Any, bias: Any, in_tf32: bool, out: Any = None) -> Call:
     """x @ weight.T + bias. For the frameworks' drop-ins, which cannot spare the time for a view."""
     arrays = {"a": x, LINEAR_WEIGHT: weight}
     if bias is not None:
         arrays[_BIAS] = bias
     if out is not None:
         arrays["out"] = out
-    return _gemm.call(Call(arrays, {}, _LINEAR_OPTIONS[bias is not None][in_tf32]), None, None)
+    return Call(arrays, {}, _LINEAR_OPTIONS[bias is not None][in_tf32])

@@ -19,7 +19,7 @@ from nvrtc_kernels.runtime.arrays.pytorch_refusals import (
 )
 from nvrtc_kernels.runtime.device import Device
 
-_USUAL_TYPES = {TorchTensor, torch.nn.Parameter}
+USUAL_TYPES = {TorchTensor, torch.nn.Parameter}
 _NO_POOL = 0, 0
 
 # What Inductor's code calls. It skips the dispatcher, and allocates on the current GPU.
@@ -45,7 +45,7 @@ class PyTorch(StreamLibrary):
         addresses: list[int] = []
         forms = []
         for name, x in arrays.items():
-            if may_be_wrapped or type(x) not in _USUAL_TYPES:
+            if may_be_wrapped or type(x) not in USUAL_TYPES:
                 if not isinstance(x, TorchTensor):
                     return None
                 require_plain_tensor(name, x)
