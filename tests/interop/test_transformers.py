@@ -147,7 +147,10 @@ def test_a_compiled_model_takes_masks_made_inside_it_or_by_generate(padding, dev
 
     def run():
         steps = model.generate(tokens, attention_mask=is_real, pad_token_id=0, **options).logits
-        return [model(tokens, attention_mask=is_real, use_cache=False).logits[is_real], *steps]
+        cache = model(tokens[:, :-1], attention_mask=is_real[:, :-1]).past_key_values
+        last = model(tokens[:, -1:], attention_mask=is_real, past_key_values=cache).logits
+        whole = model(tokens, attention_mask=is_real, use_cache=False).logits[is_real]
+        return [whole, last, *steps]
 
     wanted = run()
     model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")

@@ -32,11 +32,12 @@ class LazyMask(Tensor):  # type: ignore[misc]
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
+    # `rule` is a plain tuple, since not every Dynamo can pass a named one to a constructor.
     @staticmethod
-    def __new__(cls: Any, rule: Rule, parts: Tensors, shape: Any, dtype: torch.dtype) -> Any:
+    def __new__(cls: Any, rule: Any, parts: Tensors, shape: Any, dtype: torch.dtype) -> Any:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts["keep"].device)
 
-    def __init__(self, rule: Rule, parts: Tensors, shape: Any, dtype: torch.dtype) -> None:
+    def __init__(self, rule: Any, parts: Tensors, shape: Any, dtype: torch.dtype) -> None:
         self.causal, self.window, self.align = rule
         for name in _PARTS:
             setattr(self, name, parts.get(name))
@@ -58,7 +59,7 @@ class LazyMask(Tensor):  # type: ignore[misc]
 
     @classmethod
     def __tensor_unflatten__(cls, parts: Any, context: Any, shape: Any, strides: Any) -> Self:
-        return cls(Rule(*context[:3]), parts, shape, context[3])
+        return cls(context[:3], parts, shape, context[3])
 
     def _materialize(self) -> Tensor:
         if self.dense is None:
@@ -114,7 +115,7 @@ def make_mask(
             parts["empty"] = ~keep.any(-1, keepdim=True)
     if "keep" not in parts:
         parts["keep"] = torch.ones((), dtype=torch.bool, device=device)
-    return LazyMask(rule, parts, (batch_size, 1, q_length, kv_length), dtype)
+    return LazyMask(tuple(rule), parts, (batch_size, 1, q_length, kv_length), dtype)
 
 
 def _restated(

@@ -22,7 +22,7 @@ class Group:
         return rows
 
 
-_CUDNN = ("torch", "cudnn")
+_CUDNN, _TRANSFORMERS = ("torch", "cudnn"), ("torch", "transformers")
 
 GROUPS = {
     "gemm-large": Group("cuBLAS", "gemm", "large"),
@@ -52,7 +52,8 @@ GROUPS = {
     "host": Group("torch.mm's host time", "host", "call"),
     "host-calls": Group("PyTorch's host time", "host", "other_calls"),
     "host-new-shapes": Group("PyTorch's host time", "host", "new_shapes"),
-    "model-eager": Group("stock Transformers", "models", "eager", ("torch", "transformers")),
+    "model-eager": Group("stock Transformers", "models", "eager", _TRANSFORMERS),
+    "model-decode": Group("Inductor with a CUDA graph", "models", "graphed", _TRANSFORMERS),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch", is_rival=False),
     "compile": Group(
         "compiling cute/tensor.hpp", "building", "cold_and_cached", (), is_rival=False

@@ -3,13 +3,15 @@
 import copy
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 from nvrtc_kernels.interop.torch import replace_linears
 from nvrtc_kernels.interop.transformers import IMPLEMENTATION
+from nvrtc_kernels.runtime.timing import time_in_turn
 from nvrtc_kernels.testbed.bench.race import paired_row
 from nvrtc_kernels.testbed.bench.results import Row
 
@@ -22,7 +24,9 @@ _LLAMA_1B = {
     "vocab_size": 128_256,
     "tie_word_embeddings": True,
 }
-_PROMPT, _TOKENS, _ROUNDS = 512, 32, 4
+_CASE = "a token of a 1B Llama, batch 1"
+_PROMPT, _TOKENS, _ROUNDS = 512, 32, 8
+_GRAPH_ROUNDS, _CACHED_KEYS = 60, 640  # each round adds two keys
 
 
 def eager() -> Iterator[Row]:
@@ -30,21 +34,53 @@ def eager() -> Iterator[Row]:
 
     Stock runs each once before it is timed, since cuDNN takes milliseconds to plan a new length.
     """
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        stock = AutoModelForCausalLM.from_config(
-            LlamaConfig(**_LLAMA_1B), dtype=torch.bfloat16
-        ).eval()
-    ours = replace_linears(copy.deepcopy(stock))
-    ours.set_attn_implementation(IMPLEMENTATION)
+    ours, stock = _models()
     pairs, correct = [], True
     for i in range(1 + _ROUNDS):
         prompt = torch.randint(stock.config.vocab_size, (1, _PROMPT + i * _TOKENS), device="cuda")
         _generate(stock, prompt)
         (our_time, logits), (their_time, expected) = (_generate(x, prompt) for x in (ours, stock))
         pairs.append((our_time, their_time))
-        correct &= bool((logits - expected).norm() < expected.norm() / 16)
-    yield paired_row("a token of a 1B Llama, batch 1", pairs[1:], correct=correct)
+        correct &= _agree(logits, expected)
+    yield paired_row(_CASE, pairs[1:], correct=correct)
+
+
+def graphed() -> Iterator[Row]:
+    """A step of decoding with a static cache. Each side is compiled, and in a graph."""
+    models = _models()
+    prompt = torch.randint(models[0].config.vocab_size, (1, _PROMPT), device="cuda")
+    ours, stock = (_CapturedStep(model, prompt) for model in models)
+    turns = [side.graph.replay for side in (ours, stock, stock, ours)] * (1 + _GRAPH_ROUNDS)
+    times = time_in_turn(torch.cuda.current_stream().cuda_stream, turns)
+    rounds = (times[i : i + 4] for i in range(4, len(times), 4))
+    pairs = [((a + d) / 2, (b + c) / 2) for a, b, c, d in rounds]
+    yield paired_row(_CASE, pairs, correct=_agree(ours.logits, stock.logits))
+
+
+def _models() -> tuple[Any, Any]:
+    """Ours and stock, with the same weights."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        stock = AutoModelForCausalLM.from_config(LlamaConfig(**_LLAMA_1B), dtype=torch.bfloat16)
+    ours = replace_linears(copy.deepcopy(stock.eval()))
+    ours.set_attn_implementation(IMPLEMENTATION)
+    return ours, stock
+
+
+def _agree(logits: Any, expected: Any) -> bool:
+    return bool((logits.float() - expected).norm() < expected.float().norm() / 16)
+
+
+class _CapturedStep:
+    def __init__(self, model: Any, prompt: Any) -> None:
+        self._cache = StaticCache(model.config, max_cache_len=_CACHED_KEYS)
+        self._token, self.graph = prompt[:, :1].clone(), torch.cuda.CUDAGraph()
+        step = partial(torch.compile(model), self._token, past_key_values=self._cache)
+        with torch.no_grad():
+            model(prompt, past_key_values=self._cache)
+            step()
+            with torch.cuda.graph(self.graph):
+                self.logits = step().logits
 
 
 def _generate(model: Any, prompt: Any) -> tuple[float, Any]:
@@ -55,4 +91,4 @@ def _generate(model: Any, prompt: Any) -> tuple[float, Any]:
     started = time.perf_counter()
     logits = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).logits
     torch.cuda.synchronize()
-    return (time.perf_counter() - started) / _TOKENS, logits[0].float()
+    return (time.perf_counter() - started) / _TOKENS, logits[0]
