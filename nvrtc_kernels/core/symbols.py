@@ -7,7 +7,7 @@ a replay gives the numbers that it would.
 """
 
 import operator
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -183,6 +183,10 @@ class Symbol:
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __hash__, __repr__ = _pinning(hash), _pinning(repr)
     __format__, __pow__ = _pinning(format), _pinning(pow)
+
+
+def has_symbols(values: Iterable[Any]) -> bool:
+    return Symbol in map(type, values)
 
 
 def computed(function: Callable[..., Result], *sizes: Any) -> Result:

@@ -77,7 +77,7 @@ class Executable:
             except IndexError:
                 pass
             else:
-                frame.fill(self._numbers)
+                frame.reshape(self._numbers)
                 return frame
         return Frame(packing, self._numbers)
 

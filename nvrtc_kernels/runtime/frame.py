@@ -14,7 +14,7 @@ Enqueue = Callable[[], tuple[Any, ...]]
 
 
 class Frame:
-    __slots__ = ("address", "enqueues", "memory", "packing", "stream", "values")
+    __slots__ = ("_encoders", "address", "enqueues", "memory", "packing", "stream", "values")
 
     def __init__(self, packing: Packing, numbers: Sequence[Any]) -> None:
         storage = bytearray(packing.block.size + TENSOR_MAP.alignment)
@@ -23,16 +23,20 @@ class Frame:
         self.packing, self.address = packing, start + skipped
         self.memory = memoryview(storage)[skipped:]
         self.enqueues = [self._enqueue(step) for step in packing.steps]
-        self.fill(numbers)
-
-    def fill(self, numbers: Sequence[Any]) -> None:
-        """Starts afresh, for another shape."""
-        memory, start = self.memory, self.address
-        self.packing.block.pack_into(memory, 0, *numbers)
-        for offset, target in self.packing.pointers:
-            POINTER.pack_into(memory, offset, start + target)
+        packing.block.pack_into(self.memory, 0, *numbers)
+        for offset, target in packing.pointers:
+            POINTER.pack_into(self.memory, offset, self.address + target)
         self.values: list[Any] | None = None
         self.stream = 0
+        self._encoders: list[tuple[int, Callable[[int], None]]] = []  # of the maps that vary
+
+    def reshape(self, numbers: Sequence[Any]) -> None:
+        """Gives a frame that has been loaded another shape. Its addresses and scalars stay."""
+        memory, values = self.memory, self.values or []
+        for write, offset, run in self.packing.varying:
+            write(memory, offset, *numbers[run])
+        for position, encode in self._encoders:
+            encode(values[position])
 
     def load(self, values: list[Any]) -> None:
         """Writes those of a call's addresses and scalars that differ from the last call's."""
@@ -43,7 +47,7 @@ class Frame:
             if (value := values[position]) != old[position]:
                 for write, offset in fields:
                     write(memory, offset, value)
-                for offset, _, _ in maps:
+                for offset, _, _, _ in maps:
                     if status := tensor_maps.replacer()(start + offset, value):
                         check((cu.CUresult(status),))
         self.values = values
@@ -59,8 +63,10 @@ class Frame:
         for position, fields, maps in self.packing.uses:
             for write, offset in fields:
                 write(memory, offset, values[position])
-            for offset, shape_offset, manner in maps:
-                tensor_maps.encode(start + offset, start + shape_offset, manner, values[position])
+            for offset, shape_offset, manner, varies in maps:
+                encode = tensor_maps.encoder(start + offset, start + shape_offset, manner)
+                encode(values[position])
+                self._encoders += [(position, encode)] * varies
         self.values = values
 
     def _enqueue(self, step: KernelPlace | int) -> Enqueue:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from nvrtc_kernels.core.kernel import Dim3, dim3
 from nvrtc_kernels.core.params import TENSOR_MAP, ParamType
 from nvrtc_kernels.core.program import KernelStep, MemsetStep, Program, Scalar, Single, TensorMap
+from nvrtc_kernels.core.symbols import has_symbols
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.runtime import tensor_maps
 from nvrtc_kernels.runtime.device import Device
@@ -19,8 +20,6 @@ from nvrtc_kernels.runtime.functions import Function
 
 POINTER = struct.Struct("<Q")
 MEMSET = struct.Struct("<4Q")  # the arguments of cuMemsetD8Async
-
-_LAUNCH_CONFIG, _STREAM_IN_CONFIG = "7I4xQQI4x", 32  # CUlaunchConfig
 
 
 class KernelPlace(NamedTuple):
@@ -34,6 +33,7 @@ class MapPlace(NamedTuple):
     offset: int
     shape_offset: int
     manner: tensor_maps.Manner
+    varies: bool  # with the program's sizes
 
 
 @dataclass
@@ -53,6 +53,7 @@ class Packing:
     def __init__(self, program: Program, device: Device, inputs: Sequence[str]) -> None:
         self.variants, self.context = program.variants, device.context
         self.numbers: list[Any] = []
+        self.varying: list[tuple[Callable[..., None], int, slice]] = []  # runs that hold symbols
         self.pointers: list[tuple[int, int]] = []  # a place in the block, and what it points to
         self.streams: list[int] = []
         self.newest_frames: list[Any] = []  # of the last shape that was new
@@ -68,7 +69,9 @@ class Packing:
         self.uses = [(i, x.fields, x.maps) for i, x in enumerate(self._uses.values())]
 
     def _add_memset(self, step: MemsetStep) -> int:
-        offset = self._add("4Q", (0, 0, step.size, 0))
+        offset = self._add("2Q", (0, 0))
+        self._add("Q", (step.size,))
+        self._add("Q", (0,))
         self._uses[step.buffer].fields.append((POINTER.pack_into, offset))
         self.streams.append(offset + 3 * POINTER.size)
         return offset
@@ -87,8 +90,9 @@ class Packing:
         self._pad(start + variant.params.size)
         for offset, each in maps:
             assert isinstance(each, TensorMap)
-            shape = self._add(tensor_maps.shape_code(each), tensor_maps.shape_of(each))
-            place = MapPlace(offset, shape, tensor_maps.manner_of(each))
+            numbers = tensor_maps.shape_of(each)
+            shape = self._add(tensor_maps.shape_code(each), numbers)
+            place = MapPlace(offset, shape, tensor_maps.manner_of(each), has_symbols(numbers))
             self._uses[each.tensor.buffer].maps.append(place)
 
         offsets = [0] if variant.is_ours else [param.offset for param in variant.params.fields]
@@ -96,8 +100,8 @@ class Packing:
         self.pointers += [(parameters + POINTER.size * i, start + x) for i, x in enumerate(offsets)]
         geometry = *function.grid(step.blocks, step.cluster), *dim3(variant.threads)
         attributes = function.attributes(step.cluster)
-        config = self._add(_LAUNCH_CONFIG, (*geometry, variant.shared_bytes, 0, *attributes))
-        self.streams.append(config + _STREAM_IN_CONFIG)
+        config = self._add("7I", (*geometry, variant.shared_bytes))  # a CUlaunchConfig
+        self.streams.append(self._add("QQI4x", (0, *attributes)))
         # One of the two clusters is all ones.
         return KernelPlace(function, max(step.cluster, variant.cluster), config, parameters)
 
@@ -116,6 +120,9 @@ class Packing:
     def _add(self, code: str, values: Sequence[Any], alignment: int = POINTER.size) -> int:
         offset = self._pad(self._size + -self._size % alignment)
         self._codes.append(code)
+        if has_symbols(values):
+            run = slice(len(self.numbers), len(self.numbers) + len(values))
+            self.varying.append((struct.Struct(f"<{code}").pack_into, offset, run))
         self.numbers += values
         self._size += struct.calcsize(f"<{code}")
         return offset

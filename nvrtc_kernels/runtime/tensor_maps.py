@@ -1,6 +1,7 @@
 """Encodes TMA descriptors in place, inside a kernel's argument block."""
 
-from ctypes import c_int, c_void_p
+from collections.abc import Callable
+from ctypes import c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -46,12 +47,19 @@ def shape_of(description: TensorMap) -> list[int]:
     return [*tensor.shape[::-1], *strides, *box[::-1], *[1] * tensor.rank]
 
 
-def encode(at: int, shape_at: int, manner: Manner, address: int) -> None:
+def encoder(at: int, shape_at: int, manner: Manner) -> Callable[[int], None]:
+    """What encodes the descriptor, given its tensor's address. It reads the shape each time."""
     element, rank, swizzle, promotion = manner
-    arrays = shape_at, shape_at + 8 * rank, shape_at + 16 * rank, shape_at + 20 * rank
-    status = _encoder()(at, element, rank, address, *arrays, 0, swizzle, promotion, 0)
-    if status:
-        check((cu.CUresult(status),))
+    arrays = (c_void_p(shape_at + rank * size) for size in (0, 8, 16, 20))
+    tensor = c_void_p()  # ctypes would take twice as long to convert ints for each call
+    arguments = c_void_p(at), element, rank, tensor, *arrays, 0, swizzle, promotion, 0
+
+    def encode(address: int) -> None:
+        tensor.value = address
+        if status := _encode_tiled()(*arguments):
+            check((cu.CUresult(status),))
+
+    return encode
 
 
 @cache
@@ -61,6 +69,7 @@ def replacer() -> Any:
 
 
 @cache
-def _encoder() -> Any:
-    types = c_void_p, c_int, c_int, *[c_void_p] * 5, *[c_int] * 4
-    return quick_symbol("cuTensorMapEncodeTiled", *types)
+def _encode_tiled() -> Any:
+    function = quick_symbol("cuTensorMapEncodeTiled")
+    function.argtypes = None
+    return function

@@ -1,5 +1,6 @@
 """What a call costs the host, on a problem so small that the GPU never holds it up."""
 
+import gc
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -90,17 +91,19 @@ def _race_hosts(case: str, ours: Call, peer: Call) -> Row:
 
 
 def _race_once(case: str, ours: Any, peer: Any, calls: list[tuple[Any, ...]]) -> Row:
-    totals = [0.0, 0.0]
+    totals, (first, *calls, last) = [0.0, 0.0], calls
     for side in (ours, peer):  # which loads its library
-        side(*calls[0])
-    for start in range(1, len(calls), _CALLS_AT_ONCE):
+        side(*first)
+        side(*last)
+    gc.collect()  # or making these operands would set off a full collection, in either side's time
+    for start in range(0, len(calls), _CALLS_AT_ONCE):
         for i, side in enumerate((ours, peer)):
             torch.cuda.synchronize()
             started = time.perf_counter()
             for operands in calls[start : start + _CALLS_AT_ONCE]:
                 side(*operands)
             totals[i] += time.perf_counter() - started
-    return paired_row(case, [(totals[0] / (len(calls) - 1), totals[1] / (len(calls) - 1))])
+    return paired_row(case, [(totals[0] / len(calls), totals[1] / len(calls))])
 
 
 def _seconds(side: Call) -> float:
