@@ -25,24 +25,24 @@ _FREE_SHARERS = 2  # as measured, a multicast to this many blocks costs L2 as mu
 class Constants(NamedTuple):
     """Rates are in bytes, or elements, a microsecond."""
 
-    round_trip: float = 0.935  # of a stage, from its release until it is full again
-    crowding: float = 0.209  # how much longer MMAs take on all SMs, as power lowers the clock
-    thin_steps: float = 0.151  # how much longer a step takes in a tile under 64 columns wide
-    tile_start: float = 0.913
-    epilogue_rate: float = 2.25e4
-    direct_store_rate: float = 4.66e3
-    narrow_epilogue: float = 0.388  # of a tile narrower than its kernel's, which TMA cannot store
+    round_trip: float = 0.937  # of a stage, from its release until it is full again
+    crowding: float = 0.206  # how much longer MMAs take on all SMs, as power lowers the clock
+    thin_steps: float = 0.149  # how much longer a step takes in a tile under 64 columns wide
+    tile_start: float = 0.942
+    epilogue_rate: float = 2.37e4
+    direct_store_rate: float = 4.58e3
+    narrow_epilogue: float = 0.393  # of a tile narrower than its kernel's, which TMA cannot store
     l2_rate: float = 1.27e5  # for each SM of the card
-    far_misses: float = 0.974  # extra fetches of an operand whose readers lie far apart
-    near_misses: float = 0.3  # and if they are neighbours, whose requests L2 mostly merges
-    memory_share: float = 0.898  # of the datasheet's bandwidth
-    uneven_memory: float = 0.257  # the delay for idle SMs, once some busy ones must share a TPC
-    start: float = 1.53
-    skinny_start: float = 0.927  # less, since its blocks move in while the last kernel runs
-    cluster_start: float = 0.138  # for each block past the first
+    far_misses: float = 0.977  # extra fetches of an operand whose readers lie far apart
+    near_misses: float = 0.298  # and if they are neighbours, whose requests L2 mostly merges
+    memory_share: float = 0.897  # of the datasheet's bandwidth
+    uneven_memory: float = 0.262  # the delay for idle SMs, once some busy ones must share a TPC
+    start: float = 1.51
+    skinny_start: float = 0.903  # less, since its blocks move in while the last kernel runs
+    cluster_start: float = 0.136  # for each block past the first
     reduce_start: float = 1.37
     reduce_rate: float = 1.44e6
-    swap_ab_split: float = 0.706  # for each split, since that reduction has few threads
+    swap_ab_split: float = 0.705  # for each split, since that reduction has few threads
 
 
 FITTED = Constants()

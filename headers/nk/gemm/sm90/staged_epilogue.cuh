@@ -189,7 +189,9 @@ class StagedEpilogue {
       if (p_.has_d_map) {
         writer_.copy(corner, p_.d_strides[2], rows, columns);
       } else {
-        writer_.scatter(corner, p_.d_strides[2], p_.d_strides[3], rows, columns);
+        constexpr int kUnrolled = Traits::kRuntimeWidth ? kWarpRows / 2 : kWarpRows;
+        writer_.template scatter<kUnrolled>(corner, p_.d_strides[2], p_.d_strides[3], rows,
+                                            columns);
       }
     }
   }

@@ -170,7 +170,8 @@ class ChunkWriter {
     __syncwarp();
   }
 
-  // The same, with any alignment and any strides.
+  // The same, with any alignment and any strides. Each unrolled row adds to the build time.
+  template <int UnrolledRows>
   NK_DEVICE void scatter(Element* corner, int64_t row_stride, int64_t column_stride, int rows,
                          int columns) const {
     __syncwarp();
@@ -178,7 +179,7 @@ class ChunkWriter {
     for (int first = 0; first < Values::kColumns; first += kWarpSize) {
       const int column = first + lane_index(), own_rows = column < columns ? rows : 0;
       Element* to = corner + column * column_stride;
-#pragma unroll 8  // the swizzle's period
+#pragma unroll UnrolledRows
       for (int row = 0; row < kWarpRows; ++row, to += row_stride) {
         const Element value = shared_at<Element>(buffers_ + current_ + Values::place(row, column));
         if (row < own_rows) *to = value;

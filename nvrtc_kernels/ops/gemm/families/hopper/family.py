@@ -31,6 +31,7 @@ _HALF_AN_SM_BYTES = 113 * 1024
 
 # What one SM does in a microsecond.
 _MMA_BYTES = 9e6  # multiply-adds, times the size of an operand's element
+_PROMOTED_MMA_BYTES = 8.6e6, 8.2e6  # if a step is one MMA wide, and if it is cut into slices
 _FP64_MULTIPLY_ADDS = 2.7e5
 _SHARED_BYTES = 2.3e5
 _CONVERTING_STEP = 0.24  # microseconds, for MXFP8 on load
@@ -76,10 +77,12 @@ class HopperGemm(Geometry):
         operands, (tile_m, tile_n, depth) = self.operands, self.tile
         if operands.is_full_precision:  # one warpgroup cannot keep those tensor cores busy
             return prod(self.tile) / _FP64_MULTIPLY_ADDS * (1 if tile_m > MMA_ROWS else 1.5)
-        # Every strip of 64 rows reads all of B's tile from shared memory.
-        reading = tile_m // MMA_ROWS * (MMA_ROWS + tile_n) / _SHARED_BYTES
+        # From shared memory, a strip of 64 rows reads all of B's tile, and its own for each slice.
+        slices = tile_n // self.atom_columns
+        reading = tile_m // MMA_ROWS * (slices * MMA_ROWS + tile_n) / _SHARED_BYTES
         converting = operands.converts * operands.tensor_counts[0] * _CONVERTING_STEP
-        step = depth * operands.dtype_b.size * slowest(tile_m * tile_n / _MMA_BYTES, reading)
+        rate = _PROMOTED_MMA_BYTES[slices > 1] if operands.promotes else _MMA_BYTES
+        step = depth * operands.dtype_b.size * slowest(tile_m * tile_n / rate, reading)
         return float(step) + converting
 
     @cached_property
