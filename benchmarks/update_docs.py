@@ -15,7 +15,9 @@ MOST_ROWS = 20  # of a longer table, only the worst are shown
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:,.1f} us" if seconds < 1e-2 else f"{seconds:.2f} s"
+    if seconds < 1e-2:
+        return f"{seconds * 1e6:,.1f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 0.1 else f"{seconds:.2f} s"
 
 
 def table(group: dict[str, Any]) -> str:
