@@ -18,6 +18,9 @@ from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.deploy.precompile import precompile
 from nvrtc_kernels.jit.stats import stats
 from nvrtc_kernels.ops.attention.api import attention, attention_varlen
+from nvrtc_kernels.ops.attention.backward.api import attention_backward, attention_varlen_backward
+from nvrtc_kernels.ops.attention.backward.config import AttentionBackwardConfig
+from nvrtc_kernels.ops.attention.backward.spec import AttentionBackwardSpec
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.custom.binding import bind
@@ -39,6 +42,8 @@ from nvrtc_kernels.testbed.autotune import autotune
 from nvrtc_kernels.testbed.check import check
 
 __all__ = [
+    "AttentionBackwardConfig",
+    "AttentionBackwardSpec",
     "AttentionConfig",
     "AttentionSpec",
     "BundleError",
@@ -61,7 +66,9 @@ __all__ = [
     "TensorMap",
     "UnsupportedError",
     "attention",
+    "attention_backward",
     "attention_varlen",
+    "attention_varlen_backward",
     "autotune",
     "bind",
     "build",

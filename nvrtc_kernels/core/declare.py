@@ -19,7 +19,7 @@ from nvrtc_kernels.core.fields import (
 # How a value is written, on a command line or in a framework's schema.
 ValueType = Literal[
     "bool", "int", "float", "str", "dtype", "extent", "count", "sizes", "inputs", "array", "mask",
-    "window",
+    "window", "seed",
 ]  # fmt: skip
 
 Parser = Callable[[Any, str], Any]  # from a value and its field's name, to its normal form

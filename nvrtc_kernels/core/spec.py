@@ -67,6 +67,7 @@ class Spec(ABC):
     _extents: ClassVar[tuple[str, ...]]  # the fields that may be ranges
     _layer_extents: ClassVar[tuple[str, ...]]  # those that the weights fix, and not the batch
     _in_place: ClassVar[frozenset[tuple[str, str]]] = frozenset()  # (operand, result) may be one
+    _returns_tuple: ClassVar[bool] = False  # even of one result
 
     def __init_subclass__(cls) -> None:
         if "_operator" in vars(cls):

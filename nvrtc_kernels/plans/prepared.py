@@ -12,6 +12,7 @@ class Results(NamedTuple):
     names: list[str]
     given: list[str]  # by the caller
     scaled: ScaleLayout | None  # of the first, if it is a Scaled
+    is_tuple: bool
 
 
 class Prepared:
@@ -38,7 +39,9 @@ class Prepared:
             values.append(address)
         if scalars:
             values += scalars.values()
-        names, _, scaled = self.results
+        names, _, scaled, is_tuple = self.results
+        if is_tuple:
+            return tuple([arrays[name] for name in names])
         if len(names) == 1 and not scaled:
             return arrays[names[0]]
         return join_results(arrays, names, scaled)

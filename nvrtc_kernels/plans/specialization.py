@@ -130,7 +130,8 @@ class _Specialization:
         self._overlaps = list(map(read, possible_overlaps(tensors, names)))
         self._in_place = spec._in_place
         scaled = spec._result_scale_layout(signature.options)
-        self._results = Results(names, [name for name in names if name in tensors], scaled)
+        given = [name for name in names if name in tensors]
+        self._results = Results(names, given, scaled, spec._returns_tuple)
 
     def prepare(self, slots: Slots, forms: Sequence[Form]) -> Prepared:
         library, device = self._signature.library, self._signature.device

@@ -126,11 +126,10 @@ NK_DEVICE double gelu_tanh(double x) {
 
 __device__ const uint64_t kZeroBytes = 0;
 
-// An element of a strided tensor, or 0 for an index outside it. The load is unconditional, so that
-// the compiler merges repeats of it.
-template <class Number, class Element, int Rank, class... Index>
-NK_DEVICE Number element(const Element* data, const int (&shape)[Rank],
-                         const int64_t (&strides)[Rank], Index... index) {
+// Moves a pointer to an element of a strided tensor, and returns whether that lies inside it.
+template <class Element, int Rank, class... Index>
+NK_DEVICE bool move_to_element(Element*& data, const int (&shape)[Rank],
+                               const int64_t (&strides)[Rank], Index... index) {
   int axis = 0;
   bool inside = true;
   const auto step = [&](auto i) {
@@ -140,6 +139,15 @@ NK_DEVICE Number element(const Element* data, const int (&shape)[Rank],
     data += i * strides[axis++];
   };
   (step(index), ...);
+  return inside;
+}
+
+// That element, or 0 for an index outside the tensor. The load is unconditional, so that the
+// compiler merges repeats of it.
+template <class Number, class Element, int Rank, class... Index>
+NK_DEVICE Number element(const Element* data, const int (&shape)[Rank],
+                         const int64_t (&strides)[Rank], Index... index) {
+  const bool inside = move_to_element(data, shape, strides, index...);
   const Number value =
       widen<Number>(*(inside ? data : reinterpret_cast<const Element*>(&kZeroBytes)));
   return kSame<Element, e8m0> && !inside ? 0 : value;  // that has no zero

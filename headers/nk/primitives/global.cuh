@@ -1,4 +1,4 @@
-// Stores to global memory, and hints for loads from it.
+// Stores to global memory, hints for loads from it, and flags that blocks pass through it.
 #pragma once
 
 #include "nk/primitives/base.cuh"
@@ -16,6 +16,17 @@ NK_DEVICE uint64_t evict_first() {
 NK_DEVICE void store_16_bytes(void* to, const uint32_t (&words)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
                "r"(words[2]), "r"(words[3]));
+}
+
+// Whoever reads this value with `load_acquire` also sees what this thread wrote before it.
+NK_DEVICE void store_release(uint32_t* to, uint32_t value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
+NK_DEVICE uint32_t load_acquire(const uint32_t* from) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
 }
 
 }  // namespace nk

@@ -46,4 +46,23 @@ NK_DEVICE Value from_lane_below(Value value, Value for_first_lane) {
   return lane_index() ? below : for_first_lane;
 }
 
+// Takes the next number from a counter.
+NK_DEVICE uint32_t claim(uint32_t* counter) {
+  return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
+}
+
+// The first index below `end` at which a condition holds, or else `end`. Once it holds, it holds
+// from there on. Each round tries 32 places.
+template <class Condition>
+NK_DEVICE uint32_t first_where(uint32_t end, Condition holds) {
+  uint32_t first = 0;
+  while (first < end) {
+    const uint32_t stride = divide_up(end - first, kWarpSize);
+    const uint32_t tried = first + (lane_index() + 1) * stride - 1;
+    first += stride * __popc(__ballot_sync(kAllLanes, tried < end && !holds(tried)));
+    end = min(end, first + stride - 1);
+  }
+  return first;
+}
+
 }  // namespace nk

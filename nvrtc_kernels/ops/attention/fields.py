@@ -84,6 +84,8 @@ class AttentionFields(ATTENTION.spec_fields(), _OperandFields):  # type: ignore[
             raise SpecError("mask and mask_tensor are both set. Read the tensor as an input.")
         if self.mx and (self.packed or self.page_size):
             raise UnsupportedError(NO_SERVED_BLOCKS)
+        if self.dropout and (self.page_size or dtype_kv in FP8):
+            raise UnsupportedError("Dropout has no kernel for pages or FP8. Leave it out.")
         if self.packed and (self.bias or self.mask_tensor):
             raise UnsupportedError(
                 "A tensor as bias or mask has no kernel over varlen (packed) sequences. Index it "

@@ -6,9 +6,10 @@ from typing import Any
 
 from nvrtc_kernels.core.dtypes import BOOL, FP32, DType, parse_dtype
 from nvrtc_kernels.core.expressions.binding import declare_input
+from nvrtc_kernels.core.expressions.derivative import derivative
 from nvrtc_kernels.core.expressions.inputs import InputType
 from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply, convert
-from nvrtc_kernels.core.params import ParamType
+from nvrtc_kernels.core.params import FLOAT, LONG, UINT, ParamType, pointer_to
 from nvrtc_kernels.ops.attention import masks
 from nvrtc_kernels.ops.attention.expressions import NAMES, POSITIONS, SCORE, Formulas
 from nvrtc_kernels.ops.attention.options import OPEN_SIDE
@@ -19,6 +20,12 @@ _START_KV = Variable("at.start_kv", Kind.INT, POSITIONS)
 _LEFT, _RIGHT = (Variable(name, Kind.INT, (0, OPEN_SIDE)) for name in ("p.left", "p.right"))
 _STAGED = Variable("staged", Kind.FLOAT)
 _DIAGONAL, _J = apply("+", NAMES["i"], NAMES["delta"]), NAMES["j"]
+_DROPOUT_PARAMS = {
+    "seed": pointer_to("const long long"),
+    **dict.fromkeys(("seed_stride", "seed_value"), LONG),
+    "dropout_threshold": UINT,
+    "keep_share": FLOAT,
+}
 
 
 @dataclass(frozen=True)
@@ -51,13 +58,27 @@ class Functors:
         return any(map(masks.reads_by_key, (self.hoisted_mask.rest, *self.scores)))
 
     @property
+    def has_score(self) -> bool:
+        return "softcap" in self.features or bool(self.scores)
+
+    @property
+    def has_dropout(self) -> bool:
+        return "dropout" in self.features
+
+    @cached_property
+    def slopes(self) -> tuple[Expression, ...]:
+        """The derivative of each score by its s."""
+        return tuple(derivative(score, SCORE) for score in self.scores)
+
+    @property
     def is_plain(self) -> bool:
         """Whether they take few registers, apart from a bias."""
         return set(self.features) <= {"causal", "window", "bias", "sinks"}
 
     @property
     def params(self) -> dict[str, ParamType]:
-        return {k: x for read in self.reads for k, x in declare_input(*read, FP32).items()}
+        params = {k: x for read in self.reads for k, x in declare_input(*read, FP32).items()}
+        return params | _DROPOUT_PARAMS if self.has_dropout else params
 
     @property
     def only_mask(self) -> "Functors":

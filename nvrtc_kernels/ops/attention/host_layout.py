@@ -36,13 +36,23 @@ class HostLayout:
 
     def locate(self, rows: Indices) -> tuple[Indices, Indices, Indices, Indices]:
         """Each row's b, h and i, and its place in stats. Outside the offsets, b is B."""
-        places = np.unravel_index(rows, np.maximum(self._rows, 1))
+        b, h, i = _locate(rows, self._rows, self._starts_q)
+        return (
+            b,
+            h,
+            i,
+            rows if self._starts_q is None else h * self._rows[0] + rows // max(self._rows[1], 1),
+        )
+
+    def locate_keys(self, rows: Indices, x: NDArray[Any]) -> tuple[Indices, Indices, Indices]:
+        """The same for rows of an unpaged k or v, with their own heads."""
+        return _locate(rows, x.shape[:-1], self._starts_kv)
+
+    def queries(self, x: NDArray[Any], b: int, h: int) -> NDArray[np.float64]:
+        """All the rows of q, or of a tensor like it, that head h of entry b has room for."""
         if self._starts_q is None:
-            return places[0], places[1], places[2], rows
-        token, h = places
-        b = np.searchsorted(self._starts_q, token, side="right") - 1
-        b %= len(self._starts_q)
-        return b, h, token - self._starts_q[b], h * self._rows[0] + token
+            return np.array(x[b, h], np.float64)
+        return x[self._starts_q[b] : self._starts_q[b + 1], h].astype(np.float64)
 
     def keys(self, x: NDArray[Any], b: int, h: int) -> NDArray[np.float64]:
         """All of k or v that query head h of entry b has room for."""
@@ -55,6 +65,17 @@ class HostLayout:
         if self._starts_kv is not None:
             return x[self._starts_kv[b] : self._starts_kv[b + 1], head].astype(np.float64)
         return np.array(x[b, head], np.float64)
+
+
+def _locate(
+    rows: Indices, shape: tuple[int, ...], starts: Indices | None
+) -> tuple[Indices, Indices, Indices]:
+    places = np.unravel_index(rows, np.maximum(shape, 1))
+    if starts is None:
+        return places[0], places[1], places[2]
+    token, h = places
+    b = (np.searchsorted(starts, token, side="right") - 1) % len(starts)
+    return b, h, token - starts[b]
 
 
 def _starts(offsets: NDArray[Any], tokens: int) -> Indices:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.errors import SpecError, shown
 from nvrtc_kernels.core.fields import PRECISIONS, parse_choice, parse_count, parse_flag, parse_fp32
 from nvrtc_kernels.core.options import (
     Array,
@@ -33,6 +33,7 @@ ALIGNMENTS = ("top_left", "bottom_right")
 LENGTHS = ("seq_len_q", "seq_len_kv", "start_kv")
 CU_SEQLENS = ("offsets_q", "offsets_kv")
 MOST_DECODING_QUERIES = 64
+DROPOUT_LEVELS = 2**16
 
 # Sums of a position, the diagonal's offset and a window's width must fit int32.
 LONGEST_SEQUENCE, OPEN_SIDE = 2**28, 2**30
@@ -97,6 +98,45 @@ class _Mask(Option):
         super().require(name, spec, tensors, spec.mask)  # a plan has its own expression
 
 
+class _Dropout(Option):
+    """A spec with dropout also serves calls without it."""
+
+    type, default = "float", 0.0
+    field = declare.switch("Drop weights at random.")
+
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+        share = parse_fp32(0 if value is None else value, name)
+        if not 0 <= share < 1:
+            raise SpecError(f"{name} is {share}. Give a probability, at least 0 and less than 1.")
+        scalars["dropout_threshold"] = min(round(share * DROPOUT_LEVELS), DROPOUT_LEVELS - 1)
+        scalars["keep_share"] = 1 - share
+        return share > 0
+
+    def implied(self, name: str, tensors: Tensors, key: Any) -> dict[str, Any]:
+        return {name: bool(key)}
+
+    def require(self, name: str, spec: Any, tensors: Tensors, key: Any) -> None:
+        super().require(name, spec, tensors, key or spec.dropout)
+
+
+class _Seed(Option):
+    """A number, or else a device array of a seed and an offset."""
+
+    type = "seed"
+
+    def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> bool:
+        if hasattr(value, "shape") and not isinstance(value, np.generic):
+            arrays[name] = value
+            return False
+        if not isinstance(value, int | np.integer) or not -(2**63) <= value < 2**64:
+            raise SpecError(
+                f"{name} is {shown(value)}. Give a whole number of up to 64 bits, or a device "
+                "array of two int64: a seed and an offset."
+            )
+        scalars["seed_value"] = (int(value) + 2**63) % 2**64 - 2**63
+        return True
+
+
 @dataclass(eq=False)
 class _MaxLength(Option):
     """A hint. Lengths past `most` all get one kernel, and so share a key."""
@@ -137,6 +177,8 @@ class AttentionOptions(TypedDict, total=False):
     score: Annotated[str | None, Constant(declare.value("str", "As 's + table[h, abs(i - j)]'."))]
     mask: Annotated[Any, _Mask()]
     inputs: Annotated[Mapping[str, Any] | None, Inputs()]
+    dropout: Annotated[float, _Dropout()]
+    seed: Annotated[Any, _Seed()]
     page_table: Annotated[Any, Array()]
     precision: Annotated[str, Constant(declare.choice(PRECISIONS, "fast is for FP8.", "accurate"))]
     return_stats: Annotated[bool, Switch()]
@@ -159,12 +201,19 @@ def attention_call(q: Any, k: Any, v: Any, out: Any, options: Mapping[str, Any])
 
 def varlen_call(operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]) -> Call:
     """`operands` are q, k, v and the two sets of offsets."""
-    arrays = dict(zip(("q", "k", "v", *CU_SEQLENS), operands, strict=True))
-    if arrays["offsets_q"] is None:
-        raise SpecError("offsets_q is None. Give the first token of each sequence, then the end.")
-    if arrays["offsets_kv"] is None:
-        del arrays["offsets_kv"]
+    q, k, v, offsets_q, offsets_kv = operands
+    arrays = {"q": q, "k": k, "v": v} | given_offsets(offsets_q, offsets_kv)
     return VARLEN.call(arrays, options, None if out is None else _given_results(out, options))
+
+
+def without_hints(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in options.items() if name not in ("max_len_q", "max_len_kv")}
+
+
+def given_offsets(offsets_q: Any, offsets_kv: Any) -> Arrays:
+    if offsets_q is None:
+        raise SpecError("offsets_q is None. Give the first token of each sequence, then the end.")
+    return {"offsets_q": offsets_q} | ({} if offsets_kv is None else {"offsets_kv": offsets_kv})
 
 
 def _given_results(out: Any, options: Mapping[str, Any]) -> Arrays:

@@ -1,8 +1,8 @@
 """The parameters that several attention kernels share, and their values for a call."""
 
-from nvrtc_kernels.core.dtypes import DType
-from nvrtc_kernels.core.expressions.binding import bind_input, extents_of, view_along
-from nvrtc_kernels.core.expressions.inputs import INDEXED, argument_name
+from nvrtc_kernels.core.dtypes import FP32, DType
+from nvrtc_kernels.core.expressions.binding import bind_input, declare_input, extents_of, view_along
+from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
 from nvrtc_kernels.core.params import INT, LONG, ParamType, pointer_to
 from nvrtc_kernels.core.program import Argument, Scalar
 from nvrtc_kernels.ops.attention.expressions import COORDINATES, Formulas
@@ -41,6 +41,11 @@ def result_params(out_dtype: DType) -> dict[str, ParamType]:
     }
 
 
+def bias_params(dtype: DType | None) -> dict[str, ParamType]:
+    """For one that is read where it lies."""
+    return declare_input("bias", InputType(dtype, tuple(COORDINATES)), FP32) if dtype else {}
+
+
 def functor_arguments(
     functors: Functors, formulas: Formulas, problem: Problem
 ) -> dict[str, Argument]:
@@ -58,4 +63,15 @@ def functor_arguments(
             extents = extents_of(scores, COORDINATES)
             view = view.broadcast_to(uses[param].broadcast_shape(view.shape, extents))
         arguments |= bind_input(param, view or Scalar(name))
-    return arguments
+    return arguments | _dropout_arguments(problem) if functors.has_dropout else arguments
+
+
+def _dropout_arguments(problem: Problem) -> dict[str, Argument]:
+    seed = problem.tensors.get("seed")
+    return {
+        "seed": seed,
+        "seed_stride": seed and seed.strides[0],
+        "seed_value": Scalar("seed_value"),
+        "dropout_threshold": Scalar("dropout_threshold"),
+        "keep_share": Scalar("keep_share", default=1),
+    }

@@ -132,6 +132,7 @@ def read_problem(tensors: Tensors, options: Options) -> Problem:
         raise SpecError(
             f"mask is {tensors['mask'].dtype}. Give bools, true to keep; or add it, as bias."
         )
+    _check_seed(tensors.get("seed"), options)
     return problem
 
 
@@ -226,3 +227,13 @@ def _check_lengths(lengths: Tensor, batch: int) -> None:
             f"{lengths.buffer} has shape {lengths.shape}. "
             f"Give one value, or the shape ({batch},) or ({batch}, 1, 1, 1)."
         )
+
+
+def _check_seed(seed: Tensor | None, options: Options) -> None:
+    if seed and (seed.dtype is not INT64 or seed.shape != (2,)):
+        raise SpecError(
+            f"seed is {seed.dtype} of shape {seed.shape}. Give two int64, a seed and an offset, "
+            "or a Python int."
+        )
+    if options.get("dropout") and options.get("seed") is None:
+        raise SpecError("dropout is given without a seed. Give one, and the same for the gradient.")

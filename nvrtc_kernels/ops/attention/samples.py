@@ -122,6 +122,12 @@ def _options(spec: AttentionFields, rng: np.random.Generator, scores: Shape) -> 
         if option.draw and (field := getattr(spec, name)):
             value = option.draw(rng, scores)
             arguments[name] = value if field is True else value.astype(parse_dtype(field).numpy)
+    if spec.dropout:
+        seed = rng.integers(-(2**63), 2**63, 2)
+        arguments |= {
+            "dropout": rng.uniform(0.05, 0.6),
+            "seed": seed if seed[1] % 2 else int(seed[0]),
+        }
     if spec.mask_tensor:  # in blocks that are empty, full or mixed
         shares = rng.choice([0, 0.5, 1], (seq_q // _MASK_BLOCK + 1, seq_kv // _MASK_BLOCK + 1))
         shares = shares[np.arange(seq_q)[:, None] // _MASK_BLOCK, np.arange(seq_kv) // _MASK_BLOCK]

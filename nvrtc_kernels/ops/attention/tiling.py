@@ -9,8 +9,10 @@ from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.attention.problem import Problem
 
 
-def packed_heads(problem: Problem) -> int:
+def packed_heads(problem: Problem, has_dropout: bool) -> int:
     """How many heads can share a tile (packed GQA). They must share keys, values and scales."""
+    if has_dropout:  # one draw serves rows that are 8 queries apart
+        return 1
     grids = [problem.scales.get(name) for name in ("q", "out")]
     if any(grid and grid.format is PER_TENSOR and grid.view.strides[1] for grid in grids):
         return 1

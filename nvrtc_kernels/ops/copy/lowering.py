@@ -27,7 +27,7 @@ class CopyTraits:
 
 @cache
 def copy_variant(source: DType, destination: DType) -> Variant:
-    """A plain copy moves bits, so dtypes of one size share it. The other kind converts to fp32."""
+    """A plain copy moves bits, so dtypes of one size share it. The other kind converts."""
     if source is destination:
         name = f"nk_copy_{source.bits}bit"
         traits = CopyTraits(_BITS[source.size], _BITS[source.size])

@@ -66,6 +66,42 @@ def cudnn_attention(
     return run
 
 
+def cudnn_training(
+    do: Any, q: Any, k: Any, v: Any, *, causal: bool, dropout: float
+) -> Callable[[], list[Any]]:
+    """Plans a forward and a backward call, which give dq, dk and dv."""
+    o, stats = torch.empty_like(do), q.new_empty(*q.shape[:3], 1, dtype=torch.float32)
+    gradients = [torch.empty_like(each) for each in (q, k, v)]
+    seed, offset = (q.new_zeros(1, 1, 1, 1, dtype=torch.int64) for _ in range(2))
+
+    def plan(
+        method: str, results: list[Any], arrays: dict[str, Any], **options: Any
+    ) -> Callable[[], None]:
+        graph = _new_graph(q)
+        inputs = {name: graph.tensor_like(array) for name, array in arrays.items()}
+        buffers = {inputs[name]: array for name, array in arrays.items()}
+        if dropout:
+            state = {graph.tensor_like(each): each for each in (seed, offset)}
+            buffers |= state
+            options["dropout"] = dropout, *state
+        options |= {
+            "attn_scale": q.shape[-1] ** -0.5,
+            "diagonal_band_right_bound": 0 if causal else None,
+        }
+        return _build(graph, buffers, getattr(graph, method)(**inputs, **options), results)
+
+    operands = {"q": q, "k": k, "v": v}
+    forward = plan("sdpa", [o, stats], operands, generate_stats=True)
+    backward = plan("sdpa_backward", gradients, operands | {"o": o, "dO": do, "stats": stats})
+
+    def run() -> list[Any]:
+        forward()
+        backward()
+        return gradients
+
+    return run
+
+
 def cudnn_fp8_attention(q: Scaled, k: Scaled, v: Scaled, *, causal: bool) -> Callable[[], Any]:
     """On Hopper its result is FP8. It is returned as it is, with V's scale."""
     graph = _new_graph(q.data)

@@ -18,7 +18,7 @@ _ROTATED_BYTES = 200e6  # four times L2
 _WARM_UP_ROUNDS = 4
 _ROW_ERROR = 4  # in epsilons of the row's largest value: both sides round
 
-Call = Callable[[], Any]  # returns its result
+Call = Callable[[], Any]  # returns its result, or a tuple of them
 
 
 class Entrants(NamedTuple):
@@ -45,7 +45,8 @@ def race(case: str, flops: float, make_entrants: Callable[[], Entrants]) -> Row:
         peer, peer_result = _capture([each.peer for each in order], stream)
 
         # An empty graph would be very fast.
-        our_result.fill_(float("nan") if our_result.is_floating_point() else -1)
+        for each in our_result if isinstance(our_result, tuple) else [our_result]:
+            each.fill_(float("nan") if each.is_floating_point() else -1)
         ours.replay()
         peer.replay()
         last = order[-1]
@@ -78,6 +79,8 @@ def _capture(calls: Sequence[Call], stream: Any) -> tuple[Any, Any]:
 
 
 def _agree(ours: Any, peer: Any, entrants: Entrants) -> bool:
+    if isinstance(ours, tuple):
+        return all(_agree(*pair, entrants) for pair in zip(ours, peer, strict=True))
     share = entrants.row_error
     share = _ROW_ERROR * torch.finfo(ours.dtype).eps if share is None else share
     allowed = share * peer.abs().amax(-1).double()

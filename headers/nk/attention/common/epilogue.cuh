@@ -3,8 +3,8 @@
 
 #include "nk/attention/common/rows.cuh"
 #include "nk/attention/common/softmax.cuh"
+#include "nk/attention/common/store_row.cuh"
 #include "nk/primitives/functions.cuh"
-#include "nk/primitives/global.cuh"
 
 namespace nk::attention {
 
@@ -27,6 +27,7 @@ class Epilogue {
       const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
       ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
       float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << Softmax::kLift);
+      if constexpr (Traits::kHasDropout) kept = __fdividef(kept, p.keep_share);
       if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
       if (exists(p, work, row) && lane_index() % 4 == 0) store_lse(p, work, row, total);
       norms[half] = live ? __fdividef(kept, total.weight) : 0;
@@ -42,7 +43,7 @@ class Epilogue {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Row row = own_row(p, work, first_row, half);
-          store_row(p, p.partial_o + row_in_partials(p, work, row) * p.head_dim_v,
+          store_row<Traits::kHeadDimV>(p.partial_o + row_in_partials(p, work, row) * p.head_dim_v, p.head_dim_v,
                     exists(p, work, row), acc_o.values + 2 * half, norms[half] != 0, norms[half]);
         }
         return;
@@ -53,7 +54,7 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       const float norm = Traits::kHasScales ? norms[half] * work.scales.of_result : norms[half];
       const Row row = own_row(p, work, first_row, half);
-      store_row(p, p.o + offset(p.o_strides, work, row), exists(p, work, row),
+      store_row<Traits::kHeadDimV>(p.o + offset(p.o_strides, work, row), p.head_dim_v, exists(p, work, row),
                 acc_o.values + 2 * half, norms[half] != 0, norm);
     }
   }
@@ -125,39 +126,6 @@ class Epilogue {
     if (lane_index() == 0) atomicMax(amax, top);
   }
 
-  // `values` starts at the row's first in an Accumulator.
-  template <class To>
-  static NK_DEVICE void store_row(const Params& p, To* to, bool exists, const float* values,
-                                  bool live, float norm) {
-    const int quad_lane = lane_index() % 4;
-    if constexpr (sizeof(To) == 4) {
-#pragma unroll
-      for (int column = 0; column < Traits::kHeadDimV; column += 8, values += 4) {
-        const float2 pair = live ? float2{values[0] * norm, values[1] * norm} : float2{};
-        if (exists && column < p.head_dim_v) {
-          *reinterpret_cast<float2*>(to + column + 2 * quad_lane) = pair;
-        }
-      }
-    } else {
-#pragma unroll
-      for (int column = 0; column < Traits::kHeadDimV; column += 32, values += 16) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          pairs[i] = live ? pack<To>(values[4 * i] * norm, values[4 * i + 1] * norm) : 0;
-        }
-        transpose_in_quad(pairs);
-        if (!exists || column + 8 * quad_lane >= p.head_dim_v) continue;
-        if constexpr (sizeof(To) == 2) {
-          store_16_bytes(to + column + 8 * quad_lane, pairs);
-        } else {
-          *reinterpret_cast<uint2*>(to + column + 8 * quad_lane) = {join_pairs(pairs[0], pairs[1]),
-                                                                    join_pairs(pairs[2], pairs[3])};
-        }
-      }
-    }
-  }
-
   static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, Row row) {
     const int token = row.query + (Traits::kSplitKv ? work.tokens.first_query : 0);
     return work.sequence.b * strides[0] + row.h * strides[1] + token * strides[2];
@@ -166,21 +134,6 @@ class Epilogue {
   static NK_DEVICE uint32_t row_in_partials(const Params& p, const Work& work, Row row) {
     return work.partial * p.partial_rows + (row.query - work.first_query) * p.group_heads + row.h -
            work.sequence.h;
-  }
-
-  // Lane i's word j becomes lane j's word i, so that each lane holds 8 neighbouring values.
-  static NK_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
-#pragma unroll
-    for (int bit = 1; bit < 4; bit *= 2) {
-      const bool upper = lane_index() & bit;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i & bit) continue;
-        const uint32_t got = __shfl_xor_sync(kAllLanes, upper ? words[i] : words[i + bit], bit);
-        words[i] = upper ? got : words[i];
-        words[i + bit] = upper ? words[i + bit] : got;
-      }
-    }
   }
 };
 

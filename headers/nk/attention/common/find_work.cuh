@@ -1,15 +1,12 @@
 // What both schedulers work out for a tile of queries.
 #pragma once
 
+#include "nk/attention/common/dropout.cuh"
 #include "nk/attention/common/rows.cuh"
+#include "nk/primitives/warp.cuh"
 #include "nk/quantize/scales.cuh"
 
 namespace nk::attention {
-
-// For a whole warp.
-NK_DEVICE uint32_t claim(uint32_t* counter) {
-  return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
-}
 
 template <class Params>
 NK_DEVICE HeadScales read_head_scales(const Params& p, const Sequence& at) {
@@ -40,6 +37,7 @@ NK_DEVICE void find_work(const Params& p, Work& work, const Sequence& at, int fi
     work.unmasked = {Traits::first_key(p, at, last), Traits::end_key(p, at, first_query)};
   }
   if constexpr (Traits::kHasScales) work.scales = read_head_scales(p, at);
+  if constexpr (Traits::kHasDropout) work.dropout_origin = dropout_origin(p, at.b, at.h);
 }
 
 }  // namespace nk::attention

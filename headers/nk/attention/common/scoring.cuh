@@ -1,6 +1,7 @@
 // Applies the score and mask functors to a warp's products of queries and keys.
 #pragma once
 
+#include "nk/attention/common/dropout.cuh"
 #include "nk/attention/common/rows.cuh"
 #include "nk/primitives/accumulator.cuh"
 #include "nk/primitives/numeric.cuh"
@@ -73,6 +74,15 @@ class Scoring {
         const int i = rows[half].query, j = key + column;
         score = Traits::mask(p_, at[half], i, j, terms.queries[half], of_key) ? score : -kInfinity;
       }
+    }
+  }
+
+  // After the softmax has summed the weights. With dropout, heads do not share a tile.
+  NK_DEVICE void apply_dropout(Scores& weights, const Work& work, int key) const {
+    if constexpr (Traits::kHasDropout) {
+      draw_dropout<Traits::kTileN, false>(
+          work.dropout_origin, p_.dropout_threshold, work.first_query + first_row_, key,
+          [&](int i, bool is_kept) { weights[i] = is_kept ? weights[i] : 0; });
     }
   }
 

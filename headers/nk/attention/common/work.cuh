@@ -46,6 +46,7 @@ struct alignas(16) Work {
   int first_query;
   HeadScales scales;
   const int* block_list;
+  uint2 dropout_origin;
 
   // Only a split-KV kernel has the rest.
   static constexpr int kWhole = -1;

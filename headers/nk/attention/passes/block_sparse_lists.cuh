@@ -1,12 +1,11 @@
 // Before attention under a mask of the user's: lists the tiles of keys that each tile of queries
-// sees. Where bounds do not settle a tile it evaluates the mask, so it is always exact.
+// sees.
 #pragma once
 
 #include "nk/attention/common/lengths.cuh"
 #include "nk/attention/common/rows.cuh"
 #include "nk/attention/common/split_kv_plan.cuh"
-#include "nk/attention/passes/ranges.cuh"
-#include "nk/primitives/functions.cuh"
+#include "nk/attention/passes/tile_visibility.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::attention {
@@ -16,7 +15,6 @@ template <class Traits>
 class BlockListBuilder {
   using Params = typename Traits::Params;
   static constexpr int kTileN = Traits::kTileN, kHidden = -1;
-  static constexpr int kRowsBetweenVotes = 8;
 
  public:
   static NK_DEVICE void run(const Params& p) {
@@ -70,37 +68,9 @@ class BlockListBuilder {
     bool any = false, all = true;
 #pragma unroll 1
     for (uint32_t head = 0; head < p.listed_heads; ++head, ++at.h) {
-      const Range range = Traits::mask_range(p, at, first, end, key, key + kTileN);
-      any |= range.low;
-      all &= range.high;
-      if (range.low < range.high) look_at_pairs(p, at, first, end, key, any, all);
+      judge_tile<Traits>(p, at, first, end, key, any, all);
     }
     return any ? KeyTile{key, !all}.as_entry() : kHidden;
-  }
-
-  static NK_DEVICE void look_at_pairs(const Params& p, const Sequence& at, int first, int end,
-                                      int key, bool& any, bool& all) {
-    constexpr int kOwnKeys = (kTileN + kWarpSize - 1) / kWarpSize;
-    const auto own_key = [&](int n) { return key + min(n * kWarpSize + lane_index(), kTileN - 1); };
-    typename Traits::KeyTerms of_keys[kOwnKeys];
-#pragma unroll
-    for (int n = 0; n < kOwnKeys; ++n) of_keys[n] = Traits::key_terms(p, at, own_key(n));
-#pragma unroll 1
-    for (int rows = first; rows < end && (all || !any); rows += kRowsBetweenVotes) {
-#pragma unroll
-      for (int row = 0; row < kRowsBetweenVotes; ++row) {
-        const int i = min(rows + row, end - 1);
-        const auto of_query = Traits::query_terms(p, at, i);
-#pragma unroll
-        for (int n = 0; n < kOwnKeys; ++n) {
-          const bool visible = Traits::mask(p, at, i, own_key(n), of_query, of_keys[n]);
-          any |= visible;
-          all &= visible;
-        }
-      }
-      any = __any_sync(kAllLanes, any);
-      all = __all_sync(kAllLanes, all);
-    }
   }
 
   static NK_DEVICE void close_gaps(int* entries, int tiles) {

@@ -90,8 +90,9 @@ class PortableLoader {
       const int before = Traits::kSplitKv ? work.tokens.first_key : 0;
       const KeyPlace at = {before + first, before + work.sequence.len_kv, heads()[Which],
                            work.sequence.b};
-      // Only a block-sparse list's tiles start before the first key that their queries see.
-      const int dead = Traits::kBlockSparse ? Traits::first_key(p_, work.sequence, 0) - first : 0;
+      // Only these kernels' tiles start before the first key that their queries see.
+      constexpr bool kAligns = Traits::kBlockSparse || Traits::kHasDropout;
+      const int dead = kAligns ? Traits::first_key(p_, work.sequence, 0) - first : 0;
       const bool is_whole = dead <= 0 && at.first + Traits::kTileN <= at.end &&
                             p_.row_bytes[Which] == kRowBytes<Which> / kWidening;
       is_whole && !Traits::kIsPaged ? copy_whole<Which>(stage, at)

@@ -75,6 +75,7 @@ class PortableMainloop {
     if (keys.is_masked) own.apply_mask(scores, work, keys.first, own.read_mask_terms(work, keys));
     float rescale[2];
     if (softmaxes_[strip].weigh(scores, rescale)) acc_o_[strip].scale_rows(rescale);
+    own.apply_dropout(scores, work, keys.first);
   }
 
   NK_DEVICE void multiply_values(const Scores (&weights)[kStrips], uint32_t values) {

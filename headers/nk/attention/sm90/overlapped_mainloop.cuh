@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nk/attention/common/epilogue.cuh"
+#include "nk/attention/sm90/clear_rows.cuh"
 #include "nk/attention/sm90/pingpong.cuh"
 #include "nk/attention/sm90/scoring.cuh"
 #include "nk/primitives/sm90/chunk.cuh"
@@ -108,6 +109,7 @@ class OverlappedMainloop {
     }
     float rescale[2];
     const bool rescales = softmax_.weigh(scores_, rescale);
+    scoring_.apply_dropout(scores_, now_.work(), now_.keys.first);
     scores_.pin();
     // Here, this wait's loop also keeps ptxas from moving the wait for P @ V above the softmax.
     next_ = stages_.consumer_wait();
@@ -171,28 +173,13 @@ class OverlappedMainloop {
     Stages::consumer_release(values);
   }
 
-  // Rows of V that no query of the sequence sees may hold NaN, which a weight of 0 would not hide.
-  // Each consumer clears them all, so none waits for another. TMA has zeroed those past the tensor.
+  // Those that no query of the sequence sees. TMA has zeroed those past the tensor.
   NK_DEVICE void clear_dead_values(uint32_t tile) const {
-    using TileV = typename Smem::TileV;
     const Sequence& at = last_.work().sequence;
     const int key = last_.keys.first;
     const int first = uniform(Traits::first_key(p_, at, 0)) - key, end = uniform(at.len_kv) - key;
     if (first <= 0 && end >= min(kTileN, p_.seq_kv - key)) return;
-
-    constexpr int kUnitsPerRow = kSlabRowBytes / sizeof(uint4);
-    const int thread = threadIdx.x % kWarpgroupSize;
-#pragma unroll 1
-    for (int rows = 0; rows < kTileN; rows += kWarpgroupSize / kUnitsPerRow) {
-      const int row = rows + thread / kUnitsPerRow;
-      if (row >= first && row < end) continue;
-#pragma unroll
-      for (int slab = 0; slab < TileV::kSlabs; ++slab) {
-        shared_at<uint4>(tile + slab * TileV::kSlabBytes + rows * kSlabRowBytes + thread * 16) = {};
-      }
-    }
-    fence_async_proxy();
-    NamedBarrier<kWarpgroupSize>{pingpong_.kBarriers + pingpong_.consumer}.sync();
+    clear_rows_outside<typename Smem::TileV>(tile, first, end, pingpong_.kBarriers + pingpong_.consumer);
   }
 
   NK_DEVICE void close_rows(float (&norms)[2]) {

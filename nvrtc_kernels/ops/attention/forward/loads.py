@@ -10,7 +10,8 @@ from nvrtc_kernels.ops.attention.tiling import Tiling
 from nvrtc_kernels.ops.copy.lowering import add_repack
 from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 
-_STAGED_KEYS = 16  # TMA must start a staged tile's columns on 16 bytes
+# TMA must start a staged tile's columns on 16 bytes, and dropout draws for 16 keys at a time.
+_ALIGNED_KEYS = 16
 
 
 def load_params(kernel: AttentionKernel) -> dict[str, ParamType]:
@@ -44,7 +45,9 @@ def load_arguments(
     q, k = readable("q"), readable("k")
     v = add_transposed_v(program, problem, keys) if operands.is_fp8 else readable("v")
     arguments = kernel.query_arguments(q, tiling)
-    arguments["key_alignment"] = _STAGED_KEYS if kernel.has_tma else 1
+    arguments["key_alignment"] = (
+        _ALIGNED_KEYS if kernel.has_tma or operands.functors.has_dropout else 1
+    )
     if problem.page_size:
         table = problem.tensors["page_table"]
         arguments |= {"page_table": table, "table_strides": table.strides, "pages": k.shape[0]}

@@ -51,7 +51,7 @@ def lower(
         program.add_memset(amax)
     if out.size == 0:
         return program
-    group = packed_heads(problem) if operands.is_split_kv else 1
+    group = packed_heads(problem, operands.functors.has_dropout) if operands.is_split_kv else 1
     tiling = Tiling(problem, kernel.tile[0], kernel.tile[1], group)
     o = out if tma_can_write(out) else program.add_scratch("result", out.dtype, out.shape)
     arguments: dict[str, Argument] = {

@@ -33,7 +33,7 @@ def choose(
     if problem.packed:  # as many tokens as sequences are taken to be one each
         guess = 1 if queries <= problem.batch else queries
         queries = min(queries, problem.options.get("max_len_q", guess))
-    group = packed_heads(problem) if problem.heads else 1
+    group = packed_heads(problem, spec.dropout) if problem.heads else 1
     shape = Shape(problem.batch * problem.heads, queries, problem.seq_kv, group)
     # Any other bias is read element by element, because a copy of it would be Sq x Skv.
     path = path_of(spec, shape, can_stage=bool(problem.bias and tma_can_read(problem.bias)))
@@ -78,7 +78,7 @@ def candidates(spec: AttentionFields, target: Target) -> list[AttentionConfig]:
 def _typical_shape(spec: AttentionFields) -> Shape:
     batch, heads, seq_q, seq_kv = spec._typical_shape
     shared = [clamp(heads, getattr(spec, name)) for name in ("heads_k", "heads_v")]
-    return Shape(batch * heads, seq_q, seq_kv, heads // max(*shared, 1))
+    return Shape(batch * heads, seq_q, seq_kv, 1 if spec.dropout else heads // max(*shared, 1))
 
 
 def _kernels(spec: AttentionFields, path: Path, config: AttentionConfig, target: Target) -> Kernels:

@@ -15,7 +15,7 @@ from nvrtc_kernels.core.params import (
 )
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel, KvLoad
 from nvrtc_kernels.ops.attention.forward.loads import load_params
-from nvrtc_kernels.ops.attention.params import SEQUENCE_PARAMS, result_params
+from nvrtc_kernels.ops.attention.params import SEQUENCE_PARAMS, bias_params, result_params
 from nvrtc_kernels.ops.attention.passes.block_sparse import LIST_PARAMS
 from nvrtc_kernels.ops.attention.passes.split_kv import SCHEDULE_PARAMS
 from nvrtc_kernels.ops.attention.problem import SCALED
@@ -61,12 +61,8 @@ def variant(kernel: AttentionKernel) -> Variant:
 
 
 def _params(kernel: AttentionKernel) -> Params:
-    operands, bias, scales = kernel.operands, {}, {}
-    if kernel.staged:
-        bias["staged"] = TENSOR_MAP
-    elif operands.bias:
-        bias["bias"] = pointer_to(f"const {operands.bias.cpp}")
-        bias |= {"bias_shape": INT.array(4), "bias_strides": LONG.array(4)}
+    operands, scales = kernel.operands, {}
+    bias = {"staged": TENSOR_MAP} if kernel.staged else bias_params(operands.bias)
     if operands.has_scales:
         scales = {f"{name}_scales": pointer_to("const char") for name in SCALED}
         scales |= dict.fromkeys(("scale_batch_strides", "scale_head_strides"), LONG.array(4))

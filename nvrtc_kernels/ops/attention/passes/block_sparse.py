@@ -13,6 +13,7 @@ from nvrtc_kernels.ops.attention.expressions import NAMES
 from nvrtc_kernels.ops.attention.functors import Functors
 from nvrtc_kernels.ops.attention.params import SEQUENCE_PARAMS
 from nvrtc_kernels.ops.attention.passes.split_kv import PLAN_PARAMS
+from nvrtc_kernels.ops.attention.problem import Problem
 from nvrtc_kernels.ops.attention.tiling import Tiling
 
 LIST_PARAMS = {"block_lists": pointer_to("int"), "block_list_stride": LONG, "listed_groups": UINT}
@@ -42,16 +43,20 @@ def lists_variant(builder: ListBuilder) -> Variant:
     return Variant(name, "attention/block_sparse_lists.cu.jinja", builder, params, _THREADS)
 
 
+def varies_by_head(functors: Functors, problem: Problem) -> bool:
+    """Whether the user's mask can tell heads apart."""
+    assert functors.user_mask
+    if mask := problem.tensors.get("mask"):
+        return bool(mask.broadcast_to(problem.score_shape).strides[1])
+    return NAMES["h"] in walk(functors.user_mask)
+
+
 def add_lists(
     program: Program, builder: ListBuilder, tiling: Tiling, arguments: dict[str, Argument]
 ) -> dict[str, Argument]:
     """`arguments` are the attention kernel's so far, and this returns the rest. A list is a count,
     and then an entry for each tile. Heads share their lists if the mask cannot tell them apart."""
-    assert builder.functors.user_mask
-    problem = tiling.problem
-    by_head = NAMES["h"] in walk(builder.functors.user_mask)
-    if mask := problem.tensors.get("mask"):
-        by_head = bool(mask.broadcast_to(problem.score_shape).strides[1])
+    problem, by_head = tiling.problem, varies_by_head(builder.functors, tiling.problem)
     groups, heads = (problem.heads // tiling.group, tiling.group) if by_head else (1, 1)
     count, stride = tiling.most_tiles * groups, 1 + ceil_div(problem.seq_kv, tiling.keys)
     lists = program.add_scratch("block-sparse lists", INT32, (count * stride,))

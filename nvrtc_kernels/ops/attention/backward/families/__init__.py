@@ -1,0 +1,1 @@
+"""The families of backward kernels. Each module here is one."""
