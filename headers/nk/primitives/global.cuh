@@ -12,6 +12,15 @@ NK_DEVICE uint64_t evict_first() {
   return policy;
 }
 
+// For lanes that will read the rest of the line later. L2 fetches all of it at once.
+NK_DEVICE uint2 load_8_bytes(const void* from) {
+  uint2 words;
+  asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "l"(from));
+  return words;
+}
+
 // The compiler sometimes splits a plain store of a uint4 into four.
 NK_DEVICE void store_16_bytes(void* to, const uint32_t (&words)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),

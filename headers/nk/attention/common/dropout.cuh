@@ -29,8 +29,8 @@ NK_DEVICE uint2 dropout_origin(const Params& p, int b, int h) {
 // Calls `use(index, is_kept)` for each of a thread's scores in its warp's 16 rows. `row` and
 // `column` are the warp's first, and multiples of 16.
 //
-// One draw gives 16 bits each to queries i and i + 8 on keys j and j + 8. A thread holds all four of
-// those whether its rows are queries or keys, so neither orientation wastes a bit.
+// One draw gives 16 bits each to queries i and i + 8 on keys j and j + 8. A thread holds all four
+// of those whether its rows are queries or keys, so neither orientation wastes a bit.
 template <int Columns, bool RowsAreKeys, class Use>
 NK_DEVICE void draw_dropout(uint2 origin, uint32_t threshold, int row, int column, Use use) {
   using Scores = Accumulator<Columns>;

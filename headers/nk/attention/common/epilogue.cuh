@@ -43,8 +43,9 @@ class Epilogue {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Row row = own_row(p, work, first_row, half);
-          store_row<Traits::kHeadDimV>(p.partial_o + row_in_partials(p, work, row) * p.head_dim_v, p.head_dim_v,
-                    exists(p, work, row), acc_o.values + 2 * half, norms[half] != 0, norms[half]);
+          store_row<Traits::kHeadDimV>(p.partial_o + row_in_partials(p, work, row) * p.head_dim_v,
+                                       p.head_dim_v, exists(p, work, row), acc_o.values + 2 * half,
+                                       norms[half] != 0, norms[half]);
         }
         return;
       }
@@ -54,8 +55,9 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       const float norm = Traits::kHasScales ? norms[half] * work.scales.of_result : norms[half];
       const Row row = own_row(p, work, first_row, half);
-      store_row<Traits::kHeadDimV>(p.o + offset(p.o_strides, work, row), p.head_dim_v, exists(p, work, row),
-                acc_o.values + 2 * half, norms[half] != 0, norm);
+      store_row<Traits::kHeadDimV>(p.o + offset(p.o_strides, work, row), p.head_dim_v,
+                                   exists(p, work, row), acc_o.values + 2 * half, norms[half] != 0,
+                                   norm);
     }
   }
 

@@ -31,7 +31,8 @@ NK_DEVICE void store_row(To* to, int columns, bool exists, const float* values, 
 #pragma unroll
     for (int column = 0; column < Width; column += 8, values += 4) {
       const float2 pair = live ? float2{values[0] * factor, values[1] * factor} : float2{};
-      if (exists && column < columns) *reinterpret_cast<float2*>(to + column + 2 * quad_lane) = pair;
+      if (exists && column < columns)
+        *reinterpret_cast<float2*>(to + column + 2 * quad_lane) = pair;
     }
   } else {
 #pragma unroll

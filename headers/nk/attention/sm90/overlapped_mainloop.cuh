@@ -179,7 +179,8 @@ class OverlappedMainloop {
     const int key = last_.keys.first;
     const int first = uniform(Traits::first_key(p_, at, 0)) - key, end = uniform(at.len_kv) - key;
     if (first <= 0 && end >= min(kTileN, p_.seq_kv - key)) return;
-    clear_rows_outside<typename Smem::TileV>(tile, first, end, pingpong_.kBarriers + pingpong_.consumer);
+    clear_rows_outside<typename Smem::TileV>(tile, first, end,
+                                             pingpong_.kBarriers + pingpong_.consumer);
   }
 
   NK_DEVICE void close_rows(float (&norms)[2]) {

@@ -9,7 +9,7 @@ from nvrtc_kernels.ops.attention.backward.kernel import BackwardKernel
 from nvrtc_kernels.ops.attention.backward.problem import BackwardProblem
 
 _LEAST_WAVES = 2  # with fewer, the heads that share keys are split over several units
-_STEPS_APART = 2  # between the starts of a head's units, so that dQ's sums are passed on in time
+_STEPS_APART = 3  # between the starts of a head's units, so that dQ's sums are passed on in time
 _LEAST_SECTION_WAVES = 2  # with fewer, the longest unit outlasts the rest of its section
 
 

@@ -1,7 +1,7 @@
 // Writes a warp's 16 rows of a gradient straight from registers.
 #pragma once
 
-#include "nk/attention/backward/common/segments.cuh"
+#include "nk/attention/backward/common/walk.cuh"
 #include "nk/attention/common/store_row.cuh"
 #include "nk/primitives/accumulator.cuh"
 
@@ -12,6 +12,16 @@ class Epilogue {
   using Params = typename Traits::Params;
 
  public:
+  // Those of a unit's own tile. `first_row` is the warp's, within the tile.
+  static NK_DEVICE void store_outer(const Params& p, const Unit& unit, int first_row,
+                                    const Accumulator<Traits::kWidthQk>& of_scores,
+                                    const Accumulator<Traits::kWidthV>& of_values) {
+    constexpr Gradient kOfScores = Traits::kOuter == kKeys ? kDk : kDq;
+    const int row = unit.first + first_row;
+    if constexpr (Traits::kWantsV) store<kDv>(p, unit.at, unit.group, row, 0, of_values);
+    if constexpr (Traits::kNeedsDs) store<kOfScores>(p, unit.at, unit.group, row, 0, of_scores);
+  }
+
   // Where several groups share a head of K or V, each writes its part in fp32, to be summed later.
   template <Gradient Which, int Width>
   static NK_DEVICE void store(const Params& p, const Segment& at, int head, int row, int column,

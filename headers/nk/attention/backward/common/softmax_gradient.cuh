@@ -40,7 +40,8 @@ class SoftmaxGradient {
     static_assert(!Traits::kHasScore);
 #pragma unroll
     for (int i = 0; i < Scores::kSize; i += 2) {
-      weights[i / 2] = pack<Element>(is_kept(i) ? weighed[i] : 0, is_kept(i + 1) ? weighed[i + 1] : 0);
+      weights[i / 2] =
+          pack<Element>(is_kept(i) ? weighed[i] : 0, is_kept(i + 1) ? weighed[i + 1] : 0);
     }
   }
 
@@ -51,8 +52,8 @@ class SoftmaxGradient {
     }
   }
 
-  // Calls `use(index, at, i, j, s, ds)` for each visible score. `s` is the score functor's argument,
-  // and `ds` is the gradient of its result.
+  // Calls `use(index, at, i, j, s, ds)` for each visible score. `s` is the score functor's
+  // argument, and `ds` is the gradient of its result.
   template <class Use>
   NK_DEVICE void each_score(const Scores& scores, const Scores& dp, Use use) const {
 #pragma unroll
@@ -96,8 +97,9 @@ class SoftmaxGradient {
 #pragma unroll 1
     for (int column = 0; column < Traits::kInnerRows; column += kColumns) {
       uint32_t some = 0;
-      draw_dropout<kColumns, kRowsAreKeys>(step_.dropout_origin, p_.dropout_threshold, outer_start() + first_row_,
-          inner_start() + column, [&](int i, bool is_kept) { some |= is_kept << i; });
+      draw_dropout<kColumns, kRowsAreKeys>(step_.dropout_origin, p_.dropout_threshold,
+                                           outer_start() + first_row_, inner_start() + column,
+                                           [&](int i, bool is_kept) { some |= is_kept << i; });
       kept_ |= Flags{some} << column / 2;
     }
   }

@@ -86,7 +86,8 @@ class Walk {
     Step step = locate(place_);
     const int last = step.query + kTileM - 1, end = step.key + kTileN;
     if constexpr (Traits::kBlockSparse) {
-      step.visit = Visit::of(listed_.is_masked() || last >= at.len_q, listed_.is_last(), listed_.rank());
+      step.visit =
+          Visit::of(listed_.is_masked() || last >= at.len_q, listed_.is_last(), listed_.rank());
     } else {
       const KeyRange keys = keys_seen<Traits>(p_, at, step.query, kTileM);
       const bool is_masked = last >= at.len_q || step.key < Traits::first_key(p_, at, last) ||

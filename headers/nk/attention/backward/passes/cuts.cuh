@@ -16,7 +16,8 @@ NK_DEVICE void write_cuts(const Params& p) {
   int reached = 0;
   for (int i = lane_index(); i - lane_index() < count; i += kWarpSize) {
     int cut = i == 0 ? 0 : tokens;
-    if (i > 0 && i < count - 1) cut = min(cut, p.cu_seqlens[axis][(i - 1) * p.cu_seqlens_strides[axis]]);
+    if (i > 0 && i < count - 1)
+      cut = min(cut, p.cu_seqlens[axis][(i - 1) * p.cu_seqlens_strides[axis]]);
     cut = scan_lanes(max(cut, reached), Larger());
     if (i < count) p.cuts[axis][i] = cut;
     reached = __shfl_sync(kAllLanes, cut, kWarpSize - 1);

@@ -17,11 +17,14 @@ class VisitLister {
   static NK_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    for (uint32_t index = blockIdx.x; index < p.padded_rows / kTileM * p.listed_heads; index += gridDim.x) {
+    for (uint32_t index = blockIdx.x; index < p.padded_rows / kTileM * p.listed_heads;
+         index += gridDim.x) {
       const uint32_t tile = index / p.listed_heads, h = index % p.listed_heads;
       constexpr int kPerPadded = kPaddedQueries / kTileM;
       int query;
-      const Sequence at = Segments<Traits>::holding(p, kQueries, kPaddedQueries, tile / kPerPadded, h, query).sequence;
+      const Sequence at =
+          Segments<Traits>::holding(p, kQueries, kPaddedQueries, tile / kPerPadded, h, query)
+              .sequence;
       query += tile % kPerPadded * kTileM;
       const KeyRange keys = keys_seen<Traits>(p, at, query, kTileM);
       const int first = keys.first / kTileN, end = keys.empty() ? 0 : divide_up(keys.end, kTileN);

@@ -32,17 +32,18 @@ class PortableKernel {
   static NK_DEVICE void run_unit(const Params& p, const Unit& unit) {
     Accumulator<Traits::kWidthQk> of_scores = {};  // dK, or dQ
     Accumulator<Traits::kWidthV> of_values = {};
-    Steps::each(p, unit, [&](const Step&, const Softmax& softmax, Scores& scores, const Scores& dp, uint32_t inner) {
-      typename Softmax::Rounded weights, ds;
-      softmax.weigh(scores, weights);
-      if constexpr (Traits::kNeedsDs) softmax.differentiate(scores, dp, ds);
-      if constexpr (Traits::kWantsV) add<kValues, Traits::kHeadDimV>(of_values.values, weights, inner);
-      if constexpr (Traits::kNeedsDs) add<kScores, Traits::kHeadDimQk>(of_scores.values, ds, inner);
-    });
-    constexpr Gradient kOfScores = kOuter == kKeys ? kDk : kDq;
-    const int row = unit.first + Steps::first_row();
-    if constexpr (Traits::kWantsV) Epilogue<Traits>::template store<kDv>(p, unit.at, unit.group, row, 0, of_values);
-    if constexpr (Traits::kNeedsDs) Epilogue<Traits>::template store<kOfScores>(p, unit.at, unit.group, row, 0, of_scores);
+    Steps::each(
+        p, unit,
+        [&](const Step&, const Softmax& softmax, Scores& scores, const Scores& dp, uint32_t inner) {
+          typename Softmax::Rounded weights, ds;
+          softmax.weigh(scores, weights);
+          if constexpr (Traits::kNeedsDs) softmax.differentiate(scores, dp, ds);
+          if constexpr (Traits::kWantsV)
+            add<kValues, Traits::kHeadDimV>(of_values.values, weights, inner);
+          if constexpr (Traits::kNeedsDs)
+            add<kScores, Traits::kHeadDimQk>(of_scores.values, ds, inner);
+        });
+    Epilogue<Traits>::store_outer(p, unit, Steps::first_row(), of_scores, of_values);
   }
 
   template <Product Which, int Columns>

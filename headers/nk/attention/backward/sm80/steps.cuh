@@ -22,9 +22,10 @@ class PortableSteps {
   static constexpr int kBlock = 16, kPerUnit = kUnitBytes / sizeof(Element);
 
   template <Axis Along, Product Which>
-  using Tile = SlabTile<Along == kQueries ? Traits::kTileM : Traits::kTileN,
-                        (Which == kScores ? Traits::kHeadDimQk : Traits::kHeadDimV) * sizeof(Element),
-                        kWarpgroupSize>;
+  using Tile =
+      SlabTile<Along == kQueries ? Traits::kTileM : Traits::kTileN,
+               (Which == kScores ? Traits::kHeadDimQk : Traits::kHeadDimV) * sizeof(Element),
+               kWarpgroupSize>;
 
   template <Axis Along>
   static constexpr int kOperandBytes = Tile<Along, kScores>::kBytes + Tile<Along, kValues>::kBytes;
@@ -80,7 +81,8 @@ class PortableSteps {
                              uint32_t stats) {
     const int row = Along == kQueries ? step.query : step.key;
     copy_operand<Along, kScores>(p, at, step.h, row, tile);
-    if constexpr (Along == kInner || Traits::kNeedsDs) copy_operand<Along, kValues>(p, at, step.h, row, tile);
+    if constexpr (Along == kInner || Traits::kNeedsDs)
+      copy_operand<Along, kValues>(p, at, step.h, row, tile);
     if (const int byte = threadIdx.x * kUnitBytes; Along == kQueries && byte < kStatsBytes) {
       const char* const from = reinterpret_cast<char*>(row_pairs<Traits>(p, at, step.h, row));
       copy_unit_async(stats + byte, from + byte, kUnitBytes);
@@ -89,7 +91,8 @@ class PortableSteps {
 
   // Padding becomes zero.
   template <Axis Along, Product Which>
-  static NK_DEVICE void copy_operand(const Params& p, const Segment& at, int h, int row, uint32_t tile) {
+  static NK_DEVICE void copy_operand(const Params& p, const Segment& at, int h, int row,
+                                     uint32_t tile) {
     using Slabs = Tile<Along, Which>;
     const int64_t* const strides = p.operand_strides + 3 * (2 * Along + Which);
     const KeyRange live = live_rows<Traits>(p, at.sequence, Along);
@@ -100,7 +103,8 @@ class PortableSteps {
                        (at.first[Along] + row) * strides[2] + Slabs::own_byte();
 #pragma unroll
     for (int pass = 0; pass < Slabs::kPasses; ++pass) {
-      Slabs::copy(operand<Along, Which>(tile), pass, {from, bytes}, live.first <= row && row < live.end);
+      Slabs::copy(operand<Along, Which>(tile), pass, {from, bytes},
+                  live.first <= row && row < live.end);
       row += Slabs::kPassRows;
       from += Slabs::kPassRows * strides[2];
     }
@@ -111,11 +115,13 @@ class PortableSteps {
 #pragma unroll
     for (int d = 0; d < (Which == kScores ? Traits::kHeadDimQk : Traits::kHeadDimV); d += kBlock) {
       uint32_t a[4];
-      Tile<kOuter, Which>::template read<true>(a, operand<kOuter, Which>(shared_memory()), first_row(), d / kPerUnit);
+      Tile<kOuter, Which>::template read<true>(a, operand<kOuter, Which>(shared_memory()),
+                                               first_row(), d / kPerUnit);
 #pragma unroll
       for (int row = 0; row < Traits::kInnerRows; row += kBlock) {
         uint32_t b[4];
-        Tile<kInner, Which>::template read<false>(b, operand<kInner, Which>(inner), row, d / kPerUnit);
+        Tile<kInner, Which>::template read<false>(b, operand<kInner, Which>(inner), row,
+                                                  d / kPerUnit);
         warp_mma<typename Traits::Atom>(product.values + row / 2, a, b);
       }
     }

@@ -36,9 +36,11 @@ class TermKernel {
 #pragma unroll 1
       for (uint32_t n = 0; n < p.summed_batch * p.summed_heads; ++n) {
         const int b = first_b + n / p.summed_heads, h = first_h + n % p.summed_heads;
-        Unit unit = {Segments<Traits>::read(p, Segments<Traits>::of_sequence(b), h), int(index % p.parts * kRows), h};
+        Unit unit = {Segments<Traits>::read(p, Segments<Traits>::of_sequence(b), h),
+                     int(index % p.parts * kRows), h};
 #pragma unroll 1
-        for (; unit.first < unit.at.room[Traits::kOuter]; unit.first += p.parts * kRows) run_unit(p, unit);
+        for (; unit.first < unit.at.room[Traits::kOuter]; unit.first += p.parts * kRows)
+          run_unit(p, unit);
       }
     }
     let_next_kernel_start();
@@ -47,24 +49,29 @@ class TermKernel {
  private:
   static NK_DEVICE void run_unit(const Params& p, const Unit& unit) {
     float totals[2] = {};  // of this thread's two rows, if the tensor does not vary along them
-    Steps::each(p, unit, [&](const Step&, const Softmax& softmax, const Scores& scores, const Scores& dp, uint32_t) {
-      softmax.each_score(scores, dp, [&](int n, const Sequence& at, int i, int j, float s, float ds) {
-        if (ds == 0) return;
-        if constexpr (Traits::kIsIndexed) {
-          Traits::scatter(p, at, i, j, s, ds);
-        } else if (const float share = ds * Traits::term_slope(p, at, i, j, s); p.sums_strides[3]) {
-          atomicAdd(sums_of_row(p, at, i) + j * p.sums_strides[3], share);
-        } else {
-          totals[Scores::half(n)] += share;
-        }
-      });
-    });
+    Steps::each(
+        p, unit,
+        [&](const Step&, const Softmax& softmax, const Scores& scores, const Scores& dp, uint32_t) {
+          softmax.each_score(
+              scores, dp, [&](int n, const Sequence& at, int i, int j, float s, float ds) {
+                if (ds == 0) return;
+                if constexpr (Traits::kIsIndexed) {
+                  Traits::scatter(p, at, i, j, s, ds);
+                } else if (const float share = ds * Traits::term_slope(p, at, i, j, s);
+                           p.sums_strides[3]) {
+                  atomicAdd(sums_of_row(p, at, i) + j * p.sums_strides[3], share);
+                } else {
+                  totals[Scores::half(n)] += share;
+                }
+              });
+        });
     if constexpr (!Traits::kIsIndexed) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float total = join_lanes<4>(totals[half], Add());
         const uint32_t row = unit.first + Steps::first_row() + Scores::row(2 * half);
-        if (lane_index() % 4 == 0 && total != 0) atomicAdd(sums_of_row(p, unit.at.sequence, row % (p.parts * kRows)), total);
+        if (lane_index() % 4 == 0 && total != 0)
+          atomicAdd(sums_of_row(p, unit.at.sequence, row % (p.parts * kRows)), total);
       }
     }
   }

@@ -24,10 +24,7 @@ NK_DEVICE void write_dq(uint32_t writer) {
     const uint32_t rank = order.visit.rank();
     const bool reads_back = order.visit.is_last() && rank > 0;
     if (!reads_back) buffer.ready.arrive();
-#ifndef NK_FREE
-#define NK_FREE 0
-#endif
-    if (rank > 0 && !NK_FREE) {
+    if (rank > 0) {
       while (load_acquire(order.counter) < rank) {
       }
       fence_async_global();
@@ -37,7 +34,7 @@ NK_DEVICE void write_dq(uint32_t writer) {
       bulk_load(buffer.data, order.sums, order.bytes, buffer.ready);
     }
     buffer.filled.wait(steps / Traits::kDqStages % 2);
-    if (order.visit.is_last() || NK_FREE == 2) continue;
+    if (order.visit.is_last()) continue;
 
     rank > 0 ? bulk_add(order.sums, buffer.data, order.bytes)
              : bulk_store(order.sums, buffer.data, order.bytes);

@@ -78,10 +78,13 @@ class HopperLoader {
     const auto stage = Smem::outer().after(units_ - 1).producer_wait();
     if (!elect_one()) return;
     const int h = unit.at.sequence.h;
-    stage.full.arrive_expecting(Smem::OuterStage::kDataBytes + (kOuter == kQueries) * Smem::kStatsBytes);
-    load<typename Smem::template Outer<kScores>, kOuter, kScores>(Smem::template outer_tile<kScores>(), unit.at, h, unit.first, stage.full);
+    stage.full.arrive_expecting(Smem::OuterStage::kDataBytes +
+                                (kOuter == kQueries) * Smem::kStatsBytes);
+    load<typename Smem::template Outer<kScores>, kOuter, kScores>(
+        Smem::template outer_tile<kScores>(), unit.at, h, unit.first, stage.full);
     if constexpr (Traits::kNeedsDs) {
-      load<typename Smem::template Outer<kValues>, kOuter, kValues>(Smem::template outer_tile<kValues>(), unit.at, h, unit.first, stage.full);
+      load<typename Smem::template Outer<kValues>, kOuter, kValues>(
+          Smem::template outer_tile<kValues>(), unit.at, h, unit.first, stage.full);
     }
     if constexpr (kOuter == kQueries) load_stats(unit.at, h, unit.first, stage.full);
   }
@@ -109,11 +112,13 @@ class HopperLoader {
   // The sums lie in runs of 16 queries, so that short sequences waste little scratch memory.
   NK_DEVICE DqOrder dq_order(const Segment& at, const Step& step) const {
     constexpr int kRunValues = kWarpRows * Traits::kOuterColumns;
-    const uint32_t run = Segments<Traits>::first_tile(p_, at, kQueries, kWarpRows) + step.query / kWarpRows;
+    const uint32_t run =
+        Segments<Traits>::first_tile(p_, at, kQueries, kWarpRows) + step.query / kWarpRows;
     const uint32_t runs = divide_up(min(at.room[kQueries] - step.query, Traits::kTileM), kWarpRows);
     const uint64_t row = uint64_t(step.h) * p_.padded_rows + padded_row<Traits>(p_, at, step.query);
     return {p_.dq_sums + (uint64_t(step.h) * p_.dq_runs + run) * kRunValues,
-            p_.dq_counters + row / Traits::kTileM, int(runs * kRunValues * sizeof(float)), step.visit};
+            p_.dq_counters + row / Traits::kTileM, int(runs * kRunValues * sizeof(float)),
+            step.visit};
   }
 
   template <class Tile, Axis Along, Product Which>

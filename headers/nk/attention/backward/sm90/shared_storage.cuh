@@ -75,6 +75,9 @@ class SharedStorage {
  private:
   // The loader writes a unit's order while consumers may still store the one before the last.
   static constexpr int kUnitOrders = 4;
+  // A step's order is still read a step after its stages are released.
+  static constexpr int kStepOrders = 8;
+  static_assert(kStepOrders >= kStages + 2);
 
   static constexpr int kScoreStagesAt = OuterStage::kDataBytes;
   static constexpr int kValueStagesAt = kScoreStagesAt + Stages<kScores>::kDataBytes;
@@ -83,7 +86,7 @@ class SharedStorage {
   static constexpr int kStatsAt = kDqAt + kDqStages * kDqBytes;
   static constexpr int kUnitsAt = kStatsAt + (Traits::kOuter == kKeys ? kStages : 1) * kStatsBytes;
   static constexpr int kStepsAt = kUnitsAt + kUnitOrders * sizeof(UnitOrder);
-  static constexpr int kOuterBarriersAt = kStepsAt + kStages * sizeof(StepOrder);
+  static constexpr int kOuterBarriersAt = kStepsAt + kStepOrders * sizeof(StepOrder);
   static constexpr int kScoreBarriersAt = kOuterBarriersAt + OuterStage::kBarrierBytes;
   static constexpr int kValueBarriersAt = kScoreBarriersAt + Stages<kScores>::kBarrierBytes;
   static constexpr int kDqBarriersAt = kValueBarriersAt + Stages<kValues>::kBarrierBytes;
@@ -110,7 +113,7 @@ class SharedStorage {
 
   // These two travel with the stage of Q or K that the same step takes.
   static NK_DEVICE StepOrder& step_order(uint32_t steps) {
-    return shared_at<StepOrder>(at(kStepsAt + steps % kStages * sizeof(StepOrder)));
+    return shared_at<StepOrder>(at(kStepsAt + steps % kStepOrders * sizeof(StepOrder)));
   }
 
   static NK_DEVICE uint32_t stats(uint32_t steps) {

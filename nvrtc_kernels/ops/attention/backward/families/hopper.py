@@ -15,7 +15,7 @@ DQ_VALUES = 2 * sm90.MMA_ROWS**2  # of one step: a square block for each consume
 
 _CONSUMERS = 2
 _MOST_HELD = 192
-_UNIT_ORDERS_BYTES, _STEP_ORDER_BYTES = 4 * 80, 64
+_ORDERS_BYTES = 4 * 80 + 8 * 64  # of units, and of steps
 # Stages of the inner tile's two operands, and buffers for dQ. The first that fits is taken.
 _PIPELINES = ((3, 3, 0), (2, 2, 0), (2, 1, 0))
 _FUSED_PIPELINES = ((3, 3, 2), (2, 2, 2), (2, 2, 1))
@@ -87,9 +87,8 @@ class HopperBackward(BackwardKernel):
         dq = self.fuses_dq * 2 * keys * operands.row_bytes(queries)
         dq += self.dq_stages * DQ_VALUES * FP32.size
         stats = queries * operands.stats_bytes * (self.stages if self.is_over_keys else 1)
-        orders = _UNIT_ORDERS_BYTES + self.stages * _STEP_ORDER_BYTES
         barriers = 2 * (1 + self.stages + self.value_stages + self.dq_stages)
-        return outer + inner + dq + stats + orders + barriers * sm90.BARRIER_BYTES
+        return outer + inner + dq + stats + _ORDERS_BYTES + barriers * sm90.BARRIER_BYTES
 
 
 FAMILY = HopperBackward
