@@ -29,7 +29,8 @@ from nvrtc_kernels.ops.custom.tensor_map import TensorMap
 from nvrtc_kernels.ops.gemm.api import gemm, grouped_gemm
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
-from nvrtc_kernels.ops.merge.api import merge_attention
+from nvrtc_kernels.ops.merge.api import merge_attention, merge_attention_backward
+from nvrtc_kernels.ops.merge.backward import MergeAttentionBackwardSpec
 from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
 from nvrtc_kernels.ops.quantize.api import dequantize, quantize
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
@@ -58,6 +59,7 @@ __all__ = [
     "GroupedGemmSpec",
     "Kernel",
     "Launch",
+    "MergeAttentionBackwardSpec",
     "MergeAttentionSpec",
     "Plan",
     "QuantizeSpec",
@@ -80,6 +82,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "merge_attention",
+    "merge_attention_backward",
     "notes",
     "precompile",
     "quantize",

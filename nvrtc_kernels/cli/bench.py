@@ -1,5 +1,6 @@
 """`bench`: races our kernels against their peers."""
 
+import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.fields import parse_choice
 from nvrtc_kernels.jit import toolchain
 from nvrtc_kernels.testbed.bench import chart
-from nvrtc_kernels.testbed.bench.groups import GROUPS
+from nvrtc_kernels.testbed.bench.groups import GROUPS, Group
 from nvrtc_kernels.testbed.bench.results import Race, Report, Row, read_report
 
 GroupNames = Annotated[
@@ -43,6 +44,9 @@ def bench(
     races = {}
     for name in names:
         source = saved.groups[name] if saved else GROUPS[name]
+        if isinstance(source, Group) and source.lacks_its_peer:
+            print(f"Skipped {name}: {source.peer} is not installed.", file=sys.stderr)
+            continue
         rows = source.rows if isinstance(source, Race) else source.run()
         races[name] = Race(source.peer, list(rows)) if as_json else _show(name, source.peer, rows)
     report = Report(machine, races)

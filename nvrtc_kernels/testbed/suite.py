@@ -4,11 +4,13 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from nvrtc_kernels.core.spec import Spec, config_table
+from nvrtc_kernels.ops.attention.backward.spec import AttentionBackwardSpec
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
 from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
 
+_SHORT: Any = dict.fromkeys(("seq_q", "seq_kv"), range(1, 401))
 WHOLE_COLLECTIVE_FAMILY = GemmConfig(family="collective")
 COLLECTIVE_CONFIGS = [
     GemmConfig(
@@ -57,6 +59,9 @@ def built_in_suite() -> list[Problem]:
         (AttentionSpec(256, batch=2, heads=4, seq_q=300, seq_kv=700), {"scale": -0.05}),
         (AttentionSpec(192, head_dim_v=128, causal=True, bias="bf16"), {"padded": True}),
         (AttentionSpec(128, mask="i // 300 >= j // 300", softcap=True, sinks="fp32"), {}),
+        (AttentionSpec(64, causal=True, dropout=True), {}),
+        (AttentionBackwardSpec(128, causal=True, **_SHORT), {"padded": True}),
+        (AttentionBackwardSpec(256, dropout=True, bias="bf16", wrt="q,k,v,bias", **_SHORT), {}),
         (QuantizeSpec(block=(1, 32), layout="128x4"), {}),
         (GemmSpec(520, 776, 1000, dtype="e4m3", scale_a="1x128", scale_b="128x128"), {}),
         (GemmSpec(16, 776, 1000, dtype_b="e4m3", scale_b="32x1"), {}),

@@ -3,7 +3,7 @@
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.core.targets import HOPPER, parse_target
 from nvrtc_kernels.jit.cache import get_kernel
 from nvrtc_kernels.jit.render import render
 from tests.compile.test_gemm_kernels import assert_fast_hopper_kernel
@@ -70,3 +70,29 @@ def test_masks_and_scores_are_printed_into_the_source():
 def test_a_bias_that_no_tile_has_room_to_stage_is_read_directly():
     spec = nk.AttentionSpec(256, bias="bf16", mask_tensor=True, seq_q=304)
     assert "_direct_bf16" in get_kernel(sources(spec)[0]).name
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        nk.AttentionBackwardSpec(64),
+        nk.AttentionBackwardSpec(128, dtype="fp16", causal=True, packed=True),
+        nk.AttentionBackwardSpec(128, causal=True, dropout=True),
+        nk.AttentionBackwardSpec(128, window=True, softcap=True, **DOCUMENTS),
+        nk.AttentionBackwardSpec(192, head_dim_v=128, causal=True),
+        nk.AttentionBackwardSpec(256),
+    ],
+    ids=lambda spec: str(spec._table()),
+)
+def test_backward_kernels_use_wgmma_and_tma_and_do_not_spill(spec, sweep):
+    for variant, kernel in sweep(spec, HOPPER).items():
+        if variant.family == "hopper":
+            assert_fast_hopper_kernel(kernel)
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_120"])
+def test_the_widest_backward_pass_fits_the_smallest_gpus(target, sweep):
+    target = parse_target(target)
+    for variant, kernel in sweep(nk.AttentionBackwardSpec(256, causal=True), target).items():
+        assert variant.shared_bytes <= target.shared_bytes
+        assert kernel.spill_bytes == 0

@@ -46,7 +46,7 @@ def test_distributed_tensors_are_refused(torch, warm):
     )
     try:
         shared = tensor.DTensor.from_local(warm[0], tensor.init_device_mesh("cuda", (1,)))
-        for call in (nk.gemm, nkt.gemm, nkt.linear, nkt.scaled_dot_product_attention):
+        for call in (nk.gemm, nkt.gemm):
             with pytest.raises(nk.UnsupportedError, match="is a DTensor"):
                 call(shared, shared, shared)
         with pytest.raises(nk.UnsupportedError, match="c is a AsyncCollectiveTensor"):

@@ -1,14 +1,8 @@
 """These run on our kernels if PyTorch has a GPU, and otherwise on mocks of them."""
 
-from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
-
-from nvrtc_kernels.ops.attention import api as attention
-from nvrtc_kernels.ops.gemm import api as gemm
-
-MOCKED = {gemm: ("gemm", "linear_call"), attention: ("attention", "attention_varlen")}
 
 collect_ignore_glob = [] if find_spec("torch") else ["test_*.py"]
 
@@ -21,12 +15,7 @@ def device(pytestconfig, monkeypatch):
 
     if not torch.cuda.is_available():
         assert not pytestconfig.getoption("--require-gpu")
-        for module, names in MOCKED.items():
-            for name in names:
-                monkeypatch.setattr(module, name, getattr(torch_mocks, name))
-            monkeypatch.setattr(module.dispatcher, "call", torch_mocks.calling(module.dispatcher))
-        drop_ins = import_module("nvrtc_kernels.interop.torch.attention")
-        monkeypatch.setattr(drop_ins, "attention_call", torch_mocks.attention_call)
+        torch_mocks.install(monkeypatch.setattr)
     torch.manual_seed(0)
     torch.compiler.reset()
     return "cuda" if torch.cuda.is_available() else "cpu"

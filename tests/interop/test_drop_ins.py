@@ -122,8 +122,6 @@ def test_a_nested_tensor_is_refused_by_name(normal, layout):
 
 def test_what_the_drop_ins_refuse(normal):
     x, attend = normal(2, 4, 16, 16), nkt.scaled_dot_product_attention
-    with pytest.raises(nk.UnsupportedError, match=r"dropout_p is 0\.1"):
-        attend(x, x, x, dropout_p=0.1)
     with pytest.raises(nk.UnsupportedError, match="float32"):
         attend(x.float(), x.float(), x.float())
     with pytest.raises(nk.SpecError, match="batch axes broadcast"):

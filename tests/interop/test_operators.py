@@ -111,8 +111,6 @@ WITHOUT_GRADIENTS = {
     "gemm": lambda x, y: nkt.gemm(x, y),
     "c": lambda x, y: nkt.gemm(y, y, x),
     "input": lambda x, y: nkt.gemm(y, y, epilogue="acc + bias", inputs={"bias": x}),
-    "query": lambda x, y: nkt.scaled_dot_product_attention(x, y, y),
-    "attn_mask": lambda x, y: nkt.scaled_dot_product_attention(y, y, y, x),
     "operator": lambda x, y: torch.ops.nvrtc_kernels.gemm(
         [x, y], None, [], [], ",", None, None, [], [], "", None, None, None, None
     ),
@@ -130,7 +128,14 @@ def test_a_gradient_that_we_cannot_give_is_refused(normal, name):
         assert torch.equal(call(x, y), call(x.detach(), y))
 
 
-@pytest.mark.parametrize("call", [nkt.linear, *WITHOUT_GRADIENTS.values()])
+@pytest.mark.parametrize(
+    "call",
+    [
+        nkt.linear,
+        lambda x, y: nkt.scaled_dot_product_attention(x, y, y),
+        *WITHOUT_GRADIENTS.values(),
+    ],
+)
 def test_a_tangent_is_refused(normal, call):
     x, y = normal(2, 32, 32)
     with forward_ad.dual_level(), pytest.raises(nk.UnsupportedError, match="forward-mode"):

@@ -236,14 +236,52 @@ def test_a_precompiled_model_compiles_at_no_batch_size_or_length(on_gpu, monkeyp
 
 def test_what_would_be_silently_wrong_is_refused(device):
     model, tokens = on_ours(make_model("llama", device)), torch.ones(1, 8, device=device).long()
-    with pytest.raises(nk.UnsupportedError, match="requires a gradient"):
-        model(tokens)
     for name in ("indices", "sinks"):
         with torch.no_grad(), pytest.raises(nk.UnsupportedError, match=f"is given {name}"):
             model(tokens, **{name: tokens})
-    model.model.layers[0].self_attn.attention_dropout = 0.1
-    with torch.no_grad(), pytest.raises(nk.UnsupportedError, match="dropout"):
-        model.train()(tokens)
+
+
+def gradients(model, **batch):
+    model.train()(**batch, use_cache=False).loss.backward()
+    return torch.cat([each.grad.flatten().float() for each in model.parameters()])
+
+
+@pytest.mark.parametrize("rows", ["whole", "left", "right", "packed", "checkpointed"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_gradients_are_as_near_to_fp32s_as_stock_bf16s(kind, rows, device):
+    stock, places = make_model(kind, device), torch.arange(LENGTH, device=device)
+    tokens = torch.randint(SMALL["vocab_size"], (len(PADDING), LENGTH), device=device)
+    batch = {"input_ids": tokens, "labels": tokens}
+    if rows in ("left", "right"):
+        is_real = places >= torch.tensor(PADDING, device=device)[:, None]
+        is_real = is_real if rows == "left" else is_real.flip(1)
+        is_scored = is_real & is_real.roll(1, 1)
+        batch |= {"attention_mask": is_real, "labels": tokens.where(is_scored, -100)}
+    if rows == "packed":
+        batch["position_ids"] = torch.stack(
+            [places, places % 64, (places - 7) % 101 * (places >= 7)]
+        )
+    model, exact = on_ours(stock), copy.deepcopy(stock).float()
+    if rows == "checkpointed":
+        model.gradient_checkpointing_enable()
+    ours, theirs, exact = (gradients(each, **batch) for each in (model, stock, exact))
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm() < exact.norm() / 2
+
+
+def test_dropout_acts_only_in_training_and_follows_the_generator(device):
+    model, tokens = on_ours(make_model("llama", device)), torch.randint(256, (2, 40), device=device)
+    plain = model(tokens).logits
+    model.model.layers[0].self_attn.attention_dropout = 0.3
+    assert torch.equal(model(tokens).logits, plain)
+    runs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append(model.train()(tokens).logits)
+    assert [torch.equal(runs[0], each) for each in (runs[1], runs[2], plain)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("flag", ["--model", "--config"])
@@ -256,3 +294,15 @@ def test_the_example_matches_stock_pytorch(on_gpu, flag, tmp_path, monkeypatch, 
         "ours",
         "stock",
     ]
+
+
+def test_the_fine_tuning_example_follows_stock_pytorch(on_gpu, tmp_path, monkeypatch, capsys):
+    make_model("llama", "cpu").save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path)
+    (text := tmp_path / "text").write_text("Attention has a gradient. " * 40)
+    flags = ["--model", str(tmp_path), "--text", str(text), "--steps=40", "--length=200"]
+    monkeypatch.setattr(sys, "argv", ["", *flags])
+    runpy.run_path(ROOT / "examples" / "finetune.py", run_name="__main__")
+    _, early, late, _ = (line.split()[1:] for line in capsys.readouterr().out.splitlines())
+    assert float(late[0]) < float(early[0])
+    assert float(late[0]) == pytest.approx(float(late[1]), rel=0.02)

@@ -36,6 +36,7 @@ MODIFIED_SPECS = [
         mask="keep | (j > 200)",
         inputs={"gain": "fp16[h,i]", "keep": "bool[b,j]", "shift": "float"},
     ),
+    nk.AttentionSpec(128, window=True, dropout=True, sinks="fp32"),
     nk.AttentionSpec(128, dtype="e4m3", causal=True, sinks="fp32", **DOCUMENTS),
     nk.AttentionSpec(64, dtype="e4m3", softcap=True, alibi_slopes="fp16", mask_tensor=True),
     nk.AttentionSpec(128, dtype="e4m3", mx=True, out_dtype="e4m3", sinks="fp16", **RELATIVE),
@@ -145,6 +146,8 @@ def attention_calls(draw, spec, longest, decoding=False):
 
 def _add_modifiers(draw, call, rng, scores):
     spec, operands = call.spec, call.operands
+    if spec.dropout:
+        call.options |= {"dropout": float(rng.choice([0.1, 0.7])), "seed": int(rng.integers(2**63))}
     if spec.softcap:
         call.options["softcap"] = float(rng.choice([1, 8, 50]))
     for name, low, high in (("alibi_slopes", 0, 0.2), ("sinks", -3, 9)):

@@ -1,12 +1,17 @@
 """nk.gemm and nk.attention in PyTorch's float64, to test the code round them with no GPU."""
 
+from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from types import MappingProxyType
 
+import numpy as np
 import torch
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.expressions.inputs import argument_name
+from nvrtc_kernels.ops.attention.host_dropout import kept
 from nvrtc_kernels.runtime.arrays.pytorch_refusals import require_plain_tensor
 
 EXPRESSIONS = {
@@ -15,6 +20,7 @@ EXPRESSIONS = {
     "acc * größe + row": lambda acc, größe, row: acc * größe + row,
     "silu(acc0) * acc1": lambda acc0, acc1: torch.nn.functional.silu(acc0) * acc1,
     "s + position": lambda s, position, **_: s + position,
+    "tanh(s) * gain + position": lambda s, gain, position: s.tanh() * gain + position,
 }
 MASKS = {
     "doc_q[b, i] == doc_k[b, j]": lambda doc_q, doc_k, **_: (
@@ -62,12 +68,11 @@ def linear(x, weight, bias, in_tf32, out=None):
     return gemm(x, weight.mT, out=out, **options)
 
 
-def attention(
+def exact_attention(
     q,
     k,
     v,
     *,
-    out=None,
     scale=None,
     causal=False,
     align=None,
@@ -76,16 +81,18 @@ def attention(
     mask=None,
     softcap=None,
     sinks=None,
+    alibi_slopes=None,
     score=None,
     inputs=None,
     seq_len_kv=None,
     start_kv=None,
-    return_stats=False,
+    dropout=0,
+    seed=None,
+    first_b=0,
 ):
-    require_no_gradient(q, k, v, bias, sinks)
+    """o and stats in float64, which autograd can follow."""
     assert q.dim() == k.dim() == v.dim() == 4
     assert len(q) == len(k) == len(v)
-    assert q.dtype == k.dtype == v.dtype != torch.float32
     k, v = (value_of(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     s = q.double() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     s = s if softcap is None else softcap * torch.tanh(s / softcap)
@@ -95,6 +102,7 @@ def attention(
     assert align or len(i) == len(j) or not (causal or window)
     length = len(j) if seq_len_kv is None else seq_len_kv.view(-1, 1, 1, 1)
     ahead = j - i[:, None] - (length - len(i)) * (align == "bottom_right")
+    s = s if alibi_slopes is None else s - alibi_slopes[..., None, None] * ahead.abs()
     mask = MASKS[mask](**inputs) if isinstance(mask, str) else mask
     visible = [mask, j < length, ahead <= 0 if causal else None]
     visible += [None if left is None else -ahead <= left, None if right is None else ahead <= right]
@@ -103,22 +111,102 @@ def attention(
         s = s if each is None else s.masked_fill(~each, -torch.inf)
     if sinks is not None:
         s = torch.cat([s, sinks.double()[:, None, None].expand(*s.shape[:3], 1)], -1)
-    o, stats = s.softmax(-1)[..., : len(j)].nan_to_num(0) @ v, s.logsumexp(-1)
-    if out is None:
-        return (o.to(q.dtype), stats.float()) if return_stats else o.to(q.dtype)
-    return (out[0].copy_(o), out[1].copy_(stats)) if return_stats else out.copy_(o)
+    is_empty = (s == -torch.inf).all(-1, keepdim=True)
+    s = s.masked_fill(is_empty, 0)
+    weights = s.softmax(-1)[..., : len(j)].masked_fill(is_empty, 0)
+    if dropout:
+        weights = weights * dropout_mask(weights, dropout, seed, first_b) / (1 - dropout)
+    return weights @ v, s.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf)
 
 
-def attention_varlen(q, k, v, offsets_q, offsets_kv=None, *, out=None, **options):
-    o = torch.zeros(*q.shape[:2], v.shape[2], dtype=q.dtype)
+def dropout_mask(like, share, seed, first_b):
+    seed = seed.tolist() if isinstance(seed, torch.Tensor) else seed
+    i, j = np.indices(like.shape[2:])
+    heads = [kept(seed, share, first_b + b, h, i, j) for b, h in np.ndindex(like.shape[:2])]
+    return torch.tensor(np.array(heads), device=like.device).view(like.shape)
+
+
+def exact_varlen(q, k, v, offsets_q, offsets_kv=None, **options):
+    o = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float64)
+    stats = o.new_full(q.shape[1::-1], -torch.inf)
     sides = (
         pairwise(x.tolist()) for x in (offsets_q, offsets_q if offsets_kv is None else offsets_kv)
     )
-    for queries, keys in zip(*sides, strict=True):
+    for b, (queries, keys) in enumerate(zip(*sides, strict=True)):
         queries, keys = slice(*queries), slice(*keys)
         operands = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
-        o[queries] = attention(*operands, **options)[0].transpose(0, 1)
-    return o if out is None else out.copy_(o)
+        own, stats[None, :, queries] = exact_attention(*operands, **options, first_b=b)
+        o[queries] = own[0].transpose(0, 1)
+    return o, stats
+
+
+def exact_merge(o1, stats1, o2, stats2):
+    stats = torch.logaddexp(stats1.double(), stats2.double())
+    weights = [(x - stats).exp() for x in (stats1, stats2)]
+    weights = [(x.T if o1.dim() == 3 else x)[..., None] for x in weights]
+    return weights[0] * o1 + weights[1] * o2, stats
+
+
+def forward_of(exact):
+    def forward(q, k, v, *offsets, out=None, return_stats=False, **options):
+        require_no_gradient(q, k, v, *options.values())
+        assert q.dtype == k.dtype == v.dtype != torch.float32
+        o, stats = exact(q, k, v, *offsets, **options)
+        if out is None:
+            return (o.to(q.dtype), stats.float()) if return_stats else o.to(q.dtype)
+        return (out[0].copy_(o), out[1].copy_(stats)) if return_stats else out.copy_(o)
+
+    return forward
+
+
+def gradients_of(function, leaves, do, dstats, out):
+    """A kernel runs below autograd, so this goes back above it."""
+    keys = torch._C.DispatchKey
+    above = [keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView]
+    with ExitStack() as stack:
+        for key in above:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        leaves = [each.detach().double().requires_grad_() for each in leaves]
+        o, stats = function(*leaves)
+        upstream = do.double(), torch.zeros_like(stats) if dstats is None else dstats.double()
+        pairs = [pair for pair in zip((o, stats), upstream, strict=True) if pair[0].requires_grad]
+        results, upstream = zip(*pairs, strict=True)
+        found = torch.autograd.grad(results, leaves, upstream, materialize_grads=True)
+    return tuple(map(torch.Tensor.copy_, out, found))
+
+
+def backward_of(exact):
+    def backward(do, q, k, v, o, stats, *offsets, wrt, out, dstats, return_stats, **options):
+        inputs = {argument_name(name): x for name, x in options.get("inputs", {}).items()}
+        given = {"q": q, "k": k, "v": v} | options | inputs
+        given = {
+            name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in given.items()
+        }
+
+        def function(*leaves):
+            named = given | dict(zip(wrt.split(","), leaves, strict=True))
+            named["inputs"] = {x: named.pop(argument_name(x)) for x in options.get("inputs", {})}
+            return exact(*map(named.pop, "qkv"), *offsets, **named)
+
+        return gradients_of(function, [given[name] for name in wrt.split(",")], do, dstats, out)
+
+    return backward
+
+
+attention, attention_varlen = forward_of(exact_attention), forward_of(exact_varlen)
+attention_backward, attention_varlen_backward = (
+    backward_of(exact_attention),
+    backward_of(exact_varlen),
+)
+
+
+def merge_attention(*parts, out):
+    return tuple(map(torch.Tensor.copy_, out, exact_merge(*parts)))
+
+
+def merge_attention_backward(do, *parts, dstats, out):
+    return gradients_of(exact_merge, parts, do, dstats, out)
 
 
 class Deferred(partial):
@@ -138,3 +226,23 @@ def attention_call(q, k, v, out, options):
 def calling(dispatcher):
     real = dispatcher.call
     return lambda call, *rest: call() if isinstance(call, Deferred) else real(call, *rest)
+
+
+MOCKED = {
+    "gemm": ("gemm", "linear_call"),
+    "attention": ("attention", "attention_varlen"),
+    "attention.backward": ("attention_backward", "attention_varlen_backward"),
+    "merge": ("merge_attention", "merge_attention_backward"),
+}
+
+
+def install(replace=setattr):
+    for operator, names in MOCKED.items():
+        api = import_module(f"nvrtc_kernels.ops.{operator}.api")
+        for name in names:
+            replace(api, name, globals()[name])
+        if hasattr(api, "dispatcher"):
+            replace(api.dispatcher, "call", calling(api.dispatcher))
+    replace(
+        import_module("nvrtc_kernels.interop.torch.attention"), "attention_call", attention_call
+    )

@@ -3,22 +3,30 @@
 The names here are public, and the submodules are private.
 """
 
-from nvrtc_kernels.interop.torch.attention import (
-    attention,
-    attention_varlen,
-    scaled_dot_product_attention,
-)
+import torch.distributed
+
+from nvrtc_kernels.interop.torch import flops
+from nvrtc_kernels.interop.torch.attention import attention, attention_varlen
 from nvrtc_kernels.interop.torch.gemm import gemm
 from nvrtc_kernels.interop.torch.linear import linear
+from nvrtc_kernels.interop.torch.merge import merge_attention
 from nvrtc_kernels.interop.torch.modules import replace_linears
 from nvrtc_kernels.interop.torch.precompile import precompile
+from nvrtc_kernels.interop.torch.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "attention",
     "attention_varlen",
     "gemm",
     "linear",
+    "merge_attention",
     "precompile",
     "replace_linears",
     "scaled_dot_product_attention",
 ]
+
+flops.register()
+if torch.distributed.is_available():
+    from nvrtc_kernels.interop.torch import sharding
+
+    sharding.register()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from nvrtc_kernels.core.errors import SpecError
@@ -15,6 +15,7 @@ from nvrtc_kernels.interop.torch.shortcuts import Shortcuts
 from nvrtc_kernels.ops.gemm import api
 
 _shortcuts = Shortcuts(api.dispatcher)
+_unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -24,7 +25,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return result
     if not is_plain_eager(input, weight, bias):
         schema.refuse_unfit("linear", (input, weight, bias))
-        return _on_matrices(_operator, autocast(input), autocast(weight), autocast(bias))
+        return _on_matrices(_traceable, autocast(input), autocast(weight), autocast(bias))
     if is_autocast := _is_any_autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     needs_gradient = is_grad_enabled() and (
@@ -49,7 +50,8 @@ def _on_matrices(operator: Any, input: Tensor, weight: Tensor, bias: Tensor | No
         bias = bias.expand(shape).reshape(rows, columns)
     x = input if input.dim() == 2 else input.reshape(rows, depth)
     y = operator(x, weight if weight.dim() == 2 else weight[None], bias)
-    return y if input.dim() == weight.dim() == 2 else y.view(shape)
+    # As in PyTorch's, the result does not count as a view. FSDP would lose its hook on one.
+    return y if input.dim() == weight.dim() == 2 else _unsafe_view(y, shape)
 
 
 def _require_shapes(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, ...]:
@@ -88,7 +90,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    multiply = _operator
+    multiply = _traceable
     if is_plain_eager(grad, x, weight):
         multiply = _Eager.apply if is_grad_enabled() else _multiply
     of_bias = grad if ctx.needs_input_grad[2] else None
@@ -110,6 +112,36 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
     backward = staticmethod(_backward)
 
 
+class _Transformable(torch.autograd.Function):  # type: ignore[misc]
+    """torch.func cannot use a gradient that is registered with an operator."""
+
+    generate_vmap_rule = True
+    setup_context, backward = staticmethod(_save), staticmethod(_backward)
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return _operator(x, weight, bias)
+
+
+def _traceable(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    is_transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
+    return (_Transformable.apply if is_transformed else _operator)(x, weight, bias)
+
+
+def _mapped(info: Any, axes: tuple[int | None, ...], *operands: Any) -> tuple[Tensor, int]:
+    """Under vmap, inputs that share a weight become more rows. Anything else takes a call each."""
+    (x, weight, bias), size = operands, info.batch_size
+    if axes[1] is axes[2] is None and (bias is None or bias.dim() == 1):
+        x = x.movedim(axes[0], 0)
+        return _operator(x.flatten(0, 1), weight, bias).unflatten(0, x.shape[:2]), 0
+    stacks = [
+        [x] * size if axis is None else x.unbind(axis)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    return torch.stack(list(map(_operator, *stacks))), 0
+
+
 _PARAMETERS = {"x": "Tensor", "weight": "Tensor", "bias": "Tensor?"}
 _operator = schema.define("linear", _PARAMETERS, "Tensor", _run, _allocate)
 torch.library.register_autograd(_operator, _backward, setup_context=_save)
+torch.library.register_vmap(_operator, _mapped)

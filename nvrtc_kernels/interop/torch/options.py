@@ -18,6 +18,7 @@ _SIMPLE = {
 }
 _COMPOUND = {
     "mask": {"tensor": "Tensor?", "text": "str?"},
+    "seed": {"tensor": "Tensor?", "number": "SymInt?"},
     "window": {"left": "SymInt?", "right": "SymInt?"},
     "inputs": {"tensors": "Tensor[]", "numbers": "Scalar[]", "names": "str"},
 }
@@ -67,6 +68,9 @@ class OptionSchema:
 def _flatten(name: str, kind: str, value: Any) -> list[Any]:
     if kind == "mask":
         return [None, value] if isinstance(value, str) else [value, None]
+    if kind == "seed":  # as an int64
+        is_number = isinstance(value, int)
+        return [None, value - 2**64 * (value >= 2**63)] if is_number else [value, None]
     if kind == "window":
         if value is not None and (not isinstance(value, (tuple, list)) or len(value) != 2):
             raise SpecError(f"{name} is {value!r}. Give (left, right), with None for an open side.")
@@ -81,7 +85,7 @@ def _flatten(name: str, kind: str, value: Any) -> list[Any]:
 
 
 def _restore(kind: str, first: Any, second: Any, names: str = "") -> Any:
-    if kind == "mask":
+    if kind in ("mask", "seed"):
         return second if first is None else first
     if kind == "window":
         return None if first is second is None else (first, second)

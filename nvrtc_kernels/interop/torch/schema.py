@@ -67,37 +67,36 @@ def usual_dtype(rule: Callable[[DType], DType], operand: torch.dtype) -> torch.d
     return getattr(torch, rule(parse_dtype(operand)).long_name)
 
 
-def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
     listed = [x for each in arguments for x in (each if isinstance(each, list) else [each])]
-    given = [each for each in listed if isinstance(each, Tensor)]
-    refuse_unfit(operator, given)
-    if torch.is_grad_enabled() and any(each.requires_grad for each in given):
+    return [each for each in listed if isinstance(each, Tensor)]
+
+
+def needs_gradient(values: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in values
+    )
+
+
+def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:
+    refuse_unfit(operator, given := tensors_in(arguments), takes_dtensors=False)
+    if needs_gradient(given):
         raise UnsupportedError(
-            f"An argument of {operator} requires a gradient, and only linear has one. Call it "
-            "under torch.no_grad() or torch.inference_mode(), or detach the tensor."
+            f"An argument of {operator} requires a gradient, which it does not have. Use linear, "
+            "call it under torch.no_grad() or torch.inference_mode(), or detach the tensor."
         )
 
 
-def refuse_unfit(operator: str, tensors: Iterable[Tensor | None]) -> None:
+def refuse_unfit(
+    operator: str, tensors: Iterable[Tensor | None], takes_dtensors: bool = True
+) -> None:
     """The dispatcher would drop a tangent without a word, and not say why it refuses the rest."""
     for x in tensors:
         if x is None:
             continue
-        require_whole_and_dense(f"An argument of {operator}", x)
+        require_whole_and_dense(f"An argument of {operator}", x, takes_dtensors)
         if forward_ad.unpack_dual(x).tangent is not None:
             raise UnsupportedError(f"{operator} has no forward-mode derivative. Use PyTorch's own.")
-
-
-def broadcast_batches(operator: str, *tensors: Tensor) -> tuple[int, ...]:
-    """Of all but the last two axes."""
-    batches = [each.shape[:-2] for each in tensors]
-    try:
-        if all(each.dim() >= 2 for each in tensors):
-            return tuple(torch.broadcast_shapes(*batches)) if any(batches) else ()
-    except RuntimeError:
-        pass
-    shapes = " and ".join([str(tuple(each.shape)) for each in tensors])
-    raise SpecError(f"{operator} has shapes {shapes}. Give matrices whose batch axes broadcast.")
 
 
 def require_broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

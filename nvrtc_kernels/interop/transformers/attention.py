@@ -40,8 +40,6 @@ def attend(
     output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if dropout:
-        raise UnsupportedError(f"Attention's dropout is {dropout}. Call model.eval().")
     if output_attentions:
         raise UnsupportedError('The weights are never stored. Use attn_implementation="eager".')
     for name, given in others.items():
@@ -66,6 +64,8 @@ def attend(
     elif position_bias is not None:
         options["bias"] = position_bias
     options["scale"] = scaling
+    if dropout:
+        options["dropout"] = dropout
     if softcap is not None or s_aux is not None:
         options |= {"softcap": softcap, "sinks": s_aux}
     q, k, v = query, key, value

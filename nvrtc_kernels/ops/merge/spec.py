@@ -41,7 +41,7 @@ class MergeAttentionSpec(SoleKernelSpec):
     rows: Extent = declare.extent("Of each result, in all.")
     head_dim: Extent = declare.extent("The values in a row.")
 
-    _operator = "merge_attention"
+    _operator, _form = "merge_attention", lowering.FORWARD
     _extents, _layer_extents = tuple(_REACH), ("head_dim",)
     _in_place = frozenset({("o1", "out"), ("o2", "out"), ("stats1", "stats"), ("stats2", "stats")})
 
@@ -57,7 +57,7 @@ class MergeAttentionSpec(SoleKernelSpec):
 
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         dtype = parse_dtype(self.dtype)
-        return [lowering.merge_variant(dtype), copy_variant(dtype, dtype)]
+        return [lowering.merge_variant(self._form, dtype), copy_variant(dtype, dtype)]
 
     def _call(self, o1: Any, stats1: Any, o2: Any, stats2: Any, *, out: Any = None) -> Call:
         return merge_call(o1, stats1, o2, stats2, out)
@@ -74,12 +74,12 @@ class MergeAttentionSpec(SoleKernelSpec):
 
     def _typical_call(self) -> tuple[Tensors, Options]:
         shape = (1, 1, *(clamp(value, getattr(self, name)) for name, value in _TYPICAL.items()))
-        tensors = {x: Tensor.dense(x, parse_dtype(self.dtype), shape) for x in ("o1", "o2", "out")}
-        names = ("stats1", "stats2", "stats")
-        return tensors | {name: Tensor.dense(name, FP32, shape[:3]) for name in names}, Options()
+        form, dtype = self._form, parse_dtype(self.dtype)
+        tensors = {name: Tensor.dense(name, dtype, shape) for name in form.reads + form.writes}
+        return tensors | {x: Tensor.dense(x, FP32, shape[:3]) for x in form.stats}, Options()
 
     def _lower(self, tensors: Tensors, options: Options, target: Target, config: Any) -> Program:
-        return lowering.lower(tensors)
+        return lowering.lower(self._form, tensors)
 
     def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:
         for extents in sample_extents({name: getattr(self, name) for name in _REACH}, _REACH, rng):
@@ -116,7 +116,7 @@ def read_extents(tensors: Tensors) -> dict[str, int]:
         )
     rows = first.shape[:3] if first.rank == 4 else first.shape[1::-1]
     shapes = [rows, (*rows, 1)] if first.rank == 4 else [rows]
-    for stats in (tensors["stats1"], tensors["stats2"]):
+    for stats in filter(None, map(tensors.get, ("stats1", "stats2", "dstats"))):
         if stats.dtype is not FP32 or stats.shape not in shapes:
             found = f"{stats.dtype} of shape {stats.shape}"
             raise SpecError(f"{stats.buffer} is {found}. Give fp32 of shape {rows}.")

@@ -25,14 +25,14 @@ def require_untraced() -> None:
         )
 
 
-def require_whole_and_dense(name: str, x: Tensor) -> None:
+def require_whole_and_dense(name: str, x: Tensor, takes_dtensors: bool = False) -> None:
     """What even an operator cannot take. torch.compile can trace this."""
     if x.is_nested:
         raise UnsupportedError(
             f"{name} is a nested (jagged) tensor. Give its values(), and for attention call "
             "attention_varlen with its offsets()."
         )
-    if hasattr(type(x), "device_mesh"):
+    if not takes_dtensors and hasattr(type(x), "device_mesh"):
         raise _of_subclass(name, "DTensor")
     if x.layout != torch.strided:
         raise SpecError(f"{name} has no strided memory: it is {x.layout}. Give a dense tensor.")

@@ -10,12 +10,14 @@ from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.jit.cache import get_kernel
 from nvrtc_kernels.jit.compiler import compile_unit
 from nvrtc_kernels.jit.render import render, unit_of
+from nvrtc_kernels.ops.attention.backward.spec import AttentionBackwardSpec
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.testbed.bench.results import Row
 
 _YARDSTICK = '#include <cute/tensor.hpp>\nextern "C" __global__ void yardstick() {}\n'
 _SPECS: list[Spec] = [GemmSpec(), AttentionSpec(128, causal=True), AttentionSpec(256)]
+_SPECS += [AttentionBackwardSpec(128, causal=True), AttentionBackwardSpec(256)]
 
 
 def cold_and_cached() -> Iterator[Row]:

@@ -68,7 +68,7 @@ def cudnn_attention(
 
 def cudnn_training(
     do: Any, q: Any, k: Any, v: Any, *, causal: bool, dropout: float
-) -> Callable[[], list[Any]]:
+) -> Callable[[], tuple[Any, ...]]:
     """Plans a forward and a backward call, which give dq, dk and dv."""
     o, stats = torch.empty_like(do), q.new_empty(*q.shape[:3], 1, dtype=torch.float32)
     gradients = [torch.empty_like(each) for each in (q, k, v)]
@@ -94,10 +94,10 @@ def cudnn_training(
     forward = plan("sdpa", [o, stats], operands, generate_stats=True)
     backward = plan("sdpa_backward", gradients, operands | {"o": o, "dO": do, "stats": stats})
 
-    def run() -> list[Any]:
+    def run() -> tuple[Any, ...]:
         forward()
         backward()
-        return gradients
+        return tuple(gradients)
 
     return run
 

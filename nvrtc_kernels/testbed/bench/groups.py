@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 
 from nvrtc_kernels.testbed.bench.results import Row
 
@@ -14,6 +15,14 @@ class Group:
     function: str
     needs: tuple[str, ...] = ("torch",)  # the peer's modules; with none, it needs no GPU
     is_rival: bool = True  # or else the peer is a yardstick, and no library that users would run
+    optional_peer: str | None = None  # a package without which the group is skipped
+
+    @property
+    def lacks_its_peer(self) -> bool:
+        try:
+            return bool(self.optional_peer) and find_spec(str(self.optional_peer)) is None
+        except ModuleNotFoundError:
+            return True
 
     def run(self) -> Iterator[Row]:
         rows: Iterator[Row] = getattr(
@@ -41,6 +50,9 @@ GROUPS = {
     "attention-custom": Group("FlexAttention", "custom_attention", "expressions"),
     "attention-backward": Group("cuDNN", "training", "dense", needs=_CUDNN),
     "attention-backward-custom": Group("FlexAttention", "training", "expressions"),
+    "attention-backward-fa4": Group(
+        "FlashAttention-4", "training", "against_flash_attention", optional_peer="flash_attn.cute"
+    ),
     "attention-dropout": Group("cuDNN", "training", "dropout", needs=_CUDNN),
     "decode": Group("cuDNN", "serving", "decode", needs=_CUDNN),
     "decode-other": Group("cuDNN", "serving", "other_decoding", needs=_CUDNN),

@@ -18,7 +18,7 @@ _ROTATED_BYTES = 200e6  # four times L2
 _WARM_UP_ROUNDS = 4
 _ROW_ERROR = 4  # in epsilons of the row's largest value: both sides round
 
-Call = Callable[[], Any]  # returns its result, or a tuple of them
+Call = Callable[[], Any]  # returns its result, or attention's gradients
 
 
 class Entrants(NamedTuple):
@@ -80,7 +80,9 @@ def _capture(calls: Sequence[Call], stream: Any) -> tuple[Any, Any]:
 
 def _agree(ours: Any, peer: Any, entrants: Entrants) -> bool:
     if isinstance(ours, tuple):
-        return all(_agree(*pair, entrants) for pair in zip(ours, peer, strict=True))
+        # Gradients are judged by head, since all of one query's may be rounding noise.
+        pairs = zip(ours, peer, strict=True)
+        return all(_agree(x.flatten(2), y.flatten(2), entrants) for x, y in pairs)
     share = entrants.row_error
     share = _ROW_ERROR * torch.finfo(ours.dtype).eps if share is None else share
     allowed = share * peer.abs().amax(-1).double()

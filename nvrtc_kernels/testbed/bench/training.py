@@ -1,10 +1,12 @@
-"""Attention's forward and backward passes together, against cuDNN and FlexAttention."""
+"""Attention's forward and backward passes together, against three peers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product, starmap
 from typing import Any
 
 import torch
 
+from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.ops.attention.backward.api import attention_backward
 from nvrtc_kernels.ops.attention.backward.config import AttentionBackwardConfig
@@ -23,18 +25,37 @@ SHAPES = (
 )
 _FLOPS = 3.5 * 4  # for each score and channel: the backward pass counts as 2.5 forward ones
 
-Step = Callable[[], tuple[Any, ...]]
+Step = Callable[[], Any]
 
 
 def dense() -> Iterator[Row]:
-    for shape in SHAPES:
-        for causal in (False, True):
-            yield race_training(*shape, causal=causal)
+    return starmap(race_cudnn, product(SHAPES, (False, True)))
+
+
+def against_flash_attention() -> Iterator[Row]:
+    """By default, FlashAttention-4 does not give the same bits twice."""
+    from flash_attn.cute import flash_attn_func
+
+    for shape, causal in product(SHAPES, (False, True)):
+
+        def peer(*operands: Any, causal: bool = causal) -> Any:
+            o, _ = flash_attn_func(*(x.transpose(1, 2) for x in operands), causal=causal)
+            return o.transpose(1, 2)
+
+        def make_entrants(
+            shape: Shape = shape, causal: bool = causal, peer: Any = peer
+        ) -> Entrants:
+            do, *operands = _tensors(shape, heads_are_inner=True)
+            theirs = through_autograd(peer, do, operands)
+            theirs()  # compiles
+            return Entrants(our_step(do, operands, {"causal": causal}), theirs, operands)
+
+        yield _race(shape, causal, make_entrants)
 
 
 def dropout() -> Iterator[Row]:
     for causal in (False, True):
-        yield race_training(*SHAPES[1], causal=causal, dropout=0.1)
+        yield race_cudnn(SHAPES[1], causal, dropout=0.1)
 
 
 def expressions() -> Iterator[Row]:
@@ -50,31 +71,33 @@ def expressions() -> Iterator[Row]:
         yield race(case.name, 3.5 * case.flops, make_entrants)
 
 
-def race_training(
-    batch: int,
-    heads: int,
-    heads_kv: int,
-    length: int,
-    head_dim: int,
-    *,
-    causal: bool,
-    dropout: float = 0,
-) -> Row:
+def race_cudnn(shape: Shape, causal: bool, dropout: float = 0) -> Row:
     from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_training
 
     def make_entrants() -> Entrants:
-        do, *operands = (
-            normal(batch, x, length, head_dim) for x in (heads, heads, heads_kv, heads_kv)
-        )
+        do, *operands = _tensors(shape)
         options: dict[str, Any] = {"causal": causal, "dropout": dropout, "seed": 0}
         peer = cudnn_training(do, *operands, causal=causal, dropout=dropout)
         # cuDNN drops other weights, so then our other family is the judge.
         judge = our_step(do, operands, options, AttentionBackwardConfig(family="portable"))
-        ours = our_step(do, operands, options)
-        return Entrants(ours, lambda: _by_head(peer()), operands, judge if dropout else None)
+        return Entrants(our_step(do, operands, options), peer, operands, judge if dropout else None)
 
+    return _race(shape, causal, make_entrants)
+
+
+def _race(shape: Shape, causal: bool, make_entrants: Callable[[], Entrants]) -> Row:
+    batch, heads, heads_kv, length, head_dim = shape
     case = f"{batch},{heads}/{heads_kv},{length},{head_dim}" + ", causal" * causal
     return race(case, _FLOPS * batch * heads * length**2 * head_dim / (1 + causal), make_entrants)
+
+
+def _tensors(shape: Shape, heads_are_inner: bool = False) -> list[Any]:
+    """do, q, k and v."""
+    batch, heads, heads_kv, length, head_dim = shape
+    counts = heads, heads, heads_kv, heads_kv
+    if heads_are_inner:
+        return [normal(batch, length, count, head_dim).transpose(1, 2) for count in counts]
+    return [normal(batch, count, length, head_dim) for count in counts]
 
 
 def our_step(do: Any, operands: Sequence[Any], options: dict[str, Any], config: Any = None) -> Step:
@@ -82,23 +105,16 @@ def our_step(do: Any, operands: Sequence[Any], options: dict[str, Any], config: 
     o, stats = torch.empty_like(do), do.new_empty(do.shape[:3], dtype=torch.float32)
     out = [torch.empty_like(each) for each in operands]
 
-    def step() -> tuple[Any, ...]:
+    def step() -> Any:
         attention(q, k, v, **options, return_stats=True, out=(o, stats))
-        return _by_head(
-            attention_backward(do, q, k, v, o, stats, **options, out=out, config=config)
-        )
+        return attention_backward(do, q, k, v, o, stats, **options, out=out, config=config)
 
     return step
 
 
 def through_autograd(function: Callable[..., Any], do: Any, operands: Sequence[Any]) -> Step:
-    def step() -> tuple[Any, ...]:
+    def step() -> Any:
         leaves = [each.detach().requires_grad_() for each in operands]
-        return _by_head(torch.autograd.grad(function(*leaves), leaves, do))
+        return torch.autograd.grad(function(*leaves), leaves, do)
 
     return step
-
-
-def _by_head(gradients: Sequence[Any]) -> tuple[Any, ...]:
-    """Each head is judged as one row, since a query's whole gradient may be rounding noise."""
-    return tuple(each.flatten(2) for each in gradients)

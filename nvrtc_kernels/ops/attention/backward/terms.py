@@ -36,11 +36,12 @@ class Term(NamedTuple):
 
     elements: tuple[Element, ...]
     slopes: tuple[Expression, ...]
-    axes: str | None  # the coordinates that it may vary along, or None if it is indexed
+    is_indexed: bool
 
     @property
-    def is_indexed(self) -> bool:
-        return self.axes is None
+    def is_by_head(self) -> bool:
+        """Then it broadcasts to (B, H), and otherwise to the scores."""
+        return ARRAY_AXES.get(self.elements[0].param) == "bh"
 
 
 class TermKernel(NamedTuple):
@@ -52,25 +53,27 @@ class TermKernel(NamedTuple):
 
 def term_of(spec: BackwardFields, operands: Operands, name: str) -> Term | None:
     """None if no score reads the tensor. All that comes after a score only adds to it."""
-    params, axes = {name}, ARRAY_AXES.get(name)
+    params, is_indexed = {name}, False
     if name not in ARRAY_AXES:
         formula = spec._formulas.score
         uses = [x for x in formula.uses if argument_name(x.name) == name] if formula else []
-        params, along = {x.param for x in uses}, "".join(y for x in uses for y in x.type.axes or ())
-        axes = None if INDEXED in along else along
+        params, is_indexed = (
+            {x.param for x in uses},
+            any(INDEXED in (x.type.axes or ()) for x in uses),
+        )
     slopes: dict[Element, Expression] = {
         node: derivative(score, node)
         for score in operands.functors.scores
         for node in walk(score)
         if isinstance(node, Element) and node.param in params
     }
-    return Term(tuple(slopes), tuple(slopes.values()), axes) if slopes else None
+    return Term(tuple(slopes), tuple(slopes.values()), is_indexed) if slopes else None
 
 
 def kernels_of(term: Term, operands: Operands, target: Target) -> list[TermKernel]:
-    """Over queries, and then over keys if the tensor can vary with only those."""
+    """Over queries, and then over keys for a tensor that varies with those and not with queries."""
     passes = []
-    for gives in "qk" if "j" in (term.axes or "") else "q":
+    for gives in "q" if term.is_indexed or term.is_by_head else "qk":
         kernel = PortableBackward.configure(operands, gives, None, target)
         tile = kernel.outer_rows, min(kernel.inner_rows, _MOST_INNER_ROWS)
         passes.append(replace(kernel, tile=tile[:: -1 if kernel.is_over_keys else 1]))
@@ -165,7 +168,7 @@ def _zeroed(program: Program, gradient: Tensor, shape: tuple[int, ...]) -> Tenso
 def _with_four_axes(tensor: Tensor, term: Term) -> Tensor:
     """With a stride of 0 along each coordinate that it does not vary along."""
     shape = (1, 1, 1, 1, *tensor.shape)
-    if term.elements[0].param == "alibi_slopes":
+    if term.is_by_head:
         view = tensor.broadcast_to(shape[-2:])
         return view.with_axes((*view.shape, 1, 1), (*view.strides, 0, 0))
     return tensor.broadcast_to(shape[-4:])

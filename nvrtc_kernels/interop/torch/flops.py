@@ -1,0 +1,59 @@
+"""Formulas for PyTorch's `FlopCounterMode`. Like its own, they count the scores that masks hide."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils.flop_counter import register_flop_formula
+
+from nvrtc_kernels.interop.torch import attention_operators
+
+_OPERATORS = torch.ops.nvrtc_kernels
+
+
+def _linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
+    flops: int = 2 * prod(x) * weight[0]
+    return flops
+
+
+def _gemm(factors: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+    flops: int = 2 * prod(out_shape) * factors[0][-1] * len(factors[1:])
+    return flops
+
+
+def _attention(*arguments: Any, **_: Any) -> int:
+    scores, head_dim, head_dim_v = _scores(arguments)
+    return 2 * scores * (head_dim + head_dim_v)
+
+
+def _attention_backward(*arguments: Any, **_: Any) -> int:
+    """S, dQ and dK are as deep as q, and dP and dV as v."""
+    scores, head_dim, head_dim_v = _scores(arguments)
+    return 2 * scores * (3 * head_dim + 2 * head_dim_v)
+
+
+def _scores(arguments: tuple[Any, ...]) -> tuple[int, int, int]:
+    """Their number, and the two head sizes."""
+    named = dict(zip(attention_operators.forward.names, arguments, strict=False))
+    (q, k, v), table, offsets = named["operands"], named["page_table"], named["offsets_q"]
+    if table is not None or offsets is None:
+        keys = k.shape[2] * (1 if table is None else table.shape[1])
+        return prod(q.shape[:-1]) * keys, q.shape[-1], v.shape[-1]
+    of_keys = offsets if named["offsets_kv"] is None else named["offsets_kv"]
+    return q.shape[1] * _pairs(offsets, of_keys, len(q) * len(k)), q.shape[-1], v.shape[-1]
+
+
+def _pairs(offsets_q: Tensor, offsets_kv: Tensor, of_all_tokens: int) -> int:
+    """With no values to read, the sequences are taken to be equally long."""
+    if offsets_q.is_meta or is_fake(offsets_q):
+        return of_all_tokens // max(len(offsets_q) - 1, 1)
+    return int((offsets_q.diff().long() * offsets_kv.diff()).sum())
+
+
+def register() -> None:
+    register_flop_formula(_OPERATORS.linear)(_linear)
+    register_flop_formula(_OPERATORS.gemm)(_gemm)
+    register_flop_formula(_OPERATORS.attention, get_raw=True)(_attention)
+    register_flop_formula(_OPERATORS.attention_backward, get_raw=True)(_attention_backward)
