@@ -25,7 +25,8 @@ SHORT = {"heads": range(1, 5), "seq_q": range(1, 600), "seq_kv": range(1, 700)}
 @given(data=st.data())
 def test_random_problems(device, spec, config, data):
     """Operands and results lie in memory in every way, and padding holds NaN."""
-    call, rng = data.draw(attention_calls(spec, 400)), np.random.default_rng(0)
+    # The tolerance means nothing where the terms of a sum, or a row's columns, are all one.
+    call, rng = data.draw(attention_calls(spec, 400, repeatable=(0,))), np.random.default_rng(0)
     for name in ("out", "stats", "amax"):
         del call.operands[name]
     arguments = call.arguments(lambda placed: placed.view) | call.lengths | call.options

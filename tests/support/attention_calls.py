@@ -77,7 +77,8 @@ class AttentionCall:
 
 
 @st.composite
-def attention_calls(draw, spec, longest, decoding=False):
+def attention_calls(draw, spec, longest, decoding=False, repeatable=None):
+    """`repeatable` has the axes along which q and k may be broadcast, by default all."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
 
     def pick(*choices):
@@ -101,8 +102,12 @@ def attention_calls(draw, spec, longest, decoding=False):
     as_bshd = {"often_swapped": (1, 2)}
     rows, dtype_kv = (batch, heads, seq_q), spec.dtype_kv or spec.dtype
     operands = {
-        "q": normal((*rows, spec.head_dim), spec.dtype, pick(1, 1, 6), **as_bshd),
-        "k": normal((batch, heads_k, seq_kv, spec.head_dim), dtype_kv, **as_bshd),
+        "q": normal(
+            (*rows, spec.head_dim), spec.dtype, pick(1, 1, 6), **as_bshd, repeatable=repeatable
+        ),
+        "k": normal(
+            (batch, heads_k, seq_kv, spec.head_dim), dtype_kv, **as_bshd, repeatable=repeatable
+        ),
         # The tolerance is taken over a row, so it means nothing if all the columns are one.
         "v": normal(
             (batch, heads_v, seq_kv, spec.head_dim_v), dtype_kv, **as_bshd, repeatable=(0, 1)

@@ -40,7 +40,10 @@ class MergedRow {
 
  private:
   NK_DEVICE MergedRow(const Params& p, uint64_t row)
-      : p_(p), outer_(row / p.inner / p.middle), middle_(row / p.inner % p.middle), inner_(row % p.inner) {
+      : p_(p),
+        outer_(row / p.inner / p.middle),
+        middle_(row / p.inner % p.middle),
+        inner_(row % p.inner) {
     const float logs[2] = {stat(0), stat(1)}, top = fmaxf(logs[0], logs[1]);
 #pragma unroll
     for (int i = 0; i < 2; ++i) shares[i] = logs[i] == -kInfinity ? 0 : expf(logs[i] - top);
@@ -88,12 +91,14 @@ NK_DEVICE void merge_attention_backward(const Params& p) {
   Row::each(p, [&](const Row& row, int lane, uint32_t lanes) {
     float lead = 0;  // of the first part over the second
     for (int i = lane; i * Row::kWidth < p.head_dim; i += p.lanes_per_row) {
-      const typename Row::Vector given[3] = {row.vectors(0)[i], row.vectors(1)[i], row.vectors(kUpstream)[i]};
+      const typename Row::Vector given[3] = {row.vectors(0)[i], row.vectors(1)[i],
+                                             row.vectors(kUpstream)[i]};
       typename Row::Vector results[2];
 #pragma unroll
       for (int j = 0; j < Row::kWidth; ++j) {
         const float upstream = to_float(given[kUpstream].values[j]);
-        lead += upstream * (to_float(given[0].values[j]) - to_float(given[1].values[j]));
+        const float difference = to_float(given[0].values[j]) - to_float(given[1].values[j]);
+        if (i * Row::kWidth + j < p.head_dim) lead += upstream * difference;
 #pragma unroll
         for (int part = 0; part < 2; ++part) {
           const float share = row.shares[part];

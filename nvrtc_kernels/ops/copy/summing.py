@@ -23,7 +23,7 @@ def sum_variant(dtype: DType) -> Variant:
         **dict.fromkeys(("shape", "source_strides", "destination_strides"), LONG.array(MAX_RANK)),
         **dict.fromkeys(("summed_shape", "summed_strides"), LONG.array(_SUMMED_RANK)),
         size=LONG,
-        **dict.fromkeys(("rank", "by_warp"), INT),
+        **dict.fromkeys(("rank", "by_warp", "by_fours"), INT),
     )
     return Variant(f"nk_sum_to_{dtype}", "copy/sum.cu.jinja", dtype, params, _THREADS)
 
@@ -39,11 +39,13 @@ def add_sum(program: Program, source: Tensor, destination: Tensor) -> None:
     summed = [*zip(source.shape, source.strides, strict=True)][rank:][::-1]
     summed += [(1, 0)] * (_SUMMED_RANK - len(summed))
     by_warp = summed[0][0] >= WARP_THREADS and summed[0][1] == 1
+    steps = [kept[0][0], *(stride for _, stride, *_ in kept[1:] + summed)]
+    by_fours = not by_warp and source.aligned and kept[0][1] == 1 and all(x % 4 == 0 for x in steps)
     arguments: dict[str, Argument] = {"source": source, "destination": destination}
     names = ("shape", "source_strides", "destination_strides", "summed_shape", "summed_strides")
     arguments |= zip(names, [*zip(*kept, strict=True), *zip(*summed, strict=True)], strict=True)
-    arguments |= {"size": prod(shape), "rank": len(shape), "by_warp": by_warp}
-    threads = prod(shape) * (WARP_THREADS if by_warp else 1)
+    arguments |= {"size": prod(shape), "rank": len(shape), "by_warp": by_warp, "by_fours": by_fours}
+    threads = prod(shape) * (WARP_THREADS if by_warp else 1) // (4 if by_fours else 1)
     program.add_kernel(sum_variant(destination.dtype), ceil_div(threads, _THREADS), arguments)
 
 

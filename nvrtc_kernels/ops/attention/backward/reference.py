@@ -28,6 +28,9 @@ _MOST_SCORES = 2**23  # for the sampled rows of one gradient, or for one block o
 _PLAIN_ERRORS = 3
 _NUDGE = 1e-6
 _HUGE_LSE = 2**14
+_LEAST_WEIGHT = 2.0**-125  # a GPU's exponential gives 0 for a result that would be subnormal
+# Sums stack four things: the exact value, a plain run's, that run's variance, and the largest term.
+_JOINS = np.add, np.add, np.add, np.maximum
 
 
 class _Block(NamedTuple):
@@ -54,30 +57,28 @@ class _Gradients(HostScores):
         self._dtype = arguments["q"].dtype
 
     def of(self, name: str) -> Reference:
+        inputs = {argument_name(key): x for key, x in self.given.get("inputs", {}).items()}
+        x, (_, heads, seq_q, seq_kv) = (self.given | inputs)[name], self.shape
         if name in ("q", "k", "v"):
-            x = self.given[name]
-            others = (
-                self.shape[3]
-                if name == "q"
-                else self.shape[2] * self.shape[1] // max(x.shape[1], 1)
-            )
-            rows = sample_rows(prod(x.shape[:-1]), _MOST_SCORES // max(others, 1))
+            terms = seq_kv if name == "q" else seq_q * heads // max(x.shape[1], 1)
+            rows = sample_rows(prod(x.shape[:-1]), _MOST_SCORES // max(terms, 1))
             sums = self._of_queries(rows) if name == "q" else self._of_keys(name, rows)
             return self._judged(rows, sums, x.dtype)
-        inputs = {argument_name(key): x for key, x in self.given.get("inputs", {}).items()}
-        x = (self.given | inputs)[name]
-        sums = np.zeros((3, x.size))
-        for places, terms in self._terms(name, np.arange(x.size).reshape(x.shape)):
-            places = np.broadcast_to(places, terms.shape[1:])
-            terms = terms[:, places >= 0]
-            for total, own, join in zip(sums, terms, (np.add, np.add, np.maximum), strict=True):
-                join.at(total, places[places >= 0], own)
-        rows = np.arange(prod(x.shape[:-1]))
-        return self._judged(rows, sums.reshape(3, len(rows), x.shape[-1] if x.ndim else 1), x.dtype)
+        sums, rows = np.zeros((4, x.size)), np.arange(prod(x.shape[:-1]))
+        for places, (exact, plain, size) in self._terms(name, np.arange(x.size).reshape(x.shape)):
+            places, parts = (
+                np.broadcast_to(places, exact.shape),
+                (exact, plain, (plain - exact) ** 2, size),
+            )
+            for total, own, join in zip(sums, parts, _JOINS, strict=True):
+                join.at(total, places[places >= 0], own[places >= 0])
+        return self._judged(rows, sums.reshape(4, len(rows), x.shape[-1] if x.ndim else 1), x.dtype)
 
     def _judged(self, rows: Indices, sums: Floats, dtype: np.dtype[Any]) -> Reference:
-        exact, plain, terms = sums
-        error = np.nan_to_num(np.abs(rounded(plain, dtype) - exact), nan=0, posinf=0)
+        exact, plain, variance, terms = sums
+        # A plain run's errors may cancel by chance, so take at least the size that is typical.
+        error = np.maximum(np.abs(rounded(plain, dtype) - exact), np.sqrt(variance))
+        error = np.nan_to_num(error, nan=0, posinf=0)
         limits = max(map(finfo, (self._dtype, dtype)), key=lambda each: float(each.eps))
         largest = np.maximum(np.abs(exact), terms).max(axis=1, initial=0)
         largest = np.where(largest > 0, np.maximum(largest, float(limits.smallest_normal)), 0)
@@ -85,7 +86,7 @@ class _Gradients(HostScores):
         return Reference(rows, exact, np.broadcast_to(allowed[:, None], exact.shape))
 
     def _of_queries(self, rows: Indices) -> Floats:
-        sums = np.zeros((3, len(rows), self.given["q"].shape[-1]))
+        sums = np.zeros((4, len(rows), self.given["q"].shape[-1]))
         entries, heads, queries, _ = self.layout.locate(rows)
         for b, h, own in self._by_head(entries, heads):
             block = self._block(self.place(b, h, queries[own]))
@@ -94,15 +95,15 @@ class _Gradients(HostScores):
 
     def _of_keys(self, name: str, rows: Indices) -> Floats:
         x = self.given[name]
-        sums, sharers = np.zeros((3, len(rows), x.shape[-1])), self.shape[1] // max(x.shape[1], 1)
+        sums, sharers = np.zeros((4, len(rows), x.shape[-1])), self.shape[1] // max(x.shape[1], 1)
         entries, heads, keys = self.layout.locate_keys(rows, x)
         for b, head, own in self._by_head(entries, heads):
             for h in range(head * sharers, (head + 1) * sharers):
                 block = self._block(self.place(b, h, np.arange(self.layout.room_q[b]), keys[own]))
                 factors, other = (block.of_products, "q") if name == "k" else (block.weights, "do")
                 part = _times(factors.swapaxes(1, 2), self.layout.queries(self.given[other], b, h))
-                sums[:2, own] += part[:2]
-                sums[2, own] = np.maximum(sums[2, own], part[2])
+                for total, more, join in zip(sums, part, _JOINS, strict=True):
+                    total[own] = join(total[own], more)
         return sums
 
     def _by_head(self, entries: Indices, heads: Indices) -> Iterator[tuple[int, int, Indices]]:
@@ -114,16 +115,12 @@ class _Gradients(HostScores):
         """Terms of a tensor's gradient, each with the element that it adds to, or else -1."""
         for b, h in np.ndindex(self.shape[:2]):
             queries = np.arange(int(self.layout.room_q[b]))
-            for own in np.array_split(
-                queries, 1 + len(queries) * self.layout.room_kv[b] // _MOST_SCORES
-            ):
-                at = self.place(b, h, own)
-                if name in ("sinks", "alibi_slopes"):
-                    terms = (
-                        self._of_sink(at)
-                        if name == "sinks"
-                        else _scaled(self._block(at).ds, -np.abs(at.distance))
-                    )
+            blocks = 1 + len(queries) * self.layout.room_kv[b] // _MOST_SCORES
+            for at in (self.place(b, h, own) for own in np.array_split(queries, blocks)):
+                if name == "sinks":
+                    yield np.broadcast_to(places, self.shape[:2])[b, h], self._of_sink(at)
+                elif name == "alibi_slopes":
+                    terms = _scaled(self._block(at).ds, -np.abs(at.distance))
                     yield np.broadcast_to(places, self.shape[:2])[b, h], terms
                 elif name == "bias":
                     yield np.broadcast_to(places, self.shape)[b, h][at.i, at.j], self._block(at).ds
@@ -133,10 +130,8 @@ class _Gradients(HostScores):
     def _of_input(self, name: str, places: Indices, at: Place) -> Iterator[tuple[Any, Floats]]:
         if not (formula := self.formulas.score):
             return
-        block, uses = (
-            self._block(at),
-            {x.param: x for x in formula.uses if argument_name(x.name) == name},
-        )
+        block = self._block(at)
+        uses = {x.param: x for x in formula.uses if argument_name(x.name) == name}
         known = self.known(formula, at, block.capped)
         for node in {x for x in walk(formula.tree) if isinstance(x, Element) and x.param in uses}:
             use = uses[node.param]
@@ -147,43 +142,52 @@ class _Gradients(HostScores):
             yield found, _scaled(block.ds, _slope(formula.tree, node, known))
 
     def _of_sink(self, at: Place) -> Floats:
-        stats, delta, size = self._row_stats(at)
+        stats, delta, plain_delta, size = self._row_stats(at)
         weight = np.where(stats > -np.inf, np.exp(self.of_head("sinks", at) - stats), 0)
-        return np.stack([-weight * delta, -rounded(weight, self._dtype) * delta, weight * size])
+        return np.stack([-weight * delta, -self._plain(weight) * plain_delta, weight * size])
 
-    def _row_stats(self, at: Place) -> tuple[Floats, Floats, Floats]:
-        """The LSE, rowsum(dO * O) - dstats, and the size of that. Padding sees no key."""
+    def _plain(self, values: Floats) -> Floats:
+        return rounded(values, self._dtype)
 
-        def rows(x: NDArray[Any]) -> Floats:
-            return self.layout.queries(x, at.b, at.h)[at.i[:, 0]]
+    def _rows(self, x: NDArray[Any], at: Place) -> Floats:
+        return self.layout.queries(x, at.b, at.h)[at.i[:, 0]]
 
-        def column(name: str) -> Floats:
-            x = self.given.get(name, np.zeros_like(self.given["stats"]))
-            return rows(x.T[..., None] if "offsets_q" in self.given else x.reshape(*x.shape[:3], 1))
-
-        stats = np.where(at.i < at.len_q, column("stats"), -np.inf)
-        products = rows(self.given["do"]) * rows(self.given["o"])
-        delta = products.sum(axis=1, keepdims=True) - column("dstats")
-        size = np.maximum(np.abs(products).max(axis=1, keepdims=True), np.abs(delta))
-        return stats, np.where(stats > -np.inf, delta, 0), np.where(stats > -np.inf, size, 0)
+    def _row_stats(self, at: Place) -> Floats:
+        """The LSE; then rowsum(dO * O) - dstats, exact and plain, and its size."""
+        given, is_varlen = self.given["stats"], "offsets_q" in self.given
+        stats, dstats = (
+            self._rows(x.T[..., None] if is_varlen else x.reshape(*x.shape[:3], 1), at)
+            for x in (given, self.given.get("dstats", np.zeros_like(given)))
+        )
+        stats = np.where(at.i < at.len_q, stats, -np.inf)
+        do, o = (self._rows(self.given[name], at) for name in ("do", "o"))
+        deltas = [
+            x.sum(axis=1, keepdims=True) - dstats
+            for x in (do * o, self._plain(do) * self._plain(o))
+        ]
+        size = np.maximum(np.abs(do * o).max(axis=1, keepdims=True), np.abs(deltas[0]))
+        return np.stack([stats, *np.where(stats > -np.inf, [*deltas, size], 0)])
 
     def _block(self, at: Place) -> _Block:
-        q, do = (self.layout.queries(self.given[x], at.b, at.h)[at.i[:, 0]] for x in ("q", "do"))
-        k, v = (self.layout.keys(self.given[x], at.b, at.h)[at.j] for x in "kv")
-        (stats, delta, size), products, dropout = self._row_stats(at), q @ k.T, self.dropout(at)
-        scores, capped, dp = self.scores(at, products), self.capped(products), do @ v.T
+        q, do = (self._rows(self.given[name], at) for name in ("q", "do"))
+        k, v = (self.layout.keys(self.given[name], at.b, at.h)[at.j] for name in "kv")
+        stats, delta, plain_delta, size = self._row_stats(at)
+        products, dp, dropout, plain = q @ k.T, do @ v.T, self.dropout(at), self._plain
+        scores, capped = self.scores(at, products), self.capped(products)
         live = self.visible(at) & (stats > -np.inf) & (scores > -np.inf)
         scores = np.where(np.abs(stats) > _HUGE_LSE, rounded(scores, FP32.numpy), scores)
         exact = np.exp(scores - stats) / self._lost_sums(at, stats, q)
 
-        def plain(values: Floats) -> Floats:
-            return rounded(values, self._dtype)
-
-        # A plain run takes its softmax of rounded scores, so only their differences count.
+        # A plain run rounds S, P, dP and dS. It takes its own LSE, so P cannot move far.
         moves = np.where(live & (np.abs(stats) < _HUGE_LSE), plain(scores) - scores, 0)
         weights = plain(exact * np.exp(np.nan_to_num(moves, posinf=0, neginf=0).clip(-1, 1)))
-        ds = [exact * (dropout * dp - delta), plain(weights * (dropout * plain(dp) - delta))]
-        ds.append(exact * np.maximum(np.abs(dropout * dp), size))
+        weights[exact < _LEAST_WEIGHT] = 0
+        plain_ds = plain(weights * (dropout * plain(plain(do) @ v.T) - plain_delta))
+        ds = (
+            exact * (dropout * dp - delta),
+            plain_ds,
+            exact * np.maximum(np.abs(dropout * dp), size),
+        )
 
         slope = np.full_like(scores, self.scale)
         if cap := self.given.get("softcap"):
@@ -196,10 +200,8 @@ class _Gradients(HostScores):
 
     def _lost_sums(self, at: Place, stats: Floats, q: Floats) -> Floats:
         """A huge LSE has lost the row's sum to rounding. P must still not add up to more than 1."""
-        sums, huge = (
-            np.ones_like(stats),
-            (np.abs(stats[:, 0]) > _HUGE_LSE) & np.isfinite(stats[:, 0]),
-        )
+        sums = np.ones_like(stats)
+        huge = (np.abs(stats[:, 0]) > _HUGE_LSE) & np.isfinite(stats[:, 0])
         if huge.any():
             whole = self.place(at.b, at.h, at.i[huge, 0])
             scores = self.scores(whole, q[huge] @ self.layout.keys(self.given["k"], at.b, at.h).T)
@@ -215,10 +217,12 @@ def _scaled(stack: Floats, factors: Any) -> Floats:
 
 
 def _times(stack: Floats, matrix: Floats) -> Floats:
-    """Two matrix products, and a bound on the terms of each row. Unused rows may hold NaN."""
-    matrix = np.where(stack[2].any(axis=0)[:, None], matrix, 0)
-    largest = (stack[2] * np.abs(matrix).max(axis=1)).max(axis=1, initial=0, keepdims=True)
-    return np.stack(np.broadcast_arrays(stack[0] @ matrix, stack[1] @ matrix, largest))
+    """The sums of a matrix product. Rows that nothing uses may hold NaN."""
+    exact, plain, sizes = stack
+    matrix = np.where(sizes.any(axis=0)[:, None], matrix, 0)
+    largest = (sizes * np.abs(matrix).max(axis=1)).max(axis=1, initial=0, keepdims=True)
+    variance = (plain - exact) ** 2 @ matrix**2
+    return np.stack(np.broadcast_arrays(exact @ matrix, plain @ matrix, variance, largest))
 
 
 def _slope(tree: Expression, leaf: Expression, known: Mapping[str, Any]) -> Floats:

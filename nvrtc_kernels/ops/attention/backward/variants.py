@@ -20,7 +20,9 @@ _GRADIENTS = {
     "gradient_strides": LONG.array(9),
     "is_partial": INT.array(3),
 }
-_SCHEDULE = dict.fromkeys(("units", "outer_tiles", "groups", "section_heads", "odd_heads"), UINT)
+_SCHEDULE = dict.fromkeys(
+    ("units", "outer_tiles", "groups", "section_heads", "scheduled_heads", "spacing"), UINT
+)
 _DQ_SUMS = {"dq_sums": pointer_to("float"), "dq_counters": pointer_to("unsigned"), "dq_runs": UINT}
 
 CUTS_VARIANT = Variant(

@@ -66,6 +66,8 @@ class SoftmaxGradient {
 
  private:
   using Flags = Conditional<(Scores::kSize > 32), uint64_t, uint32_t>;
+  static constexpr int kRunColumns =
+      Traits::kInnerRows < kWarpSize ? Traits::kInnerRows : kWarpSize;
 
   NK_DEVICE int outer_start() const { return kRowsAreKeys ? step_.key : step_.query; }
   NK_DEVICE int inner_start() const { return kRowsAreKeys ? step_.query : step_.key; }
@@ -74,32 +76,58 @@ class SoftmaxGradient {
   NK_DEVICE int query(int i) const { return kRowsAreKeys ? column(i) : row(i); }
   NK_DEVICE int key(int i) const { return kRowsAreKeys ? row(i) : column(i); }
 
-  NK_DEVICE void find_visible() {
-    visible_ = 0;
-#pragma unroll 2
-    for (int block = 0; block < Scores::kSize; block += 4) {
-      uint32_t four = 0;
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const int right = 2 * block;
-        const int i = query(n) + right * kRowsAreKeys, j = key(n) + right * !kRowsAreKeys;
-        const bool is_visible = Traits::mask(p_, at_, i, j, Traits::query_terms(p_, at_, i),
-                                             Traits::key_terms(p_, at_, j));
-        four |= (is_visible & (i < at_.len_q)) << n;
-      }
-      visible_ |= Flags{four} << block;
+  template <bool OfKey>
+  NK_DEVICE auto mask_terms(int index) const {
+    if constexpr (OfKey) {
+      return Traits::key_terms(p_, at_, index);
+    } else {
+      return Traits::query_terms(p_, at_, index);
     }
+  }
+
+  // A lane reads the mask's terms for its two rows and for every 32nd column, all at once.
+  NK_DEVICE void find_visible() {
+    constexpr int kRuns = Traits::kInnerRows / kRunColumns;
+    const decltype(mask_terms<kRowsAreKeys>(0)) of_rows[2] = {mask_terms<kRowsAreKeys>(row(0)),
+                                                              mask_terms<kRowsAreKeys>(row(2))};
+    decltype(mask_terms<!kRowsAreKeys>(0)) of_columns[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      of_columns[run] = mask_terms<!kRowsAreKeys>(inner_start() + run * kRunColumns + lane_index());
+    visible_ = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+#pragma unroll 2
+      for (int right = 0; right < kRunColumns; right += 8) {
+        uint32_t four = 0;
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          const auto of_column = of_columns[run].of_lane(right + Scores::column(n));
+          const int across = column(n) + run * kRunColumns + right;
+          if constexpr (kRowsAreKeys) {
+            four |= is_visible(across, row(n), of_column, of_rows[n / 2]) << n;
+          } else {
+            four |= is_visible(row(n), across, of_rows[n / 2], of_column) << n;
+          }
+        }
+        visible_ |= Flags{four} << (run * kRunColumns + right) / 2;
+      }
+    }
+  }
+
+  NK_DEVICE bool is_visible(int i, int j, typename Traits::QueryTerms query,
+                            typename Traits::KeyTerms key) const {
+    return Traits::mask(p_, at_, i, j, query, key) & (i < at_.len_q);
   }
 
   // A few draws at a time, since each takes registers.
   NK_DEVICE void find_kept() {
-    constexpr int kColumns = Traits::kInnerRows < 32 ? Traits::kInnerRows : 32;
 #pragma unroll 1
-    for (int column = 0; column < Traits::kInnerRows; column += kColumns) {
+    for (int column = 0; column < Traits::kInnerRows; column += kRunColumns) {
       uint32_t some = 0;
-      draw_dropout<kColumns, kRowsAreKeys>(step_.dropout_origin, p_.dropout_threshold,
-                                           outer_start() + first_row_, inner_start() + column,
-                                           [&](int i, bool is_kept) { some |= is_kept << i; });
+      draw_dropout<kRunColumns, kRowsAreKeys>(step_.dropout_origin, p_.dropout_threshold,
+                                              outer_start() + first_row_, inner_start() + column,
+                                              [&](int i, bool is_kept) { some |= is_kept << i; });
       kept_ |= Flags{some} << column / 2;
     }
   }
@@ -109,11 +137,11 @@ class SoftmaxGradient {
     float pair[2];
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
-      const bool is_visible = !IsMasked || visible_ >> i & 1;
+      const bool is_seen = !IsMasked || visible_ >> i & 1;
       float slope = 1;
       const float probability = weight(scores, i, slope);
-      scores[i] = is_visible ? probability * slope : 0;
-      pair[i % 2] = is_visible && is_kept(i) ? probability : 0;
+      scores[i] = is_seen ? probability * slope : 0;
+      pair[i % 2] = is_seen && is_kept(i) ? probability : 0;
       if (i % 2) weights[i / 2] = pack<Element>(pair[0], pair[1]);
     }
   }

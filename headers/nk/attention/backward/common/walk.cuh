@@ -22,14 +22,15 @@ struct Step {
 // Heads are taken in sections, whose units alternate. So the tiles of one head start some time
 // apart, and seldom wait for each other. Under a causal mask the longest come first.
 template <class Traits, class Params>
-NK_DEVICE Unit find_unit(const Params& p, uint32_t index) {
+NK_DEVICE Unit find_unit(const Params& p, uint32_t index, uint32_t section_heads) {
   // The odd heads come first, so that the last section is long enough to even out the blocks.
-  const uint32_t odd_units = p.odd_heads * p.outer_tiles;
+  const uint32_t odd_heads = p.scheduled_heads % section_heads,
+                 odd_units = odd_heads * p.outer_tiles;
   const bool odd = index < odd_units;
-  const uint32_t width = odd ? p.odd_heads : p.section_heads, per_section = width * p.outer_tiles;
+  const uint32_t width = odd ? odd_heads : section_heads, per_section = width * p.outer_tiles;
   index -= odd ? 0 : odd_units;
   const uint32_t within = index % per_section;
-  const uint32_t head = (odd ? 0 : p.odd_heads) + index / per_section * width + within % width;
+  const uint32_t head = (odd ? 0 : odd_heads) + index / per_section * width + within % width;
   uint32_t tile = Traits::kOuter == kKeys ? within / width : p.outer_tiles - 1 - within / width;
   tile += head / p.groups * p.outer_tiles;
 

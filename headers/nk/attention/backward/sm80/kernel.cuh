@@ -22,7 +22,7 @@ class PortableKernel {
   static NK_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
     for (uint32_t index = blockIdx.x; index < p.units; index += gridDim.x) {
-      const Unit unit = find_unit<Traits>(p, index);
+      const Unit unit = find_unit<Traits>(p, index, p.section_heads);
       if (unit.first < unit.at.room[kOuter]) run_unit(p, unit);
     }
     let_next_kernel_start();

@@ -16,8 +16,9 @@ class HopperLoader {
 
   // Even the first unit is claimed. So a unit waits only for units that some block has begun.
   NK_DEVICE void run() {
+    const uint32_t section_heads = choose_section();
     for (uint32_t index; (index = claim(p_.claimed)) < p_.units;) {
-      const Unit unit = find_unit<Traits>(p_, index);
+      const Unit unit = find_unit<Traits>(p_, index, section_heads);
       if (unit.first >= unit.at.room[kOuter]) continue;
       // It is read back from there, which spares this warp's few registers.
       UnitOrder& order = Smem::unit_order(units_++);
@@ -32,6 +33,27 @@ class HopperLoader {
   }
 
  private:
+  // The shorter the units, the more heads a section needs. The host cannot know how long a user's
+  // mask leaves them, so each block judges that from the same sample of the table.
+  NK_DEVICE uint32_t choose_section() const {
+    if constexpr (Traits::kBlockSparse && Traits::kDqStages > 0) {
+      constexpr uint32_t kSamples = 4 * kWarpSize;
+      const uint32_t tiles = p_.padded_rows / Traits::kTileM;
+      if (tiles == 0) return p_.section_heads;
+      uint32_t visits = 0;
+#pragma unroll
+      for (uint32_t i = 0; i < kSamples; i += kWarpSize) {
+        const uint32_t sample = i + lane_index();
+        visits +=
+            listed_visits<Traits>(p_, uint64_t{sample} * tiles / kSamples, sample % p_.heads)[-1];
+      }
+      const float steps = join_lanes(visits, Add()) * (float(tiles) * p_.heads / kSamples);
+      const float wanted = __fdividef(float(p_.spacing) * p_.units, steps + 1);
+      return max(p_.section_heads, uint32_t(fminf(wanted, p_.scheduled_heads)));
+    }
+    return p_.section_heads;
+  }
+
   NK_DEVICE void load_unit(UnitOrder& order) {
     Walk<Traits> walk(p_, order.unit);
     bool has_more = walk.advance();

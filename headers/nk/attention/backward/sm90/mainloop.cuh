@@ -98,6 +98,8 @@ class HopperMainloop {
       start_sum<kScores>(of_scores_, ds, first.data);
     }
 
+    // TMA will overwrite the stats that were read. A fused pass has fenced already, for its dS.
+    if constexpr (!kFusesDq) fence_async_proxy();
     const auto finish_sums = [&] {
       if constexpr (kNeedsDs) of_scores_.pin();
       if constexpr (kWantsV) of_values_.pin();
