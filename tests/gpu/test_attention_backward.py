@@ -82,9 +82,12 @@ def test_many_units_for_each_block(head_dim, heads_kv, causal):
     assert_passes(Spec(head_dim, causal=causal, batch=9, heads=24, **extents), padded=causal)
 
 
-def test_every_candidate():
-    for config in nk.candidates(spec := Spec(64, causal=True, **SHORT)):
-        assert_passes(spec, config, padded=True)
+def test_every_candidate_is_right_and_the_fastest_is_stored(empty_cache):
+    spec = Spec(64, causal=True, batch=2, heads=2, seq_q=300, seq_kv=500)
+    tuning = nk.autotune(spec, jobs=2, padded=True)
+    assert len(tuning.trials) > 2
+    assert all(trial.seconds for trial in tuning.trials), str(tuning)
+    assert_passes(spec)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])

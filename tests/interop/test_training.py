@@ -233,6 +233,8 @@ def test_func_grad_and_vmap(normal, biased):
         torch.testing.assert_close(
             [each[i] for each in of_each], list(wanted), atol=2**-7, rtol=2**-6
         )
+    compiled = torch.compile(of_one, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(own, k, weight), wanted)
     total = torch.func.grad(lambda q: torch.vmap(loss, (0, None, None))(q, k, weight).sum())
     torch.testing.assert_close(total(q), of_each[0], atol=2**-7, rtol=2**-6)
 

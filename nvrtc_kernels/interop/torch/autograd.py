@@ -19,6 +19,9 @@ Tensors = Sequence[Any]
 Rule = Callable[[Named, Tensors, Tensors, list[Place]], Mapping[Place, Tensor]]
 
 
+_BY_NAME: dict[str, "Differentiable"] = {}
+
+
 class Differentiable:
     """It takes what `schema.define` does, and returns a tuple. With no `rule`, it is itself a
     gradient, and refuses to be differentiated again. Every tensor is saved for the rule."""
@@ -34,12 +37,14 @@ class Differentiable:
     ) -> None:
         self.names, self.rule = list(types), rule or partial(_refuse_second_derivative, name)
         self.operator = schema.define(name, types, results, run, allocate)
-        self._run, self._allocate = run, allocate
+        self.name, self._run, self._allocate = name, run, allocate
+        _BY_NAME[name] = self
         torch.library.register_autograd(self.operator, self._backward, setup_context=self._save)
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return self.operator(*arguments)
+            is_transformed = _are_functorch_transforms_active()
+            return _untraced(self.name, *arguments) if is_transformed else self.operator(*arguments)
         layout, tensors = Layout.of(self, arguments)
         if _are_functorch_transforms_active():
             return _Transformable.apply(layout, *tensors)
@@ -67,6 +72,12 @@ class Differentiable:
         )
 
 
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _untraced(name: str, *arguments: Any) -> Any:
+    """Dynamo cannot follow a `Layout` into an autograd function, but the tracer after it can."""
+    return _BY_NAME[name](*arguments)
+
+
 class Layout:
     """A call's arguments with the tensors taken out, since autograd does not look into lists."""
 
@@ -89,7 +100,7 @@ class Layout:
 
 def places_of(named: Named) -> Iterator[tuple[Place, Any]]:
     for name, value in named.items():
-        if type(value) is list:
+        if isinstance(value, list):  # a traced graph has its own subclass
             yield from (((name, i), each) for i, each in enumerate(value))
         elif value is not None:
             yield (name, None), value

@@ -124,8 +124,12 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _traceable(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
-    return (_Transformable.apply if is_transformed else _operator)(x, weight, bias)
+    return (_transformable if _are_functorch_transforms_active() else _operator)(x, weight, bias)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _transformable(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Transformable.apply(x, weight, bias)
 
 
 def _mapped(info: Any, axes: tuple[int | None, ...], *operands: Any) -> tuple[Tensor, int]:

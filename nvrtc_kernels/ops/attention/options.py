@@ -1,6 +1,6 @@
 """The options of `attention` and `attention_varlen`.
 
-To add one, declare it here, give it its effect in functors.py, and repeat that in reference.py.
+To add one, declare it here, give it its effect in functors.py, and repeat it in host_scores.py.
 """
 
 from collections.abc import Mapping

@@ -8,10 +8,11 @@ from nvrtc_kernels.core.dtypes import FP32, DType
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.params import ParamType
-from nvrtc_kernels.core.program import Argument
+from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.arch import sm80, sm90
+from nvrtc_kernels.ops.attention.backward.problem import BackwardProblem
 from nvrtc_kernels.ops.attention.functors import Functors
 from nvrtc_kernels.ops.families import Family
 
@@ -118,13 +119,13 @@ class BackwardKernel(Family):
     @abstractmethod
     def shared_bytes(self) -> int: ...
 
-    @property
-    def blocks_per_sm(self) -> int:
-        return 1
-
     @abstractmethod
     def operand_arguments(self, operands: list[Tensor]) -> dict[str, Argument]:
         """Of q, do, k and v."""
+
+    def add_scratch(self, program: Program, problem: BackwardProblem) -> dict[str, Argument]:
+        """Adds the memory through which its blocks work together, and returns those arguments."""
+        return {}
 
     @property
     def is_over_keys(self) -> bool:

@@ -1,5 +1,8 @@
 """Turns a backward call into steps: preprocessing, the passes, and the sums after them."""
 
+from itertools import chain
+from typing import Any
+
 from nvrtc_kernels.core.dtypes import FP32, INT32, UINT8, parse_dtype
 from nvrtc_kernels.core.expressions.binding import bind_input
 from nvrtc_kernels.core.extents import ceil_div
@@ -8,7 +11,6 @@ from nvrtc_kernels.core.program import Argument, Program, Scalar, tma_can_read, 
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention.backward import terms, variants
-from nvrtc_kernels.ops.attention.backward.families.hopper import DQ_VALUES
 from nvrtc_kernels.ops.attention.backward.fields import BackwardFields
 from nvrtc_kernels.ops.attention.backward.kernel import BackwardKernel
 from nvrtc_kernels.ops.attention.backward.options import gradient_name
@@ -24,7 +26,6 @@ from nvrtc_kernels.ops.copy.summing import add_sum, add_zeros, sum_variant
 Arguments = dict[str, Argument]
 
 _MOST_PASSES = 3
-_RUN_QUERIES = 16  # by which dQ's sums are laid out
 
 
 def reachable(spec: BackwardFields, passes: Passes, target: Target) -> list[Variant]:
@@ -78,19 +79,15 @@ class Lowering:
         return program
 
     def _readable(self, name: str) -> Tensor:
-        tensor, dtype = self._problem.as_batch(self._problem.tensors[name]), self._operands.dtype
-        if tensor.size and tensor.dtype is not dtype:
-            add_copy(
-                self._program,
-                tensor,
-                cast := self._program.add_scratch(f"cast {name}", dtype, tensor.shape),
-            )
-            return cast
-        return (
-            add_repack(self._program, tensor)
-            if tensor.size and not tma_can_read(tensor)
-            else tensor
-        )
+        program, dtype = self._program, self._operands.dtype
+        tensor = self._problem.as_batch(self._problem.tensors[name])
+        if tensor.size == 0 or (tensor.dtype is dtype and tma_can_read(tensor)):
+            return tensor
+        if tensor.dtype is dtype:
+            return add_repack(program, tensor)
+        cast = program.add_scratch(f"cast {name}", dtype, tensor.shape)
+        add_copy(program, tensor, cast)
+        return cast
 
     def _score_arguments(self) -> Arguments:
         problem, operands = self._problem, self._operands
@@ -100,6 +97,7 @@ class Lowering:
             **functor_arguments(operands.functors, self._spec._formulas, problem),
             **(bind_input("bias", problem.bias) if problem.bias else {}),
             **{name: getattr(problem, name) for name in ("batch", "heads", "padded_rows")},
+            **dict.fromkeys(("visits", "visits_stride", "listed_heads")),  # until there is a table
             "right": Scalar("right", default=OPEN_SIDE),
             "scale": Scalar("scale", default=problem.head_dim**-0.5),
             "head_dims": (problem.head_dim, problem.head_dim_v),
@@ -130,56 +128,29 @@ class Lowering:
         if lister not in self._tables:
             program, problem, (queries, keys) = self._program, self._problem, kernel.tile
             heads = problem.heads if varies_by_head(lister.functors, problem) else 1
-            rows, stride = (
-                problem.padded_rows // queries * heads,
-                1 + ceil_div(problem.seq_kv, keys),
-            )
-            visits = program.add_scratch(f"visits {kernel.tile}", INT32, (max(rows, 1) * stride,))
+            rows = max(problem.padded_rows // queries * heads, 1)
+            stride = 1 + ceil_div(problem.seq_kv, keys)
+            visits = program.add_scratch(f"visits {kernel.tile}", INT32, (rows * stride,))
             table: Arguments = {"visits": visits, "visits_stride": stride, "listed_heads": heads}
-            program.add_kernel(variants.visits_variant(lister), max(rows, 1), arguments | table)
+            program.add_kernel(variants.visits_variant(lister), rows, arguments | table)
             self._tables[lister] = table
         return arguments | self._tables[lister]
 
     def _prepare(self, kernel: BackwardKernel) -> tuple[Arguments, dict[str, Tensor]]:
         """A pass's arguments, and where it writes each gradient."""
-        program, problem = self._program, self._problem
-        group = group_heads(problem, kernel, self._target)
-        results = {
-            x: self._writable(x, problem.heads // (1 if x == "q" else group)) for x in kernel.gives
-        }
+        problem, group = self._problem, group_heads(self._problem, kernel, self._target)
+        groups = {name: problem.heads // (1 if name == "q" else group) for name in kernel.gives}
+        results = {name: self._writable(name, count) for name, count in groups.items()}
         views = [results.get(name) for name in "qkv"]
-        arguments = self._walking(kernel) | schedule(problem, kernel, group, self._target)
-        arguments |= {
+        strides = (view.strides[:3] if view else (0, 0, 0) for view in views)
+        return {
+            **self._walking(kernel),
+            **schedule(problem, kernel, group, self._target),
+            **kernel.add_scratch(self._program, problem),
             "gradients": list(views),
-            "gradient_strides": tuple(
-                n for x in views for n in (x.strides[:3] if x else (0, 0, 0))
-            ),
-            "is_partial": tuple(x is not None and x.dtype is FP32 for x in views),
-        }
-        if kernel.is_persistent:
-            arguments["claimed"] = program.add_scratch(f"claims of {kernel.gives}", INT32, (1,))
-        if kernel.fuses_dq:
-            runs, tiles = (
-                problem.tiles(problem.seq_q, _RUN_QUERIES),
-                problem.padded_rows // kernel.tile[0],
-            )
-            # With one tile of keys, each share of dQ is the whole of it.
-            values = (
-                runs
-                * _RUN_QUERIES
-                * (DQ_VALUES // kernel.tile[0])
-                * (problem.seq_kv > kernel.tile[1])
-            )
-            arguments |= {
-                "dq_sums": program.add_scratch(
-                    "sums of dq", FP32, (max(problem.heads * values, 1),)
-                ),
-                "dq_counters": program.add_scratch(
-                    "counters", INT32, (max(problem.heads * tiles, 1),)
-                ),
-                "dq_runs": runs,
-            }
-        return arguments, results
+            "gradient_strides": tuple(chain(*strides)),
+            "is_partial": tuple(view is not None and view.dtype is FP32 for view in views),
+        }, results
 
     def _gradient(self, name: str) -> Tensor:
         return self._problem.as_batch(self._problem.tensors[self._gradients[name]])
@@ -194,9 +165,8 @@ class Lowering:
 
     def _add_preprocess(self, passes: Passes, of_passes: list[Arguments]) -> None:
         problem, rows = self._problem, [self._views[name] for name in ("do", "o", "q", "k")]
-        claims: list[Argument] = [each.get("claimed") for each in of_passes]
-        unused: Arguments = dict.fromkeys(("visits", "visits_stride", "listed_heads"))
-        arguments = unused | self._common | (of_passes[0] if of_passes else {})
+        claims: list[Any] = [each.get("claimed") for each in of_passes]
+        arguments = self._common | (of_passes[0] if of_passes else {})  # a fused pass is alone
         arguments |= {
             "rows": list(rows),
             "row_strides": tuple(stride for each in rows for stride in each.strides[:3]),
@@ -204,7 +174,7 @@ class Lowering:
             "lse_strides": problem.stats_strides("stats"),
             "dlse": problem.tensors.get("dstats"),
             "dlse_strides": problem.stats_strides("dstats"),
-            "claims": claims + [None] * (_MOST_PASSES - len(claims)),  # type: ignore[dict-item]
+            "claims": claims + [None] * (_MOST_PASSES - len(claims)),
         }
         blocks = max(problem.heads * problem.padded_rows // PADDED_QUERIES, 1)
         self._program.add_kernel(_preprocess(self._spec, passes), blocks, arguments)
@@ -221,11 +191,8 @@ class Lowering:
             gradient = self._gradient(name)
             if written.dtype is FP32:
                 parts, (b, h, *rest) = written.shape[1] // gradient.shape[1], written.strides
-                add_sum(
-                    program,
-                    written.with_axes((*gradient.shape, parts), (b, h * parts, *rest, h)),
-                    gradient,
-                )
+                by_head = written.with_axes((*gradient.shape, parts), (b, h * parts, *rest, h))
+                add_sum(program, by_head, gradient)
             elif written.buffer != gradient.buffer:
                 add_copy(program, written, gradient)
 
@@ -233,8 +200,7 @@ class Lowering:
         program, problem = self._program, self._problem
         gradient, count = problem.tensors[self._gradients["sinks"]], problem.batch * problem.heads
         sums = program.add_scratch("sums of dsinks", FP32, (count,))
-        own: Arguments = dict.fromkeys(("visits", "visits_stride", "listed_heads"))
-        own |= {"sums": sums, "sums_strides": (problem.heads, 1)}
+        own: Arguments = {"sums": sums, "sums_strides": (problem.heads, 1)}
         program.add_kernel(variants.sinks_variant(self._operands), count, self._common | own)
         by_entry = sums.with_axes((problem.batch, problem.heads, 1), (problem.heads, 1, 1))
         add_sum(program, *terms.by_head(by_entry, gradient, (1, 1, *gradient.shape)[-2:]))

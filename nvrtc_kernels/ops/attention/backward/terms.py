@@ -57,10 +57,8 @@ def term_of(spec: BackwardFields, operands: Operands, name: str) -> Term | None:
     if name not in ARRAY_AXES:
         formula = spec._formulas.score
         uses = [x for x in formula.uses if argument_name(x.name) == name] if formula else []
-        params, is_indexed = (
-            {x.param for x in uses},
-            any(INDEXED in (x.type.axes or ()) for x in uses),
-        )
+        params = {use.param for use in uses}
+        is_indexed = any(INDEXED in (use.type.axes or ()) for use in uses)
     slopes: dict[Element, Expression] = {
         node: derivative(score, node)
         for score in operands.functors.scores
@@ -121,28 +119,25 @@ def add_term(
     batch, heads, rows = problem.batch, problem.heads, steps.outer_rows
     parts = ceil_div(problem.seq_kv if steps.is_over_keys else problem.seq_q, rows)
     own: dict[str, Argument] = {"summed_batch": 1, "summed_heads": 1, "group_heads": 1}
-    if term.is_indexed or _with_four_axes(gradient, term).shape[2:] == (1, 1):
-        parts = min(parts, ceil_div(_BLOCKS_PER_SM * target.sm_count, batch * heads))
+    enough_parts = min(parts, ceil_div(_BLOCKS_PER_SM * target.sm_count, batch * heads))
     if term.is_indexed:
-        result = sums = _zeroed(program, gradient, gradient.shape)
-        own |= _indexed_sums(spec, problem, kernel, names[0], sums)
-    elif (shape := _with_four_axes(gradient, term).shape)[2:] == (1, 1):
-        sums = _zeroed(program, gradient, (batch, heads, parts * rows))
+        parts, result = enough_parts, _zeroed(program, gradient, gradient.shape)
+        own |= _indexed_sums(spec, problem, kernel, names[0], result)
+    elif (shape := _with_four_axes(gradient, term).shape)[2:] == (1, 1):  # a sum for each row first
+        parts, sums = enough_parts, _zeroed(program, gradient, (batch, heads, enough_parts * rows))
         own |= {"sums": sums, "sums_strides": (*sums.strides, 0)}
         result, gradient = by_head(sums, gradient, shape[:2])
     else:
         result = _zeroed(program, gradient, gradient.shape)
         b, h, i, j = _with_four_axes(result, term).strides
-        own |= {
-            "sums": result,
-            "sums_strides": (b, h, j, i) if steps.is_over_keys else (b, h, i, j),
-        }
+        own["sums"], own["sums_strides"] = (
+            result,
+            (b, h, j, i) if steps.is_over_keys else (b, h, i, j),
+        )
         own |= {"summed_batch": batch // shape[0], "summed_heads": heads // shape[1]}
         batch, heads = shape[:2]
-    units = batch * heads * parts
-    program.add_kernel(
-        term_variant(kernel), units, arguments | own | {"units": units, "parts": parts}
-    )
+    own["units"] = units = batch * heads * parts
+    program.add_kernel(term_variant(kernel), units, arguments | own | {"parts": parts})
     add_sum(program, result, gradient)
 
 
@@ -152,9 +147,7 @@ def by_head(sums: Tensor, gradient: Tensor, shape: tuple[int, ...]) -> tuple[Ten
     (batch, heads, terms), (along_b, along_h, _) = sums.shape, sums.strides
     kept = [axis for axis in range(gradient.rank) if gradient.shape[axis] > 1]
     strides = [stride for stride, size in zip((along_b, along_h), shape, strict=True) if size > 1]
-    view = gradient.with_axes(
-        [gradient.shape[i] for i in kept], [gradient.strides[i] for i in kept]
-    )
+    view = gradient.permuted(kept)
     summed = batch // shape[0], heads // shape[1] * terms
     return sums.with_axes((*view.shape, *summed), (*strides, along_b, 1)), view
 

@@ -3,16 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from nvrtc_kernels.core.dtypes import FP32
+from nvrtc_kernels.core.dtypes import FP32, INT32
 from nvrtc_kernels.core.params import TENSOR_MAP
-from nvrtc_kernels.core.program import Argument
+from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.arch import sm90
 from nvrtc_kernels.ops.attention.backward.kernel import MOST_ACCUMULATORS, BackwardKernel, Operands
+from nvrtc_kernels.ops.attention.backward.problem import BackwardProblem
 
-DQ_VALUES = 2 * sm90.MMA_ROWS**2  # of one step: a square block for each consumer
-
+_DQ_VALUES = 2 * sm90.MMA_ROWS**2  # of one step: a square block for each consumer
+_RUN_QUERIES = 16  # by which dQ's sums are laid out
 _CONSUMERS = 2
 _MOST_HELD = 192
 _ORDERS_BYTES = 4 * 80 + 8 * 64  # of units, and of steps
@@ -35,7 +36,7 @@ class HopperBackward(BackwardKernel):
     @classmethod
     def can_fuse(cls, operands: Operands) -> bool:
         has_room = operands.width_qk + operands.width_v <= 2 * MOST_ACCUMULATORS
-        return has_room and operands.head_dim_qk <= DQ_VALUES // min(cls.inner_choices)
+        return has_room and operands.head_dim_qk <= _DQ_VALUES // min(cls.inner_choices)
 
     @classmethod
     def with_tile(cls, operands: Operands, gives: str, tile: Shape, target: Target) -> Self:
@@ -57,6 +58,21 @@ class HopperBackward(BackwardKernel):
         maps = (sm90.slab_map(x, (self.tile[i // 2],)) for i, x in enumerate(operands))
         return {"operands": [each if each.tensor.size else None for each in maps]}
 
+    def add_scratch(self, program: Program, problem: BackwardProblem) -> dict[str, Argument]:
+        claimed = program.add_scratch(f"claims of {self.gives}", INT32, (1,))
+        if not self.fuses_dq:
+            return {"claimed": claimed}
+        (queries, keys), runs = self.tile, problem.tiles(problem.seq_q, _RUN_QUERIES)
+        tiles = problem.heads * problem.padded_rows // queries
+        # With one tile of keys, each share of dQ is the whole of it.
+        values = problem.heads * runs * _RUN_QUERIES * self.outer_columns * (problem.seq_kv > keys)
+        return {
+            "claimed": claimed,
+            "dq_sums": program.add_scratch("sums of dq", FP32, (max(values, 1),)),
+            "dq_counters": program.add_scratch("counters of dq", INT32, (max(tiles, 1),)),
+            "dq_runs": runs,
+        }
+
     @property
     def threads(self) -> int:
         return (1 + _CONSUMERS) * sm90.WARPGROUP_THREADS
@@ -64,7 +80,7 @@ class HopperBackward(BackwardKernel):
     @property
     def outer_columns(self) -> int:
         """Of Q or K. In a fused pass they are also those of dQ's blocks."""
-        return DQ_VALUES // self.tile[0] if self.fuses_dq else self.operands.head_dim_qk
+        return _DQ_VALUES // self.tile[0] if self.fuses_dq else self.operands.head_dim_qk
 
     @property
     def atoms(self) -> dict[str, sm90.Atom]:
@@ -85,7 +101,7 @@ class HopperBackward(BackwardKernel):
         )
         inner = self.inner_rows * (self.stages * of_scores + self.value_stages * of_values)
         dq = self.fuses_dq * 2 * keys * operands.row_bytes(queries)
-        dq += self.dq_stages * DQ_VALUES * FP32.size
+        dq += self.dq_stages * _DQ_VALUES * FP32.size
         stats = queries * operands.stats_bytes * (self.stages if self.is_over_keys else 1)
         barriers = 2 * (1 + self.stages + self.value_stages + self.dq_stages)
         return outer + inner + dq + stats + _ORDERS_BYTES + barriers * sm90.BARRIER_BYTES
