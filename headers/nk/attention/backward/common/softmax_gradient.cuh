@@ -35,20 +35,16 @@ class SoftmaxGradient {
     step_.visit.is_masked() ? weigh<true>(scores, weights) : weigh<false>(scores, weights);
   }
 
-  // Gives P after dropout again, for a kernel that has no room to keep it.
-  NK_DEVICE void round(const Scores& weighed, Rounded& weights) const {
-    static_assert(!Traits::kHasScore);
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; i += 2) {
-      weights[i / 2] =
-          pack<Element>(is_kept(i) ? weighed[i] : 0, is_kept(i + 1) ? weighed[i + 1] : 0);
-    }
-  }
-
-  NK_DEVICE void differentiate(const Scores& weighed, const Scores& dp, Rounded& ds) const {
+  // A kernel that had no room to keep P after dropout gets it again here, in `weights`.
+  template <bool GivesWeights = false>
+  NK_DEVICE void differentiate(const Scores& weighed, const Scores& dp, Rounded& ds,
+                               uint32_t* weights = nullptr) const {
+    static_assert(!GivesWeights || !Traits::kHasScore);
+    const auto kept = [&](int i) { return is_kept(i) ? weighed[i] : 0; };
 #pragma unroll
     for (int i = 0; i < Scores::kSize; i += 2) {
       ds[i / 2] = pack<Element>(weighed[i] * centred(dp, i), weighed[i + 1] * centred(dp, i + 1));
+      if constexpr (GivesWeights) weights[i / 2] = pack<Element>(kept(i), kept(i + 1));
     }
   }
 

@@ -71,7 +71,7 @@ class HopperMainloop {
   NK_DEVICE bool step(const UnitOrder& unit, bool is_first) {
     const auto first = Smem::template stages<kScores>().after(steps_).consumer_wait();
     const StepOrder& order = Smem::step_order(steps_);
-    const bool has_padding = uniform(order.has_padding), has_more = uniform(!order.ends_unit);
+    const bool has_padding = uniform(order.has_padding);
     if (has_padding) clear_inner_padding<kScores>(first.data, unit, order.step);
     Scores scores, dp;
     if (kFusesDq && !leads()) pingpong_.await();
@@ -91,18 +91,18 @@ class HopperMainloop {
       mma_wait<kWantsV && !kStartsDvLate>();
       dp.pin();
       if constexpr (!kWantsV) release(second);
-      softmax.differentiate(scores, dp, ds);
-      if constexpr (kStartsDvLate) softmax.round(scores, weights);
+      softmax.template differentiate<kStartsDvLate>(scores, dp, ds, weights);
       if constexpr (kFusesDq) share_ds(ds, is_first);
       if constexpr (kStartsDvLate) start_sum<kValues>(of_values_, weights, second.data);
       start_sum<kScores>(of_scores_, ds, first.data);
     }
 
-    // TMA will overwrite the stats that were read. A fused pass has fenced already, for its dS.
-    if constexpr (!kFusesDq) fence_async_proxy();
+    const bool has_more = uniform(!order.ends_unit);
     const auto finish_sums = [&] {
       if constexpr (kNeedsDs) of_scores_.pin();
       if constexpr (kWantsV) of_values_.pin();
+      // TMA will overwrite the stats that were read. A fused pass has fenced already, for its dS.
+      if constexpr (!kFusesDq) fence_async_proxy();
       if constexpr (kWantsV) release(second);
       release(first);
     };
