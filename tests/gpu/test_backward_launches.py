@@ -5,6 +5,7 @@ import pytest
 import nvrtc_kernels as nk
 from nvrtc_kernels.plans.dispatch import forget_all_forms
 from tests.support.backward_calls import PORTABLE, Spec
+from tests.support.processes import run_script
 
 
 @pytest.fixture
@@ -125,3 +126,41 @@ def test_both_passes_drop_just_what_the_host_does(torch, normal, family, queries
     wanted = dropout_mask(o[-2:], 0.25, seed, first_b=18)
     assert torch.equal(o[-2:] != 0, wanted)
     assert torch.equal(dv[-2:, :, :, :queries].mT != 0, wanted)
+
+
+def test_offsets_that_the_kernel_before_is_still_writing(torch, normal):
+    (do, q, k, v), offsets = normal(4, 400, 2, 64), torch.zeros(1, 16, device="cuda").int()
+    ones = torch.ones(1, 2**16, dtype=torch.int8, device="cuda")
+    counts = (
+        torch.arange(2**16, device="cuda") < 25 * torch.arange(16, device="cuda")[:, None]
+    ).char()
+    nk.gemm(ones, counts.T, out=offsets)
+    o, stats = nk.attention_varlen(q, k, v, offsets[0], return_stats=True)
+    wanted = nk.attention_varlen_backward(do, q, k, v, o, stats, offsets[0])
+    for _ in range(5):
+        offsets.zero_()
+        torch.cuda._sleep(10**6)  # so that both are queued before either starts
+        nk.gemm(ones, counts.T, out=offsets)
+        assert all(
+            map(
+                torch.equal, nk.attention_varlen_backward(do, q, k, v, o, stats, offsets[0]), wanted
+            )
+        )
+    assert wanted[0].any()
+
+
+def test_a_bundle_serves_it_with_no_compiler(tmp_path, torch):
+    nk.precompile(
+        [nk.AttentionSpec(64, causal=True), Spec(64, causal=True)], jobs=2, bundle=tmp_path / "b"
+    )
+    script = """
+        import torch, nvrtc_kernels.interop.torch as nkt
+        for heads, length in ((4, 300), (1, 2), (2, 3000)):
+            q, k = (torch.randn(2, n, length, 64).cuda().bfloat16() for n in (4, heads))
+            nkt.attention(q.requires_grad_(), k.requires_grad_(), k, causal=True).sum().backward()
+        print(bool(q.grad.isfinite().all()))
+    """
+    settings = {"BUNDLE": tmp_path / "b", "CACHE": tmp_path / "empty", "NO_COMPILE": 1}
+    assert (
+        run_script(script, **{f"NVRTC_KERNELS_{x}": str(y) for x, y in settings.items()}) == "True"
+    )

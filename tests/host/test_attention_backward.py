@@ -8,6 +8,7 @@ import pytest
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import BF16
 from nvrtc_kernels.core.targets import HOPPER, parse_target
+from nvrtc_kernels.deploy.manifest import read_manifest
 from nvrtc_kernels.ops.attention.reference import attention_reference
 from nvrtc_kernels.runtime.arrays import host
 from tests.support.backward_calls import SPECS, Spec, faults, ids
@@ -153,3 +154,10 @@ def test_scratch_memory_is_linear_in_the_length():
 @pytest.mark.parametrize(("wrt", "passes"), [("q,k,v", ["qkv"]), ("v", ["v"]), ("q,v", ["v", "q"])])
 def test_what_is_not_named_is_not_computed(wrt, passes):
     assert [x.traits.gives for x in program_of(wrt=wrt).variants if x.family == "hopper"] == passes
+
+
+def test_a_manifest_holds_every_spec(tmp_path):
+    config = nk.AttentionBackwardConfig(tile=(64, 128), fused=False)
+    entries = [*((spec, config) for spec in SPECS), (nk.MergeAttentionBackwardSpec(), None)]
+    (tmp_path / "kernels.toml").write_text("\n".join(x._manifest_entry(y) for x, y in entries))
+    assert read_manifest(tmp_path / "kernels.toml").entries == entries

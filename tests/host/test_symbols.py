@@ -18,6 +18,7 @@ from nvrtc_kernels.core.targets import HOPPER, TARGETS
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.plans.validation import checked_results
 from tests.support.attention_calls import MODIFIED_SPECS
+from tests.support.backward_calls import SPECS as BACKWARD_SPECS
 from tests.support.fused_calls import KINDS
 from tests.support.served_calls import SERVED_SPECS
 
@@ -116,6 +117,7 @@ def replays_among(spec, extents, card):
 
 SPECS = [kind.spec for kind in KINDS] + MODIFIED_SPECS + SERVED_SPECS
 SPECS += [nk.QuantizeSpec(), nk.QuantizeSpec(block="1x32"), nk.MergeAttentionSpec()]
+SPECS += [*BACKWARD_SPECS[::2], nk.AttentionBackwardSpec(64, packed=True, causal=True)]
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec._summary())

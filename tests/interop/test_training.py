@@ -246,6 +246,14 @@ def test_vmap_chooses_the_masks(normal, randomness, same):
     assert torch.equal(*attend(torch.stack([q, q]))) == same
 
 
+def test_lengths_that_change_before_the_backward_pass_are_noticed(qkv, device):
+    lengths = torch.tensor([150, 20], device=device)
+    o = nkt.attention(*qkv, seq_len_kv=lengths)
+    lengths += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        o.sum().backward()
+
+
 def test_a_second_derivative_is_refused(qkv):
     q, k, v = qkv
     (first,) = torch.autograd.grad(loss_of(nkt.attention(q, k, v)), q, create_graph=True)

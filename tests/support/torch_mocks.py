@@ -161,7 +161,7 @@ def forward_of(exact):
 
 def gradients_of(function, leaves, do, dstats, out):
     """A kernel runs below autograd, so this goes back above it."""
-    keys = torch._C.DispatchKey
+    keys, out = torch._C.DispatchKey, out or list(map(torch.empty_like, leaves))
     above = [keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView]
     with ExitStack() as stack:
         for key in above:
@@ -177,7 +177,7 @@ def gradients_of(function, leaves, do, dstats, out):
 
 
 def backward_of(exact):
-    def backward(do, q, k, v, o, stats, *offsets, wrt, out, dstats, return_stats, **options):
+    def backward(do, q, k, v, o, stats, *offsets, wrt, dstats, return_stats, out=None, **options):
         inputs = {argument_name(name): x for name, x in options.get("inputs", {}).items()}
         given = {"q": q, "k": k, "v": v} | options | inputs
         given = {

@@ -9,7 +9,9 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from nvrtc_kernels.core.errors import UnsupportedError
+from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.interop.torch import schema
+from nvrtc_kernels.interop.torch.attention_eager import UsualAttention, takes_usual_path
 from nvrtc_kernels.interop.torch.attention_operators import OPTIONS, forward
 from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.interop.torch.shortcuts import Shortcuts
@@ -72,13 +74,17 @@ def _needs_cast(qkv: Any) -> bool:
 
 
 def _attend(qkv: list[Any], offsets: list[Tensor | None], options: Mapping[str, Any]) -> Any:
-    operands, scaled = schema.flatten_scaled(
-        [autocast(x) for x in qkv] if _needs_cast(qkv) else qkv
-    )
+    qkv = [autocast(x) for x in qkv] if _needs_cast(qkv) else qkv
     if options.get("dropout") and options.get("seed") is None:
         # An ordinary random operation, so graphs, checkpointing and vmap all know what to do.
-        seed = torch.randint_like(operands[0].new_empty(2, dtype=torch.int64), _MOST_SEED)
+        like = qkv[0].data if isinstance(qkv[0], Scaled) else qkv[0]
+        seed = torch.randint_like(like.new_empty(2, dtype=torch.int64), _MOST_SEED)
         options = {**options, "seed": seed}
+    if not is_dynamo_compiling() and takes_usual_path(qkv, offsets, options):
+        o, stats = UsualAttention.apply(*qkv, offsets, options)
+        return (o, stats) if options.get("return_stats") else o
+
+    operands, scaled = schema.flatten_scaled(qkv)
     arguments = (operands, *offsets, *scaled, *OPTIONS.flatten(options))
     tensors = schema.tensors_in(arguments)
     schema.refuse_unfit("attention", tensors)

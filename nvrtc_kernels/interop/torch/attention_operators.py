@@ -68,7 +68,7 @@ def _restore(flat: Named) -> tuple[list[Any], list[Any], dict[str, Any]]:
 def _run(out: tuple[Tensor, Tensor], **flat: Any) -> None:
     operands, offsets, options = _restore(flat)
     function: Any = api.attention_varlen if offsets else api.attention
-    with torch.no_grad():  # `_rule` answers for the gradients
+    with torch.no_grad():  # `gradient_rule` answers for the gradients
         function(*operands, *offsets, out=out, **options)
 
 
@@ -88,7 +88,7 @@ def _run_backward(out: Tensors, **flat: Any) -> None:
         function(flat["d_o"], *operands, flat["o"], flat["stats"], *offsets, **options)
 
 
-def _rule(
+def gradient_rule(
     named: Named, results: Tensors, gradients: Tensors, wanted: list[Place]
 ) -> Mapping[Place, Tensor]:
     (o, stats), (d_o, d_stats) = results, gradients
@@ -111,7 +111,9 @@ def _can_fold(named: Named) -> bool:
     return not others and not any(extras) and named["operands"][0].dim() == 4
 
 
-forward = Differentiable("attention", _PARAMETERS, "(Tensor, Tensor)", _run, _allocate, _rule)
+forward = Differentiable(
+    "attention", _PARAMETERS, "(Tensor, Tensor)", _run, _allocate, gradient_rule
+)
 backward = Differentiable(
     "attention_backward",
     _PARAMETERS | _OF_BACKWARD,
