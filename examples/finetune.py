@@ -1,4 +1,4 @@
-"""Fine-tunes a small public model on our attention and linear layers, beside stock PyTorch.
+"""Fine-tunes a small public model on our attention, beside stock PyTorch.
 
     python examples/finetune.py                     # SmolLM2-135M, on Python's reference manual
     python examples/finetune.py --model openai-community/gpt2 --text notes.txt
@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--linears", action="store_true", help="use our linear layers too")
     given = parser.parse_args()
 
     text = given.text.read_text("utf-8-sig") if given.text else "\n".join(topics.values())
@@ -57,7 +58,7 @@ def main() -> None:
     batches = windows[torch.randint(len(windows), (given.steps, given.batch))].cuda()
 
     stock = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32).cuda()
-    ours = nkt.replace_linears(copy.deepcopy(stock))
+    ours = nkt.replace_linears(copy.deepcopy(stock)) if given.linears else copy.deepcopy(stock)
     ours.set_attn_implementation(IMPLEMENTATION)
     losses, seconds = zip(*(train(model, batches) for model in (ours, stock)), strict=True)
 

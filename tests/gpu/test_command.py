@@ -56,7 +56,8 @@ def test_a_machine_with_only_a_bundle_compiles_nothing(device, tmp_path):
 
 
 def examples():
-    for path in sorted(ROOT.glob("examples/*.py")):
+    """Less the one that downloads a model, which tests/interop runs on a model of its own."""
+    for path in sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples" / "finetune.py"}):
         marks = [pytest.mark.slow, pytest.mark.hopper] * (
             path.stem in ("collective", "contraction")
         )

@@ -301,7 +301,7 @@ def test_the_fine_tuning_example_follows_stock_pytorch(on_gpu, tmp_path, monkeyp
     transformers.ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path)
     (text := tmp_path / "text").write_text("Attention has a gradient. " * 40)
     flags = ["--model", str(tmp_path), "--text", str(text), "--steps=40", "--length=200"]
-    monkeypatch.setattr(sys, "argv", ["", *flags])
+    monkeypatch.setattr(sys, "argv", ["", *flags, "--linears"])
     runpy.run_path(ROOT / "examples" / "finetune.py", run_name="__main__")
     _, early, late, _ = (line.split()[1:] for line in capsys.readouterr().out.splitlines())
     assert float(late[0]) < float(early[0])
