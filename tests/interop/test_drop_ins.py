@@ -16,6 +16,7 @@ from tests.interop.test_operators import Calls
     [
         [(40, 64), (72, 64)],
         [(2, 3, 5, 64), (72, 64), (72,)],
+        [(2, 3, 5, 64), (64, 64)],
         [(64,), (72, 64), (72,)],
         [(7, 13), (5, 13), ()],
         [(7, 13), (5, 13), (1,)],
@@ -35,6 +36,10 @@ def test_linear_and_its_gradients_equal_pytorchs(integers, shapes):
         y.backward(grad := integers(*y.shape))
     assert not [operator for operator, _ in seen if "mm" in operator.name()]
     (wanted := F.linear(*theirs)).backward(grad.double())
+    for _ in range(4):  # in plain eager mode too, until it takes its shortcuts
+        again = nkt.linear(*ours)
+        assert torch.equal(again, y)
+        assert all(map(torch.equal, torch.autograd.grad(again, ours, grad), [x.grad for x in ours]))
     for x, expected in [
         (y, wanted),
         *((a.grad, b.grad) for a, b in zip(ours, theirs, strict=True)),

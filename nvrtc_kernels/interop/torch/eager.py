@@ -34,7 +34,9 @@ def autocast(tensor: Any) -> Any:
     device = tensor.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensor
-    if tensor.requires_grad and is_plain_eager(tensor):
+    if tensor.dtype is (dtype := torch.get_autocast_dtype(device)):
+        return tensor
+    if tensor.requires_grad and is_plain_eager(tensor) and tensor.is_leaf:
         # Only PyTorch's own operators reach its cache of cast weights. This one is then a view.
-        tensor = torch.einsum("...", tensor)
-    return tensor.to(torch.get_autocast_dtype(device))
+        return torch.einsum("...", tensor).to(dtype)
+    return tensor.to(dtype)

@@ -14,7 +14,8 @@ from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.interop.torch.shortcuts import Shortcuts
 from nvrtc_kernels.ops.gemm import api
 
-_shortcuts = Shortcuts(api.dispatcher)
+# The second are for operands that autocast has already seen.
+_shortcuts, _product_shortcuts = Shortcuts(api.dispatcher), Shortcuts(api.dispatcher)
 _unsafe_view = torch.ops.aten._unsafe_view.default
 
 
@@ -31,12 +32,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     needs_gradient = is_grad_enabled() and (
         input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
-    if needs_gradient or weight.dim() != 2:
+    if weight.dim() != 2 or (
+        needs_gradient and bias is not None and bias.shape != weight.shape[:1]
+    ):
         schema.refuse_unfit("linear", (input, weight, bias))
         return _on_matrices(_Eager.apply, input, weight, bias)
     try:
-        if is_autocast or input.dtype is torch.float32:  # whose precision is a global setting
-            return _multiply(input, weight, bias)
+        if needs_gradient:
+            return _Eager.apply(input, weight, bias)
+        if is_autocast or input.dtype is torch.float32:
+            return _product(input, weight, bias)
         return _shortcuts.call(api.linear_call(input, weight, bias, in_tf32=False), tensors)
     except SpecError:
         _require_shapes(input, weight, bias)  # in this function's words, if that is the cause
@@ -45,11 +50,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _on_matrices(operator: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     shape = _require_shapes(input, weight, bias)
-    rows, columns, depth = prod(input.shape[:-1]), prod(weight.shape[:-1]), input.shape[-1]
+    rows, columns = prod(input.shape[:-1]), prod(weight.shape[:-1])
     if bias is not None and (weight.dim() == 1 or bias.shape != (columns,)):
         bias = bias.expand(shape).reshape(rows, columns)
-    x = input if input.dim() == 2 else input.reshape(rows, depth)
-    y = operator(x, weight if weight.dim() == 2 else weight[None], bias)
+    y = operator(_as_rows(input), weight if weight.dim() == 2 else weight[None], bias)
     # As in PyTorch's, the result does not count as a view. FSDP would lose its hook on one.
     return y if input.dim() == weight.dim() == 2 else _unsafe_view(y, shape)
 
@@ -72,6 +76,16 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None
     return api.dispatcher.call(api.linear_call(x, weight, bias, in_tf32, out), None, None)
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In plain eager mode, below autograd."""
+    if x.dtype is torch.float32:  # whose precision is a global setting
+        return _multiply(x, weight, bias)
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    if (result := _product_shortcuts.take(tensors)) is not None:
+        return result
+    return _product_shortcuts.call(api.linear_call(x, weight, bias, in_tf32=False), tensors)
+
+
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0]))
 
@@ -90,24 +104,31 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    multiply = _traceable
-    if is_plain_eager(grad, x, weight):
-        multiply = _Eager.apply if is_grad_enabled() else _multiply
+    shape, is_plain = grad.shape, is_plain_eager(grad, x, weight)
+    multiply = (_Eager.apply if is_grad_enabled() else _product) if is_plain else _traceable
+    grad = _as_rows(grad)
+    of_x = of_weight = None
     of_bias = grad if ctx.needs_input_grad[2] else None
     if of_bias is not None and ctx.bias_is_a_row:
         of_bias = multiply(grad.new_ones((1, grad.shape[0])), grad.mT, None)[0]
-    of_x = None if weight is None else multiply(grad, weight.mT, None)
-    of_weight = None if x is None else multiply(grad.mT, x.mT, None)
+    if weight is not None:
+        of_x = multiply(grad, weight.mT, None).reshape((*shape[:-1], weight.shape[1]))
+    if x is not None:
+        of_weight = multiply(grad.mT, _as_rows(x).mT, None)
     return of_x, of_weight, of_bias
 
 
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
+
+
 class _Eager(torch.autograd.Function):  # type: ignore[misc]
-    """The operator, without the dispatcher."""
+    """The operator, without the dispatcher. Unless the bias is a matrix, `x` may have any rank."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         _save(ctx, (x, weight, bias), None)
-        return _multiply(x, weight, bias)
+        return _product(x, weight, bias)
 
     backward = staticmethod(_backward)
 
