@@ -102,8 +102,11 @@ class HopperMainloop {
     const auto finish_sums = [&] {
       if constexpr (kNeedsDs) of_scores_.pin();
       if constexpr (kWantsV) of_values_.pin();
-      // TMA will overwrite the stats that were read. A fused pass has fenced already, for its dS.
-      if constexpr (!kFusesDq && kOuter == kKeys) fence_async_proxy();
+      // TMA will overwrite the stats that were read. A fused pass has done this already, for dS.
+      if constexpr (!kFusesDq && kOuter == kKeys) {
+        fence_async_proxy();
+        NamedBarrier<kWarpgroupSize>{own_barrier()}.sync();
+      }
       if constexpr (kWantsV) release(second);
       release(first);
     };
