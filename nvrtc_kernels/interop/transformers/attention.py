@@ -64,7 +64,7 @@ def attend(
     elif position_bias is not None:
         options["bias"] = position_bias
     options["scale"] = scaling
-    if dropout:
+    if dropout and getattr(module, "training", True):  # as eager attention has it
         options["dropout"] = dropout
     if softcap is not None or s_aux is not None:
         options |= {"softcap": softcap, "sinks": s_aux}
