@@ -29,6 +29,7 @@ OPTIONS = {
     "`score`, `mask` as expressions": {"score": "s * 2", "mask": "j % 2"},
     "`bias` as a tensor": {"bias": "bf16"},
     "`mask` as a tensor": {"mask_tensor": True},
+    "`dropout`": {"dropout": True},
     "FP8": {"dtype": "e4m3", "out_dtype": "e4m3"},
     "MXFP8": {"dtype": "e4m3", "mx": True},
 }
