@@ -54,15 +54,10 @@ class UsualAttention(torch.autograd.Function):  # type: ignore[misc]
         if d_o is None or is_grad_enabled() or not is_plain_eager(d_o, d_stats):
             operands, scaled = schema.flatten_scaled([q, k, v])
             arguments = (operands, *offsets, *scaled, *OPTIONS.flatten(options))
-            named, wanted = (
-                dict(zip(forward.names, arguments, strict=True)),
-                list(compress(_PLACES, needs)),
-            )
-            return (
-                *map(gradient_rule(named, (o, stats), (d_o, d_stats), wanted).get, _PLACES),
-                None,
-                None,
-            )
+            named = dict(zip(forward.names, arguments, strict=True))
+            wanted = list(compress(_PLACES, needs))
+            by_place = gradient_rule(named, (o, stats), (d_o, d_stats), wanted)
+            return *map(by_place.get, _PLACES), None, None
         options = options | {"dstats": d_stats, "wrt": ",".join(compress("qkv", needs))}
         if offsets[0] is None:
             found = backward_api.attention_backward(d_o, q, k, v, o, stats, **options)

@@ -37,12 +37,10 @@ class HostLayout:
     def locate(self, rows: Indices) -> tuple[Indices, Indices, Indices, Indices]:
         """Each row's b, h and i, and its place in stats. Outside the offsets, b is B."""
         b, h, i = _locate(rows, self._rows, self._starts_q)
-        return (
-            b,
-            h,
-            i,
-            rows if self._starts_q is None else h * self._rows[0] + rows // max(self._rows[1], 1),
-        )
+        if self._starts_q is None:
+            return b, h, i, rows
+        tokens, heads = self._rows
+        return b, h, i, h * tokens + rows // max(heads, 1)
 
     def locate_keys(self, rows: Indices, x: NDArray[Any]) -> tuple[Indices, Indices, Indices]:
         """The same for rows of an unpaged k or v, with their own heads."""

@@ -16,8 +16,7 @@ from nvrtc_kernels.ops.attention.backward.problem import BackwardProblem
 from nvrtc_kernels.ops.attention.functors import Functors
 from nvrtc_kernels.ops.families import Family
 
-MOST_ACCUMULATORS = 128  # a thread's, for the outer tile's gradients
-
+_MOST_ACCUMULATORS = 128  # a thread's, for the outer tile's gradients
 _WIDTHS = (32, 64, 96, 128, 192, 256)
 
 
@@ -40,6 +39,11 @@ class Operands:
     @property
     def width_v(self) -> int:
         return min(size for size in _WIDTHS if size >= self.head_dim_v)
+
+    @property
+    def fits_dk_and_dv(self) -> bool:
+        """Whether one pass has the registers for both."""
+        return self.width_qk + self.width_v <= 2 * _MOST_ACCUMULATORS
 
     @property
     def has_excess(self) -> bool:

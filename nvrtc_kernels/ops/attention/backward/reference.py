@@ -66,10 +66,8 @@ class _Gradients(HostScores):
             return self._judged(rows, sums, x.dtype)
         sums, rows = np.zeros((4, x.size)), np.arange(prod(x.shape[:-1]))
         for places, (exact, plain, size) in self._terms(name, np.arange(x.size).reshape(x.shape)):
-            places, parts = (
-                np.broadcast_to(places, exact.shape),
-                (exact, plain, (plain - exact) ** 2, size),
-            )
+            places = np.broadcast_to(places, exact.shape)
+            parts = exact, plain, (plain - exact) ** 2, size
             for total, own, join in zip(sums, parts, _JOINS, strict=True):
                 join.at(total, places[places >= 0], own[places >= 0])
         return self._judged(rows, sums.reshape(4, len(rows), x.shape[-1] if x.ndim else 1), x.dtype)

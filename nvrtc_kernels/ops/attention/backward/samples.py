@@ -24,10 +24,7 @@ def backward_samples(
     for sample in attention_samples(spec, rng, **flags):
         arguments = {x: y for x, y in sample.arguments.items() if not x.startswith("return_")}
         o, stats = forward_results(spec._constants | arguments, rng)
-        do, dstats = (
-            rng.standard_normal(o.shape, np.float32),
-            rng.standard_normal(stats.shape, np.float32),
-        )
+        do, dstats = (rng.standard_normal(x.shape, np.float32) for x in (o, stats))
         do[np.isnan(arguments["q"][..., 0])] = np.nan
         dtype = parse_dtype(spec.out_dtype).numpy
         arguments |= {"o": o.astype(dtype), "do": do.astype(dtype), "stats": stats}

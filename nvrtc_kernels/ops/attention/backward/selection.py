@@ -11,7 +11,7 @@ from nvrtc_kernels.ops.arch.sm90 import MMA_DEPTH_BYTES
 from nvrtc_kernels.ops.attention.backward import families
 from nvrtc_kernels.ops.attention.backward.config import AttentionBackwardConfig
 from nvrtc_kernels.ops.attention.backward.fields import BackwardFields
-from nvrtc_kernels.ops.attention.backward.kernel import MOST_ACCUMULATORS, BackwardKernel, Operands
+from nvrtc_kernels.ops.attention.backward.kernel import BackwardKernel, Operands
 from nvrtc_kernels.ops.families import Families
 
 FAMILIES = Families[BackwardKernel](families)
@@ -52,7 +52,7 @@ def _passes(
     over_keys = wanted.removeprefix("q")
     if "qk" in wanted and config.fused is not False and family.can_fuse(operands):
         parts = [wanted]
-    elif operands.width_qk + operands.width_v <= 2 * MOST_ACCUMULATORS:
+    elif operands.fits_dk_and_dv:
         parts = [over_keys] * bool(over_keys) + ["q"] * ("q" in wanted)
     else:
         parts = list(wanted)

@@ -83,9 +83,8 @@ class AttentionBackwardSpec(BackwardFields):
         config: AttentionBackwardConfig | None,
     ) -> Program:
         passes = selection.choose(self, config or _DEFAULTS, target)
-        return lowering.Lowering(self, read_backward_problem(tensors, options), target).lower(
-            passes
-        )
+        problem = read_backward_problem(tensors, options)
+        return lowering.Lowering(self, problem, target).lower(passes)
 
     def _typical_call(self) -> tuple[Tensors, Options]:
         tensors = dict(forward_samples.typical_tensors(self))

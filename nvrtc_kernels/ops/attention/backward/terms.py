@@ -130,10 +130,8 @@ def add_term(
     else:
         result = _zeroed(program, gradient, gradient.shape)
         b, h, i, j = _with_four_axes(result, term).strides
-        own["sums"], own["sums_strides"] = (
-            result,
-            (b, h, j, i) if steps.is_over_keys else (b, h, i, j),
-        )
+        strides = (b, h, j, i) if steps.is_over_keys else (b, h, i, j)
+        own |= {"sums": result, "sums_strides": strides}
         own |= {"summed_batch": batch // shape[0], "summed_heads": heads // shape[1]}
         batch, heads = shape[:2]
     own["units"] = units = batch * heads * parts

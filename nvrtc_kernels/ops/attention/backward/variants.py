@@ -109,10 +109,8 @@ def preprocess_variant(traits: Preprocess) -> Variant:
     )
     name = f"{PREFIX}_preprocess_{traits.operands.label}"
     name += f"_{traits.dq_queries}" * (traits.dq_queries > 0)
-    template, blocks = (
-        "attention/backward/preprocess.cu.jinja",
-        2 if traits.operands.has_excess else 3,
-    )
+    template = "attention/backward/preprocess.cu.jinja"
+    blocks = 2 if traits.operands.has_excess else 3
     return Variant(name, template, traits, params, threads=256, blocks_per_sm=blocks)
 
 

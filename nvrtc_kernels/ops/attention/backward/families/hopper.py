@@ -9,7 +9,7 @@ from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.arch import sm90
-from nvrtc_kernels.ops.attention.backward.kernel import MOST_ACCUMULATORS, BackwardKernel, Operands
+from nvrtc_kernels.ops.attention.backward.kernel import BackwardKernel, Operands
 from nvrtc_kernels.ops.attention.backward.problem import BackwardProblem
 
 _DQ_VALUES = 2 * sm90.MMA_ROWS**2  # of one step: a square block for each consumer
@@ -35,8 +35,8 @@ class HopperBackward(BackwardKernel):
 
     @classmethod
     def can_fuse(cls, operands: Operands) -> bool:
-        has_room = operands.width_qk + operands.width_v <= 2 * MOST_ACCUMULATORS
-        return has_room and operands.head_dim_qk <= _DQ_VALUES // min(cls.inner_choices)
+        most_columns = _DQ_VALUES // min(cls.inner_choices)
+        return operands.fits_dk_and_dv and operands.head_dim_qk <= most_columns
 
     @classmethod
     def with_tile(cls, operands: Operands, gives: str, tile: Shape, target: Target) -> Self:
