@@ -20,7 +20,6 @@ from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.gemm.heuristic import Choice
 from nvrtc_kernels.ops.gemm.lowering import lower
-from nvrtc_kernels.ops.gemm.problem import read_problem
 from nvrtc_kernels.plans.build import build_variants
 from nvrtc_kernels.runtime.arrays.plain import PLAIN
 from nvrtc_kernels.runtime.device import Device, get_device
@@ -63,7 +62,7 @@ class Timer:
     def microseconds(self, case: Case, choices: list[Choice]) -> list[float]:
         spec, target = case.spec, self._device.target
         tensors, options = spec._typical_call()
-        problem = read_problem(tensors, options, spec._is_grouped)
+        problem = spec._problem(tensors, options)
         shares = np.random.default_rng(0).gamma(8, size=case.batch).cumsum()
         offsets = torch.tensor(np.rint(shares / shares[-1] * case.m), device="cuda").int()
         pools = [None if x.buffer == "offsets" else self._pool(x) for x in tensors.values()]

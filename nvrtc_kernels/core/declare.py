@@ -18,8 +18,8 @@ from nvrtc_kernels.core.fields import (
 
 # How a value is written, on a command line or in a framework's schema.
 ValueType = Literal[
-    "bool", "int", "float", "str", "dtype", "extent", "count", "sizes", "inputs", "array", "mask",
-    "window", "seed",
+    "bool", "int", "float", "str", "dtype", "dtypes", "extent", "count", "sizes", "inputs", "array",
+    "mask", "window", "seed",
 ]  # fmt: skip
 
 Parser = Callable[[Any, str], Any]  # from a value and its field's name, to its normal form

@@ -95,13 +95,16 @@ def split_scaled(arrays: dict[str, Any]) -> ScaleLayouts:
 
 
 def join_results(
-    arrays: Mapping[str, Any], names: Sequence[str], scaled: ScaleLayout | None
+    arrays: Mapping[str, Any],
+    names: Sequence[str],
+    scaled: ScaleLayout | None,
+    is_tuple: bool = False,
 ) -> Any:
     """What a function returns, which is also what its `out` takes. The first may be `scaled`."""
     results = [arrays[name] for name in names if name != scale_name(names[0])]
     if scaled:
         results[0] = Scaled(results[0], arrays[scale_name(names[0])], *scaled)
-    return results[0] if len(results) == 1 else tuple(results)
+    return tuple(results) if is_tuple or results[1:] else results[0]
 
 
 def _transposed(array: Any, field: str) -> Any:

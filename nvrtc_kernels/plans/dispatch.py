@@ -187,9 +187,8 @@ class Dispatcher:
         scaled = spec._result_scale_layout(call.options)
 
         def package(results: list[Any]) -> Any:
-            if spec._returns_tuple:
-                return tuple(results)
-            return join_results(call.arrays | dict(zip(names, results, strict=True)), names, scaled)
+            arrays = call.arrays | dict(zip(names, results, strict=True))
+            return join_results(arrays, names, scaled, spec._returns_tuple)
 
         return HostLaunch(
             launch,

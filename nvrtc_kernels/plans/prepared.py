@@ -40,8 +40,8 @@ class Prepared:
         if scalars:
             values += scalars.values()
         names, _, scaled, is_tuple = self.results
-        if is_tuple:
-            return tuple([arrays[name] for name in names])
-        if len(names) == 1 and not scaled:
-            return arrays[names[0]]
-        return join_results(arrays, names, scaled)
+        if scaled:
+            return join_results(arrays, names, scaled, is_tuple)
+        return (
+            tuple([arrays[name] for name in names]) if is_tuple or names[1:] else arrays[names[0]]
+        )

@@ -94,7 +94,8 @@ def check_command(spec: Spec, config: Any, **options: Any) -> str:
         elif isinstance(value, dict):
             words += [f"{flag.removesuffix('s')}={key}={each}" for key, each in value.items()]
         elif isinstance(value, tuple):
-            words.append(f"{flag}={'x'.join(map(str, value))}")
+            joint = "," if isinstance(value[0], str) else "x"
+            words.append(f"{flag}={joint.join(map(str, value))}")
         elif value is not None and value is not False:
             words.append(f"{flag}={value}")
     return shlex.join(words)

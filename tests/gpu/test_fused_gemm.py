@@ -19,21 +19,25 @@ SPLIT = nk.GemmConfig(split_k=8)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-@settings(few_examples, max_examples=30)
-@given(data=st.data())
-def test_any_shapes_views_and_configs(device, kind, data):
-    call, rng = data.draw(fused_calls(kind, largest=400))
-    spec = next(kind.spec._implied(call.tensors, call.options))
-    call.run(device, random_config(rng, spec, device.target))
-    call.assert_done()
+def test_any_shapes_views_and_configs(device, kind):
+    # Most examples need a new kernel, and one with several results takes thrice as long to build.
+    @settings(few_examples, max_examples=12 if kind.spec._returns_tuple else 30)
+    @given(data=st.data())
+    def run(data):
+        call, rng = data.draw(fused_calls(kind, largest=400))
+        spec = next(kind.spec._implied(call.tensors, call.options))
+        call.run(device, random_config(rng, spec, device.target))
+        call.assert_done()
+
+    run()
 
 
 @pytest.mark.parametrize("rows", [20, 2200])
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_over_several_waves(kind, rows):
-    count = {"groups": 5} if kind.spec._is_grouped else {"batch": 1}
+    count = {"groups": 5} if kind.spec._has_groups else {"batch": 1}
     spec = replace(kind.spec, m=rows, n=2312 if rows > 20 else 18_000, k=400, **count)
-    assert_passes(spec, alpha=0.5, beta=0 if kind.spec._is_grouped else 2)
+    assert_passes(spec, alpha=0.5, beta=0 if kind.spec._has_groups else 2)
 
 
 @pytest.mark.parametrize("split_k", [2, 5, 40])
@@ -79,6 +83,61 @@ def test_batch_invariance(torch, kind):
     alone = last_row(1)
     assert alone.std() > 1
     assert all(torch.equal(last_row(m), alone) for m in (7, 17, 33, 100, 500, 1200, 3000))
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_rows_reduction_is_batch_invariant(torch, is_grouped):
+    x, w = (torch.randn(rows, 512, device="cuda").bfloat16() for rows in (3000, 1000))
+
+    def last_row(m):
+        ends = [torch.tensor([m], device="cuda").int()] * is_grouped
+        function, weights = (nk.grouped_gemm, w.T[None]) if is_grouped else (nk.gemm, w.T)
+        return function(x[-m:], weights, *ends, epilogue="sum_n(acc * acc)", batch_invariant=True)[
+            -1
+        ]
+
+    assert len({last_row(m).item() for m in (1, 17, 100, 1200, 3000)}) == 1
+
+
+@pytest.mark.parametrize("family", [pytest.param("hopper", marks=pytest.mark.hopper), "portable"])
+def test_a_nan_reaches_only_its_own_group_and_lines(torch, integers, family):
+    a, b, config = integers(300, 72), integers(300, 136), nk.GemmConfig(family=family)
+    ends = torch.tensor([70, 70, 71, 290], device="cuda").int()
+    a[70, 3] = b[290:] = torch.nan
+    epilogue = "acc, max_n(acc), sum_m(acc)"
+    d, tops, sums = nk.grouped_gemm(a.T, b, ends, epilogue=epilogue, config=config)
+    assert d.isnan().any(-1).nonzero().tolist() == tops.isnan().nonzero().tolist() == [[2, 3]]
+    assert sums.isnan().all(-1).tolist() == [False, False, True, False]
+    assert torch.equal(d[3], exact_product(a[71:290].T, b[71:290]))
+    assert not d[1].any()
+
+
+def test_a_reduction_of_nothing(torch, integers):
+    sums, tops = nk.gemm(integers(0, 64), integers(64, 8), epilogue="sum_m(acc), max_m(acc)")
+    assert (sums.tolist(), tops.tolist()) == ([0] * 8, [-torch.inf] * 8)
+
+
+@pytest.mark.parametrize("family", [pytest.param("hopper", marks=pytest.mark.hopper), "portable"])
+@pytest.mark.parametrize(
+    ("rows", "split_k", "layout_d"),
+    [(1100, 1, "row"), (1100, 1, "col"), (150, 3, "row"), (150, 3, "col")],
+)
+def test_several_results_on_each_family(family, rows, split_k, layout_d):
+    epilogue = "(t := gelu(acc + r)), acc, sum_m(t), sum_n(t * t), max_m(acc), max_n(t)"
+    spec = nk.GemmSpec(
+        rows, 1000, 700, epilogue=epilogue, inputs={"r": "bf16[m,n]"}, layout_d=layout_d
+    )
+    assert_passes(spec, nk.GemmConfig(family=family, split_k=split_k), alpha=1 / 16, beta=1)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("beta", [0, 1])
+@pytest.mark.parametrize(("stages", "k"), [(None, 700), (3, 40), (2, 130)])
+def test_tiles_in_ping_pong_order(stages, k, beta):
+    """With three stages or fewer, c and the inputs no longer fit in the pipeline."""
+    epilogue, inputs = "(t := acc * r), t + keep, sum_m(t)", {"r": "bf16[m,n]", "keep": "bool[m,n]"}
+    spec = nk.GemmSpec(2900, 3000, k, epilogue=epilogue, inputs=inputs)
+    assert_passes(spec, nk.GemmConfig(stages=stages, pingpong=True), beta=beta)
 
 
 def test_split_k_gives_the_same_bits_every_time(torch):

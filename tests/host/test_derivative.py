@@ -20,7 +20,7 @@ def value(tree, x):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, x in OPERATIONS.items() if x.rule is not Rule.BITS]
+    "name", [name for name, x in OPERATIONS.items() if x.rule not in (Rule.BITS, Rule.SHIFT)]
 )
 def test_each_operation_agrees_with_a_difference_quotient(name):
     operands = [tree_of(text) for text in ("x * x / 2 + x", "1.3 - x / 2", "x + 0.4")]

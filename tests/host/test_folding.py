@@ -43,7 +43,7 @@ def test_a_batch_that_shares_its_weights_is_one_matrix_if_the_epilogue_cannot_te
     arguments, expected, folds = folded_call(kind, rows)
     result, launched = interpret(**arguments)
     np.testing.assert_array_equal(result, expected)
-    assert (launched["d"].shape[:2] == (1, 1)) == folds
+    assert (launched["d"][0].shape[:2] == (1, 1)) == folds
 
 
 def test_an_exact_spec_lists_the_kernels_of_its_folded_rows():

@@ -37,7 +37,7 @@ def test_a_dense_call_is_one_kernel_with_its_epilogue(kind):
     spec = replace(kind.spec, m=2048, n=8192, k=256)
     steps = spec._lower(*spec._typical_call(), HOPPER, None).steps
     names = [step.variant.name for step in steps if "dequantize" not in step.variant.name]
-    assert [name[:7] for name in names] == ["nk_gemm"]
+    assert [x[:7] for x in names] == ["nk_gemm"] + ["nk_join"] * len(spec._epilogue.reductions)
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (50_257, 768), (128, 65_536)])
@@ -81,3 +81,17 @@ def test_interleaved_weights_are_read_in_place_only_if_they_are_adjacent(rows, d
 def test_only_a_16_bit_pair_can_be_interleaved(fields):
     with pytest.raises(nk.SpecError, match="a pair of 16-bit weights"):
         nk.GemmSpec(layout_b="interleaved", **fields)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "epilogue", "is_pingpong"),
+    [
+        (8192, 1024, "gelu(acc)", True),
+        (8192, 2048, "gelu(acc)", True),
+        (512, 1024, "gelu(acc)", False),
+        (8192, 1024, "relu(acc)", False),
+    ],
+)
+def test_ping_pong_order_is_for_long_epilogues_over_several_waves(m, k, epilogue, is_pingpong):
+    spec = nk.GemmSpec(m, 4096, k, epilogue=epilogue)
+    assert bool(nk.candidates(spec, "sm_90a")[0].pingpong) == is_pingpong

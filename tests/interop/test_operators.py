@@ -41,6 +41,20 @@ def test_gemm_passes_opcheck(integers):
     assert torch.equal(d, (2 * a.float() @ b.float() - c) / 2 + row)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"per": "row"}, {"block": (1, 32), "layout": "128x4"}], ids=str
+)
+def test_quantize_and_dequantize_are_traced_at_any_size(normal, options):
+    def round_trip(x):
+        scaled = nkt.quantize(x * 2, **options)
+        return nkt.dequantize(scaled, torch.float32), scaled.scale.view(-1).view(torch.uint8)
+
+    compiled = torch.compile(round_trip, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in (normal(40, 128), normal(200, 128)):
+        assert all(map(torch.equal, compiled(x), round_trip(x)))
+        torch.testing.assert_close(compiled(x)[0], 2 * x.float(), atol=1e-3, rtol=2**-4)
+
+
 def test_linear_passes_opcheck_with_its_gradients(integers):
     arguments = [
         each.requires_grad_() for each in (integers(40, 64), integers(72, 64), integers(72))
@@ -107,13 +121,15 @@ def test_reduce_overhead_replays_them_on_new_inputs(on_gpu, block, normal):
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 
 
+def by_scaled(x, y):
+    return nkt.gemm(
+        nk.Scaled(y.to(torch.float8_e4m3fn), x.float().amax()), y.to(torch.float8_e4m3fn)
+    )
+
+
 WITHOUT_GRADIENTS = {
-    "gemm": lambda x, y: nkt.gemm(x, y),
-    "c": lambda x, y: nkt.gemm(y, y, x),
-    "input": lambda x, y: nkt.gemm(y, y, epilogue="acc + bias", inputs={"bias": x}),
-    "operator": lambda x, y: torch.ops.nvrtc_kernels.gemm(
-        [x, y], None, [], [], ",", None, None, [], [], "", None, None, None, None
-    ),
+    "scale": by_scaled,
+    "quantize": lambda x, y: nkt.dequantize(nkt.quantize(x)),
 }
 
 
@@ -132,6 +148,7 @@ def test_a_gradient_that_we_cannot_give_is_refused(normal, name):
     "call",
     [
         nkt.linear,
+        nkt.gemm,
         lambda x, y: nkt.scaled_dot_product_attention(x, y, y),
         *WITHOUT_GRADIENTS.values(),
     ],

@@ -54,6 +54,15 @@ with np.errstate(all="ignore"):
         "silu(x)": x / (1 + np.exp(-x)),
         "gelu(x + y / 8)": (x + y / 8) / 2 * (1 + erf((x + y / 8) / 2**0.5)),
         "gelu_tanh(x)": x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+        "(i << j) + (i >> j) + (odd ^ (i < j)) + (i ^ j)": (
+            (i << j.clip(0)) + (i >> j.clip(0)) + ((i % 2 == 1) ^ (i < j)) + (i ^ j)
+        ),
+        "(i << 70) >> 62": np.sign(i) + np.sign(i).clip(-1, 0),
+        "sin(x) + cos(y) + floor(x)": np.sin(x) + np.cos(y) + np.floor(x),
+        "log1p(x) + exp2(y)": np.log1p(x) + np.exp2(y),
+        "ndtr(x)": (1 + erf(x / 2**0.5)) / 2,
+        "fma(x, y, i)": x * y + i,
+        "(t := x + y) * t": (x + y) ** 2,
         "table[i, j]": np.pad(table, 8)[i + 8, j + 8],
         "acc + 16 * m + n + g": np.arange(256).reshape(16, 16) + 1,
     }
@@ -96,7 +105,8 @@ def random_expression(rng, depth):
     )
     name = rng.choice([rng.choice(FUNCTIONS), rng.choice(list("+-*/<"))])
     if name in FUNCTIONS:
-        first = f"abs({first})" if name in ("log", "sqrt", "rsqrt") else first
+        first = f"abs({first})" if name in ("log", "log1p", "sqrt", "rsqrt") else first
+        first = f"clip({first}, -9, 9)" if name in ("sin", "cos") else first
         return f"{name}({', '.join([first, *rest][: OPERATIONS[name].arity])})"
     whole = random_whole(rng, 2)
     return f"({first} {name} {rng.choice([rest[0], rest[0], whole, f'ids[{whole}]'])})"

@@ -1,6 +1,7 @@
 """Runs a Program in NumPy, holding it to the hardware's rules, so that lowering needs no GPU."""
 
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 
 import ml_dtypes
@@ -12,6 +13,8 @@ from nvrtc_kernels.core.expressions.tree import Element, walk
 from nvrtc_kernels.core.kernel import dim3
 from nvrtc_kernels.core.program import MemsetStep, Scalar, TensorMap
 from tests.support.views import cast
+
+JOINS = {"sum": np.add, "max": np.maximum}
 
 
 def scale_offsets(axis, elements):
@@ -38,6 +41,7 @@ class Interpreter:
             "gemm/sm90.cu.jinja": self.hopper_gemm,
             "gemm/sm80.cu.jinja": self.portable_gemm,
             "gemm/split_k_reduce.cu.jinja": self.split_k_reduce,
+            "gemm/join_partials.cu.jinja": self.join_partials,
             "gemm/collective.cu.jinja": self.collective,
             "quantize/quantize.cu.jinja": self.quantize,
             "quantize/dequantize.cu.jinja": self.dequantize,
@@ -48,7 +52,10 @@ class Interpreter:
                 storage.view(np.uint8)[offset : offset + step.size] = 0
                 continue
             self.check_launch(step)
-            arguments = {name: self.resolve(value) for name, value in step.arguments.items()}
+            arguments = {
+                name: self.resolve(value, "k_grouped" in step.variant.name and name in ("a", "b"))
+                for name, value in step.arguments.items()
+            }
             with np.errstate(all="ignore"):
                 kernels[step.variant.template](step.variant.traits, **arguments)
 
@@ -66,9 +73,9 @@ class Interpreter:
             if isinstance(argument := step.arguments[field.name], tuple):
                 field.type.packer.pack(*argument)
 
-    def resolve(self, argument):
+    def resolve(self, argument, skips_rows=False):
         if isinstance(argument, list):
-            return [self.resolve(each) for each in argument]
+            return [self.resolve(each, skips_rows) for each in argument]
         if isinstance(argument, Scalar):
             return self.scalars.get(argument.name, argument.default)
         if not isinstance(argument, TensorMap):
@@ -80,6 +87,10 @@ class Interpreter:
         assert tensor.shape[-1] == 1 or tensor.strides[-1] == 1
         assert all(stride >= 0 and stride % 16 == 0 for stride in tensor.byte_strides[:-1])
         assert max(argument.box) <= 256
+        if skips_rows:
+            _, starts, rows, columns = tensor.shape  # each start skips one more row
+            assert (starts, tensor.strides[1]) == (rows, tensor.strides[2])
+            tensor = tensor.with_axes((1, 1, rows, columns), tensor.strides)
         return self.view(tensor, tensor.shape, tensor.strides)
 
     def view(self, tensor, shape, strides):
@@ -121,18 +132,23 @@ class Interpreter:
         assert 2 <= p["stages"] <= p["one_wave_stages"] <= traits.stages
         if p["is_swap_ab"]:
             assert traits.can_swap_ab
-            assert p["d_map"].shape[2:] == (p["columns"], p["rows"])
-            assert p["c_map"] is None or p["c_map"].shape == p["d_map"].shape
-            assert p["rows"] % 8 == 0 or p["d"].buffer in self.program.scratch
-        elif p.get("d_map") is not None:
-            assert p["columns"] * p["d_map"].itemsize % 16 == 0
+            assert p["d_maps"][0].shape[2:] == (p["columns"], p["rows"])
+            assert p["c_map"] is None or p["c_map"].shape == p["d_maps"][0].shape
+            assert p["rows"] % 8 == 0 or p["d"][0].buffer in self.program.scratch
+        elif "d_maps" in p:
+            assert [x is not None for x in p["d_maps"]] == [p["has_d_map"]] + [True] * len(
+                p["d"][1:]
+            )
+            for d, view in zip(p["d"], p["d_maps"], strict=True):
+                is_padded = d.buffer in self.program.scratch
+                assert view is None or is_padded or p["columns"] * view.itemsize % 16 == 0
         assert traits.stores_directly or (p["c_map"] is None) != p["has_c"]
         self.gemm(launched, p)
 
     def portable_gemm(self, traits, **p):
         for name, span in (("a", p["rows"]), ("b", p["columns"])):
             is_k_major = getattr(traits.operands, f"{name}_is_k_major")
-            shape = (*p["d"].shape[:2], *(span, p["depth"])[:: 1 if is_k_major else -1])
+            shape = (*self.batch_of(p), *(span, p["depth"])[:: 1 if is_k_major else -1])
             strides = np.reshape(p[f"{name}_strides"], (-1, 3))
             assert not (strides % 16).any()
             assert all(self.buffers[x.buffer][1] % 16 == 0 for x in p[name])
@@ -142,39 +158,96 @@ class Interpreter:
             ]
         self.gemm(traits, p)
 
+    def batch_of(self, p):
+        if "groups" in p:
+            return 1, p["inner_batches"]
+        tiles = p["inner_batches"] * p["cluster_tiles_m"] * p["cluster_tiles_n"]
+        return (p["whole_tiles"] + p["split_tiles"]) // tiles, p["inner_batches"]
+
+    def spans(self, p, groups, limit):
+        ends = self.view(p["offsets"], (groups,), (p["offsets_stride"],))
+        return list(pairwise(np.maximum.accumulate([0, *ends]).clip(0, limit)))
+
     def gemm(self, traits, p):
         operands, sums = traits.operands, []
         for i in range(max(operands.tensor_counts)):
             a, b = (self.factor(traits, name, min(i, len(p[name]) - 1), p) for name in "ab")
-            sums.append(a @ b.mT)
-        assert sums[0].shape[2:] == (p["rows"], p["columns"])
-        assert (p["cluster_tiles_m"], p["cluster_tiles_n"]) == traits.tile_grid(*sums[0].shape[2:])
+            if operands.groups_along_k:
+                assert operands.a_is_k_major is operands.b_is_k_major is False
+                cuts = [slice(*x) for x in self.spans(p, p["groups"], p["depth"])]
+                sums.append(np.array([[a[0, 0, :, x] @ b[0, 0, :, x].T for x in cuts]]))
+            else:
+                sums.append(a @ b.mT)
+        shape = sums[0].shape
+        assert shape == (*self.batch_of(p), p["rows"], p["columns"])
+        assert (p["cluster_tiles_m"], p["cluster_tiles_n"]) == traits.tile_grid(*shape[2:])
         assert p["k_steps"] == -(-a.shape[3] // traits.tile[2])
-        assert p["inner_batches"] == a.shape[1]
-        results = self.finish(operands.epilogue, sums, p)
-        d = self.view(p["d"], results.shape, p["d_strides"])
-        if operands.grouped:
-            assert operands.a_is_k_major  # a box must start on 16 bytes
-            ends = self.view(p["offsets"], (p["groups"],), (p["offsets_stride"],))
-            d[0, 0], starts = 0, np.maximum.accumulate([0, *ends])
-            for group, (start, end) in enumerate(zip(starts, ends, strict=False)):
-                d[0, group, start : max(end, 0)] = results[0, group, start : max(end, 0)]
-            return
-        tiles = prod(d.shape[:2]) * p["cluster_tiles_m"] * p["cluster_tiles_n"]
-        assert p["whole_tiles"] + p["split_tiles"] == tiles
+        values = self.finish(operands.epilogue, sums, p)
+        if "groups" in p:
+            assert operands.a_is_k_major or not operands.grouped  # a box must start on 16 bytes
+            return self.store(operands, values, traits.reduced_block, p)
         splits = -(-p["k_steps"] // p["split_steps"])
         assert p["units"] == p["whole_tiles"] + splits * p["split_tiles"]
-        if p["split_tiles"]:
-            self.unfinished = d, results, splits * p["split_tiles"]
-        else:
-            d[...] = results
+        if not p["split_tiles"]:
+            return self.store(operands, values, traits.reduced_block, p)
+        assert not (p["whole_tiles"] and operands.epilogue.reductions)
+        self.unfinished = operands, values, splits * p["split_tiles"]
+        return None
 
     def split_k_reduce(self, traits, partials, partial_size, tile_shape, **p):
-        d, results, count = self.unfinished
+        operands, values, count = self.unfinished
         assert partials.size == count * tile_shape[2] * tile_shape[3] * partial_size
-        d[...] = results
+        self.store(operands, values, (16, 64 // partials.dtype.size), p)
+
+    def store(self, operands, values, block, p):
+        """Each matrix has a span of rows. In a grouped GEMM, the rest are zero."""
+        epilogue, shape = operands.epilogue, values["out"].shape
+        spans = [(0, p["rows"])] * prod(shape[:2])
+        if operands.grouped:
+            spans = self.spans(p, p["groups"], p["rows"])
+        for i, result in enumerate(epilogue.matrices):
+            d = self.view(p["d"][i], shape, p["d_strides"][i])
+            d[...] = 0
+            for g, span in enumerate(spans):
+                at = (*divmod(g, shape[1]), slice(*span))
+                d[at] = cast(values[result.name][at], result.dtype.numpy)
+        for i, result in enumerate(epilogue.reductions):
+            join, is_down = JOINS[result.reduction.operation], epilogue.runs_down(result)
+            tensor, (per_matrix, per_block) = p["reductions"][i], p["reduction_strides"][i]
+            partials = self.view(tensor, (tensor.span[1] // tensor.dtype.size,), (1,))
+            padding = [(spans[-1][1] if spans else 0, p["rows"])] * (
+                operands.grouped and not is_down
+            )
+            for g, (start, end) in enumerate(spans + padding):
+                terms = (
+                    values[result.name][divmod(g, shape[1])]
+                    if g < len(spans)
+                    else np.zeros(shape[2:])
+                )
+                for first in range(start, end, block[0]) if is_down else ():
+                    at = g * per_matrix + first // block[0] * per_block
+                    partials[at : at + shape[3]] = join.reduce(terms[first:end][: block[0]])
+                for first in () if is_down else range(0, shape[3], block[1]):
+                    at = g * per_matrix + first // block[1] * per_block
+                    own = terms[start:end, first : first + block[1]]
+                    partials[at + start : at + end] = join.reduce(own, 1)
+
+    def join_partials(self, traits, partials, strides, matrices, lines, block_rows, **p):
+        result = self.view(p["result"], (matrices, lines), p["result_strides"])
+        for g in range(matrices):
+            blocks = range(p["blocks"])
+            if p["offsets"]:
+                start, end = self.spans(p, matrices, p["rows"])[g]
+                blocks = [row // block_rows for row in range(start, end, block_rows)]
+            total = np.full(lines, 0 if traits.operation == "sum" else -np.inf)
+            for block in blocks:
+                at = g * strides[0] + block * strides[1] + np.arange(lines)
+                terms = self.gather(partials, traits.real, at * traits.real.size)
+                total = JOINS[traits.operation](total, terms)
+            result[g] = cast(total, result.dtype)
 
     def finish(self, epilogue, sums, p):
+        """Each result's values, before they are reduced or rounded."""
         shape = sums[0].shape
         c = self.view(p["c"], shape, p["c_strides"]).astype(np.float64) if p["has_c"] else 0
         names = ("acc0", "acc1") if epilogue.paired else ("acc",)
@@ -183,15 +256,20 @@ class Interpreter:
         known |= zip("nm" if epilogue.transposed else "mn", place, strict=True)
         known["g"] = outer * shape[1] + inner
         known |= {f"p.{param}": p[param] for param, used in epilogue.inputs if used.axes is None}
-        for node in walk(epilogue.tree):
+        for node in (node for result in epilogue.results for node in walk(result.tree)):
             if isinstance(node, Element):
                 extents, strides = p[f"{node.param}_shape"], p[f"{node.param}_strides"]
                 assert p[node.param].dtype is node.dtype
                 assert not node.is_bare or strides[-1] == 1 or extents[-1] == 1
                 known[node.param] = self.view(p[node.param], extents, strides)
+        for node, staged in zip(epilogue.whole_inputs, p.get("input_maps", ()), strict=False):
+            read = known[node.param]
+            assert (staged == read.reshape(*shape[:2] * (read.ndim - 2), *shape[2:])).all()
         known = {name: Bounded(np.asarray(x)) for name, x in known.items()}
-        values = evaluate(epilogue.tree, known, epilogue.real).value
-        return np.broadcast_to(cast(values, epilogue.out_dtype.numpy), shape)
+        return {
+            each.name: np.broadcast_to(evaluate(each.tree, known, epilogue.real).value, shape)
+            for each in epilogue.results
+        }
 
     def factor(self, traits, name, tensor, p):
         """Fetches scales no more often than the kernel does."""

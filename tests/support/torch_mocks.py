@@ -1,27 +1,31 @@
-"""nk.gemm and nk.attention in PyTorch's float64, to test the code round them with no GPU."""
+"""Stands in for the kernels, to test the code round them with no GPU.
 
+A GEMM or a quantisation is lowered and interpreted. Attention is PyTorch's, in float64.
+"""
+
+import ctypes
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import torch
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.dtypes import parse_dtype
 from nvrtc_kernels.core.expressions.inputs import argument_name
+from nvrtc_kernels.core.scaled import join_results
+from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention.host_dropout import kept
+from nvrtc_kernels.plans.dispatch import Dispatcher
+from nvrtc_kernels.plans.validation import checked_results
 from nvrtc_kernels.runtime.arrays.pytorch_refusals import require_plain_tensor
+from tests.support.interpreter import Interpreter
+from tests.support.torch_expressions import evaluate
 
-EXPRESSIONS = {
-    None: lambda acc, **_: acc,
-    "acc + bias": lambda acc, bias: acc + bias,
-    "acc * größe + row": lambda acc, größe, row: acc * größe + row,
-    "silu(acc0) * acc1": lambda acc0, acc1: torch.nn.functional.silu(acc0) * acc1,
-    "s + position": lambda s, position, **_: s + position,
-    "tanh(s) * gain + position": lambda s, gain, position: s.tanh() * gain + position,
-}
 MASKS = {
     "doc_q[b, i] == doc_k[b, j]": lambda doc_q, doc_k, **_: (
         doc_q[:, None, :, None] == doc_k[:, None, None]
@@ -47,25 +51,43 @@ def require_no_gradient(*operands):
             require_plain_tensor("An operand", each)
 
 
-def gemm(a, b, c=None, *, out=None, alpha=1, beta=1, epilogue=None, inputs=None, **manner):
-    require_no_gradient(a, b, c, *(inputs or {}).values())
-    assert set(manner) <= {"precision", "batch_invariant", "out_dtype"}
-    sums = [alpha * value_of(a) @ value_of(x) for x in (b if isinstance(b, tuple) else [b])]
-    sums = [each if c is None else each + beta * c.double() for each in sums]
-    result = EXPRESSIONS[epilogue](*sums, **inputs or {})
-    if out is None:
-        return result.to(manner.get("out_dtype") or a.dtype)
-    assert result.shape == out.shape
-    return out.copy_(result)
-
-
 def linear(x, weight, bias, in_tf32, out=None):
+    """Whole models call this, so it is quicker than the interpreter."""
+    require_no_gradient(x, weight, bias)
     if x.shape[-1] != weight.shape[-1] or (
         bias is not None and bias.shape[-1:] not in ((), (1,), weight.shape[:1])
     ):
         raise nk.SpecError("The shapes do not fit.")
-    options = {} if bias is None else {"epilogue": "acc + bias", "inputs": {"bias": bias}}
-    return gemm(x, weight.mT, out=out, **options)
+    result = x.double() @ weight.double().mT + (0 if bias is None else bias)
+    return result.to(x.dtype) if out is None else out.copy_(result)
+
+
+def interpret(spec_type, call):
+    require_no_gradient(*call.arrays.values())
+    arrays = dict(call.arrays)
+    spec = next(spec_type._implied(described(arrays), call.options))
+    results = checked_results(spec, described(arrays), call.options)
+    for x in results:
+        dtype = getattr(torch, x.dtype.long_name)
+        arrays.setdefault(x.buffer, torch.empty_strided(x.shape, x.strides, dtype=dtype))
+    program = spec._lower(described(arrays), call.options, HOPPER, None)
+    Interpreter(program, {name: placed(x) for name, x in arrays.items()}, call.scalars).run()
+    names, scaled = [x.buffer for x in results], spec._result_scale_layout(call.options)
+    return join_results(arrays, names, scaled, spec._returns_tuple)
+
+
+def described(arrays):
+    return {
+        name: Tensor(name, parse_dtype(x.dtype), tuple(x.shape), x.stride(), x.data_ptr() % 16 == 0)
+        for name, x in arrays.items()
+    }
+
+
+def placed(x):
+    storage = x.untyped_storage()
+    memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+    offset = x.storage_offset() * x.element_size()
+    return SimpleNamespace(storage=np.frombuffer(memory, np.uint8), byte_offset=offset)
 
 
 def exact_attention(
@@ -96,14 +118,17 @@ def exact_attention(
     k, v = (value_of(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     s = q.double() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     s = s if softcap is None else softcap * torch.tanh(s / softcap)
-    s = EXPRESSIONS[score](s, **inputs or {}) + (0 if bias is None else bias)
+    axes = (torch.arange(size, device=q.device) for size in s.shape)
+    names = dict(zip("bhij", torch.meshgrid(*axes, indexing="ij"), strict=True)) | (inputs or {})
+    s = (s if score is None else evaluate(score, names | {"s": s})) + (0 if bias is None else bias)
     i, j = (torch.arange(size, device=q.device) for size in s.shape[2:])
     left, right = window or (None, None)
     assert align or len(i) == len(j) or not (causal or window)
     length = len(j) if seq_len_kv is None else seq_len_kv.view(-1, 1, 1, 1)
     ahead = j - i[:, None] - (length - len(i)) * (align == "bottom_right")
     s = s if alibi_slopes is None else s - alibi_slopes[..., None, None] * ahead.abs()
-    mask = MASKS[mask](**inputs) if isinstance(mask, str) else mask
+    if isinstance(mask, str):
+        mask = MASKS[mask](**inputs) if mask in MASKS else evaluate(mask, names) != 0
     visible = [mask, j < length, ahead <= 0 if causal else None]
     visible += [None if left is None else -ahead <= left, None if right is None else ahead <= right]
     visible.append(None if start_kv is None else j >= start_kv.view(-1, 1, 1, 1))
@@ -224,12 +249,21 @@ def attention_call(q, k, v, out, options):
 
 
 def calling(dispatcher):
-    real = dispatcher.call
-    return lambda call, *rest: call() if isinstance(call, Deferred) else real(call, *rest)
+    real, spec_type = dispatcher.call, dispatcher._spec
+
+    def call(call, *rest):
+        if isinstance(call, Deferred):
+            return call()
+        is_ours = all(isinstance(x, torch.Tensor) for x in call.arrays.values())
+        return interpret(spec_type, call) if is_ours else real(call, *rest)
+
+    return call
 
 
+BACKEND = "nvrtc_kernels.interop.torch.backend"
 MOCKED = {
-    "gemm": ("gemm", "linear_call"),
+    "gemm": ("linear_call",),
+    "quantize": (),
     "attention": ("attention", "attention_varlen"),
     "attention.backward": ("attention_backward", "attention_varlen_backward"),
     "merge": ("merge_attention", "merge_attention_backward"),
@@ -241,8 +275,11 @@ def install(replace=setattr):
         api = import_module(f"nvrtc_kernels.ops.{operator}.api")
         for name in names:
             replace(api, name, globals()[name])
-        if hasattr(api, "dispatcher"):
-            replace(api.dispatcher, "call", calling(api.dispatcher))
+        for each in vars(api).values():
+            if isinstance(each, Dispatcher):
+                replace(each, "call", calling(each))
+    replace(import_module(f"{BACKEND}.suitability"), "target_of", lambda device: HOPPER)
+    replace(import_module(f"{BACKEND}.building"), "get_kernels", lambda units: ())
     replace(
         import_module("nvrtc_kernels.interop.torch.attention"), "attention_call", attention_call
     )

@@ -20,7 +20,7 @@ def cast(values, dtype):
     """As a kernel does: to nearest even, and saturating for integers and FP8."""
     if dtype.kind == "i":
         values = np.rint(np.nan_to_num(values)).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    elif dtype.itemsize == 1:
+    elif dtype.itemsize == 1 and dtype.kind != "b":
         largest = float(ml_dtypes.finfo(dtype).max)
         values = np.clip(values, -largest, largest)
     with np.errstate(over="ignore"):

@@ -50,6 +50,19 @@ NK_DEVICE Number power(Number base, Number exponent) {
   }
 }
 
+// A negative count shifts by nothing.
+template <class Integer>
+NK_DEVICE Integer shift_right(Integer value, Integer count) {
+  return value >> max(Integer{0}, min(count, Integer{8 * sizeof(Integer) - 1}));
+}
+
+template <class Integer>
+NK_DEVICE Integer shift_left(Integer value, Integer count) {
+  const Integer shifted = static_cast<uint64_t>(value) << max(Integer{0}, min(count, Integer{63}));
+  if constexpr (sizeof(Integer) == 4) return shifted;
+  return shift_right(shifted, count) == value ? shifted : saturating::end_towards(value);
+}
+
 // Unlike fmin and fmax, these keep a NaN.
 template <class Number>
 NK_DEVICE Number minimum(Number a, Number b) {
@@ -83,6 +96,8 @@ NK_DEVICE Number relu(Number x) {
   return maximum(x, Number{});
 }
 
+NK_DEVICE double fast_exp2(double x) { return exp2(x); }
+
 // 1 / (1 + 2^x), in two special-function instructions.
 NK_DEVICE float falling_step(float x) {
   float inverse;
@@ -98,19 +113,32 @@ NK_DEVICE Real silu(Real x) {
   return x * sigmoid(x);
 }
 
-// relu(x) - |x| * Phi(-|x|), with a minimax fit to the logarithm of that tail: a third of the
-// instructions of erfcf, and within 1.4e-7 of Phi everywhere.
-NK_DEVICE float gelu(float x) {
+constexpr float kFarthestTail = 16;
+
+// Phi(-distance), from a minimax fit to its logarithm: a third of the instructions of erfcf, and
+// within 1.4e-7 everywhere.
+NK_DEVICE float normal_tail(float distance) {
   constexpr float kFit[] = {1.9897308e-05f, -8.8582485e-05f, -0.0003862207f, 0.0074077966f,
                             -0.05274668f,   -0.45912313f,    -1.1511148f,    -1};
-  const float distance = fminf(fabsf(x), 16);
   float log2_tail = -1.2863962e-06f;
 #pragma unroll
   for (const float coefficient : kFit) log2_tail = fmaf(log2_tail, distance, coefficient);
-  return fmaf(-distance, fast_exp2(log2_tail), relu(x));
+  return fast_exp2(log2_tail);
 }
 
-NK_DEVICE double gelu(double x) { return x < -40 ? 0 : 0.5 * x * erfc(-0.7071067811865476 * x); }
+NK_DEVICE float ndtr(float x) {
+  const float tail = normal_tail(minimum(fabsf(x), kFarthestTail));
+  return x > 0 ? 1 - tail : tail;
+}
+
+NK_DEVICE double ndtr(double x) { return 0.5 * erfc(-0.7071067811865476 * x); }
+
+NK_DEVICE float gelu(float x) {
+  const float distance = fminf(fabsf(x), kFarthestTail);
+  return fmaf(-distance, normal_tail(distance), relu(x));
+}
+
+NK_DEVICE double gelu(double x) { return x < -40 ? 0 : x * ndtr(x); }
 
 // 1 + tanh(y) is 2 * sigmoid(2 * y).
 constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = 0.044715 * kGeluLinear;
@@ -155,15 +183,20 @@ NK_DEVICE Number element(const Element* data, const int (&shape)[Rank],
 
 // For a tensor with dense rows, at a kernel's own coordinates. Those lie outside it only where the
 // value is dropped, so any element will do there.
-template <class Number, class Element, int Rank, class... Index>
-NK_DEVICE Number bare_element(const Element* data, const int (&shape)[Rank],
-                              const int64_t (&strides)[Rank], Index... index) {
+template <class Element, int Rank, class... Index>
+NK_DEVICE const Element* bare_address(const Element* data, const int (&shape)[Rank],
+                                      const int64_t (&strides)[Rank], Index... index) {
   const int indices[Rank] = {index...};
 #pragma unroll
   for (int axis = 0; axis < Rank; ++axis) {
     data += min(indices[axis], shape[axis] - 1) * (axis == Rank - 1 ? 1 : strides[axis]);
   }
-  return widen<Number>(*data);
+  return data;
+}
+
+template <class Number, class... Place>
+NK_DEVICE Number bare_element(const Place&... place) {
+  return widen<Number>(*bare_address(place...));
 }
 
 }  // namespace nk

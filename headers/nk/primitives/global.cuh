@@ -12,6 +12,10 @@ NK_DEVICE uint64_t evict_first() {
   return policy;
 }
 
+NK_DEVICE void prefetch_to_l1(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
 // For lanes that will read the rest of the line later. L2 fetches all of it at once.
 NK_DEVICE uint2 load_8_bytes(const void* from) {
   uint2 words;

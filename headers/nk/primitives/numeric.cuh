@@ -161,7 +161,7 @@ NK_DEVICE Number widen(Element value) {
 // To nearest even. Integers and FP8 saturate.
 template <class Element, class Number>
 NK_DEVICE Element round_to(Number value) {
-  if constexpr (kSame<Element, Number> || kIsReal<Element>) {
+  if constexpr (kSame<Element, Number> || kIsReal<Element> || kSame<Element, bool>) {
     return value;
   } else if constexpr (__is_class(Element)) {
     return {static_cast<decltype(Element::bits)>(pack<Element>(value, 0))};

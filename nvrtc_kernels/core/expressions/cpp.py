@@ -1,11 +1,13 @@
 """Prints a tree as C++. The functions that it calls are in nk/primitives/functions.cuh."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nvrtc_kernels.core.dtypes import FP32, DType
 from nvrtc_kernels.core.expressions.tree import (
+    MOST_INLINED,
     Applied,
     Constant,
     Conversion,
@@ -13,7 +15,11 @@ from nvrtc_kernels.core.expressions.tree import (
     Expression,
     Kind,
     Variable,
-    is_long,
+    common_subexpressions,
+    count_instructions,
+    substitute,
+    walk,
+    with_children,
 )
 
 _WHOLE_TYPES = {Kind.BOOL: "bool", Kind.INT: "int", Kind.LONG: "nk::int64_t"}
@@ -21,17 +27,44 @@ _WHOLE_TYPES = {Kind.BOOL: "bool", Kind.INT: "int", Kind.LONG: "nk::int64_t"}
 _CALLS = {
     **{name: name for name in ("abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf")},
     **{name: f"nk::{name}" for name in ("relu", "sigmoid", "silu", "gelu", "gelu_tanh", "clip")},
+    **{name: name for name in ("sin", "cos", "floor", "log1p", "fma")},
+    "ndtr": "nk::ndtr",
+    "exp2": "nk::fast_exp2",
+    "<<": "nk::shift_left",
+    ">>": "nk::shift_right",
     "min": "nk::minimum",
     "max": "nk::maximum",
     "//": "nk::floor_divide",
     "%": "nk::modulo",
     "**": "nk::power",
 }
-# In int64, `power` and `floor_divide` always saturate.
+# In int64, `power`, `floor_divide` and `shift_left` always saturate.
 _SATURATING = {"+": "add", "-": "subtract", "*": "multiply", "negate": "negate", "abs": "abs"}
 _FORMS = {"negate": "-{}", "~": "~{}", "where": "{} ? {} : {}"}
 # No operation can trap, and && would put a branch on every element of a tile.
-_BOOL_FORMS = {"~": "!{}", "&": "bool({} & {})", "|": "bool({} | {})"}
+_BOOL_FORMS = {"~": "!{}", "&": "bool({} & {})", "|": "bool({} | {})", "^": "{} != {}"}
+
+
+class Body(NamedTuple):
+    """Of a function that gives several values, and names what they have in common."""
+
+    definitions: list[tuple[str, Expression]]
+    values: list[Expression]
+
+    @property
+    def inlining(self) -> str:
+        trees = [*(tree for _, tree in self.definitions), *self.values]
+        return _specifier(count_instructions(node for tree in trees for node in walk(tree)))
+
+
+def body_of(trees: Sequence[Expression]) -> Body:
+    common = common_subexpressions(trees)
+    names = {node: Variable(f"t{i}", node.kind) for i, node in enumerate(common)}
+    definitions = [
+        (name.cpp, with_children(node, lambda child: substitute(child, names)))
+        for node, name in names.items()
+    ]
+    return Body(definitions, [substitute(tree, names) for tree in trees])
 
 
 def cpp_type(node: Expression, real: DType = FP32) -> str:
@@ -40,7 +73,11 @@ def cpp_type(node: Expression, real: DType = FP32) -> str:
 
 def inlining(trees: Iterable[Expression]) -> str:
     """The specifier of a function that evaluates these."""
-    return "__noinline__" if any(map(is_long, trees)) else "NK_DEVICE"
+    return _specifier(max((count_instructions(walk(tree)) for tree in trees), default=0))
+
+
+def _specifier(instructions: int) -> str:
+    return "__noinline__" if instructions > MOST_INLINED else "NK_DEVICE"
 
 
 def to_cpp(node: Expression, real: DType = FP32) -> str:

@@ -1,7 +1,7 @@
 """Differentiates a tree. At a kink it takes the value that PyTorch does."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
 from nvrtc_kernels.core.expressions.tree import Applied, Expression, Kind, apply, constant
@@ -28,6 +28,14 @@ def derivative(node: Expression, leaf: Expression) -> Expression:
     return _sum(*(_product(*pair) for pair in zip(partials, slopes, strict=True)))
 
 
+def chain_rule(
+    terms: Iterable[tuple[Expression, Expression]], leaf: Expression
+) -> Expression | None:
+    """The leaf's gradient, from some trees and their gradients. None if no tree depends on it."""
+    total = _sum(*(_product(gradient, derivative(tree, leaf)) for tree, gradient in terms))
+    return None if total == _ZERO else total
+
+
 def _product(*factors: Operand) -> Expression:
     nodes = [each if isinstance(each, Expression) else constant(float(each)) for each in factors]
     if _ZERO in nodes:
@@ -51,6 +59,10 @@ def _bell(x: Expression, rate: float, height: float) -> Expression:
     return _product(height, apply("exp", _product(-rate, x, x)))
 
 
+def _normal_density(x: Expression) -> Expression:
+    return _bell(x, 0.5, (2 * math.pi) ** -0.5)
+
+
 def _gated(x: Expression, gate: Expression, slope_of_gate: Operand) -> Expression:
     """Of x * sigmoid(gate)."""
     share = apply("sigmoid", gate)
@@ -58,8 +70,7 @@ def _gated(x: Expression, gate: Expression, slope_of_gate: Operand) -> Expressio
 
 
 def _of_gelu(x: Expression) -> Expression:
-    below = _product(0.5, _sum(_ONE, apply("erf", _product(math.sqrt(0.5), x))))
-    return _sum(below, _product(x, _bell(x, 0.5, (2 * math.pi) ** -0.5)))
+    return _sum(apply("ndtr", x), _product(x, _normal_density(x)))
 
 
 def _of_gelu_tanh(x: Expression) -> Expression:
@@ -99,6 +110,13 @@ _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "abs": lambda y, x: (apply("-", apply(">", x, 0.0), apply("<", x, 0.0)),),
     "exp": lambda y, x: (y,),
     "log": lambda y, x: (apply("/", 1.0, x),),
+    "exp2": lambda y, x: (_product(math.log(2), y),),
+    "log1p": lambda y, x: (apply("/", 1.0, _sum(_ONE, x)),),
+    "sin": lambda y, x: (apply("cos", x),),
+    "cos": lambda y, x: (_product(-1, apply("sin", x)),),
+    "floor": lambda y, x: (0,),
+    "fma": lambda y, a, b, c: (b, a, 1),
+    "ndtr": lambda y, x: (_normal_density(x),),
     "sqrt": lambda y, x: (apply("/", 0.5, y),),
     "rsqrt": lambda y, x: (_product(-0.5, y, y, y),),
     "tanh": lambda y, x: (_complement(_product(y, y)),),

@@ -34,6 +34,10 @@ def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
+def _ndtr(x: Array) -> Any:
+    return _erfc(-x / math.sqrt(2)) / 2
+
+
 # On exact operands, a kernel gives these the nearest float.
 _ROUNDED: dict[str, Callable[..., Any]] = {
     "+": np.add,
@@ -53,6 +57,10 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
     "!=": np.not_equal,
     "&": np.bitwise_and,
     "|": np.bitwise_or,
+    "^": np.bitwise_xor,
+    "<<": lambda x, count: x * 2 ** np.clip(count, 0, 63),
+    ">>": lambda x, count: x >> np.clip(count, 0, 63),
+    "floor": np.floor,
     "~": np.invert,
     "min": np.minimum,
     "max": np.maximum,
@@ -63,13 +71,19 @@ _ROUNDED: dict[str, Callable[..., Any]] = {
 _APPROXIMATE: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
+    "exp2": np.exp2,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "fma": lambda x, y, z: x * y + z,
+    "ndtr": _ndtr,
     "tanh": np.tanh,
     "erf": _erf,
     "**": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: np.where(x == -np.inf, 0, x * _erfc(-x / math.sqrt(2)) / 2),
+    "gelu": lambda x: np.where(x == -np.inf, 0, x * _ndtr(x)),
     "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
 }
 _RESULT_EPS, _ARGUMENT_EPS = 4, 2  # that an approximate function may be off by
@@ -154,8 +168,10 @@ def _approximate(name: str, operands: list[Bounded], real: np.finfo[Any]) -> Bou
     moved = Bounded(x, error_of_x + _ARGUMENT_EPS * eps * size * (name != "**"))
     value, error = _spread(_APPROXIMATE[name], [moved, *operands[1:]])
     error = error + _RESULT_EPS * eps * np.nan_to_num(np.abs(value), posinf=0)
-    # Results that would be subnormal may be zero. The far tail of gelu is right only absolutely.
-    floor = eps * np.minimum(size, 1) if name == "gelu" else float(real.smallest_normal) * 4 * size
+    # Results that would be subnormal may be zero. The normal distribution's far tail is right only
+    # absolutely.
+    absolute = {"gelu": eps * np.minimum(size, 1), "ndtr": eps}
+    floor = absolute.get(name, float(real.smallest_normal) * 4 * size)
     return Bounded(value, error + floor + float(real.smallest_normal))
 
 

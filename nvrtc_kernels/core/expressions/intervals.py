@@ -31,6 +31,10 @@ def interval_of(operation: str, operands: Sequence[Interval]) -> Interval:
         case "**":
             most = size ** min(other_high, _WIDEST_POWER)
             return -most if low < 0 else 0, most
+        case "<<" | ">>":
+            counts = [min(max(n, 0), _WIDEST_POWER) for n in operands[-1]]
+            ends = [x << n if operation == "<<" else x >> n for x in (low, high) for n in counts]
+            return min(ends), max(ends)
         case "negate":
             return -high, -low
         case "abs":
@@ -39,7 +43,7 @@ def interval_of(operation: str, operands: Sequence[Interval]) -> Interval:
             return 0, max(high, 0)
         case "~":
             return ~high, ~low
-        case "&" | "|":
+        case "&" | "|" | "^":
             bits = max(high, other_high, ~low, ~other_low).bit_length()
             return -(2**bits) if min(low, other_low) < 0 else 0, 2**bits - 1
     # The rest pick one of their operands.

@@ -1,7 +1,7 @@
 """Turns an expression's syntax into a typed tree. Inputs become numbered parameters."""
 
 import ast
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
@@ -19,6 +19,7 @@ from nvrtc_kernels.core.expressions.tree import (
     Variable,
     apply,
     as_number,
+    children,
     constant,
     convert,
     walk,
@@ -27,7 +28,7 @@ from nvrtc_kernels.core.tensor import Shape
 
 BROADCASTING = ("b", "h", "g")  # an axis of size 1 that one of these indexes serves all its values
 MOST_DEPTH = 64
-_MOST_NODES = 8192  # once chained comparisons, `and` and `or` have repeated their operands
+_MOST_NODES = 8192  # once names, chained comparisons, `and` and `or` have repeated their operands
 
 FUNCTIONS = [name for name in OPERATIONS if name.isidentifier() and name != "negate"]
 
@@ -41,6 +42,9 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.Pow: "**",
     ast.BitAnd: "&",
     ast.BitOr: "|",
+    ast.BitXor: "^",
+    ast.LShift: "<<",
+    ast.RShift: ">>",
     ast.Invert: "~",
     ast.USub: "negate",
     ast.Lt: "<",
@@ -51,8 +55,8 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.NotEq: "!=",
 }
 _ALLOWED = (
-    "Use numbers, names, indexed tensors, + - * / // % **, comparisons, & | ~, and, or, not, "
-    "x if c else y, and calls."
+    "Use numbers, names, indexed tensors, + - * / // % **, comparisons, & | ^ ~ << >>, and, or, "
+    "not, x if c else y, (name := x), and calls."
 )
 
 
@@ -81,9 +85,14 @@ class PlainIndex(NamedTuple):
 @dataclass(frozen=True)
 class Formula:
     text: Text
-    tree: Expression
+    trees: tuple[Expression, ...]
     uses: tuple[Use, ...]
     plain_indices: tuple[PlainIndex, ...]
+
+    @property
+    def tree(self) -> Expression:
+        (only,) = self.trees
+        return only
 
 
 def parse(
@@ -91,12 +100,17 @@ def parse(
     names: Mapping[str, Expression],
     inputs: Mapping[str, InputType],
     strided: bool = False,
+    parts: Sequence[ast.expr] = (),
 ) -> Formula:
     """`names` are the operator's own, among them the coordinates. Unless `strided`, the operator
-    gives each bare tensor dense rows."""
+    gives each bare tensor dense rows. A text that holds several expressions has them as `parts`."""
     parser = _Parser(text, names, inputs, strided)
-    tree = parser.read(text.syntax, depth=1)
-    return Formula(text, tree, tuple(parser.uses.values()), tuple(parser.plain_indices))
+    trees = tuple(parser.read(each, depth=1) for each in parts or [text.syntax])
+    return Formula(text, trees, tuple(parser.uses.values()), tuple(parser.plain_indices))
+
+
+def _height(tree: Expression) -> int:
+    return max((1 + _height(child) for child in children(tree)), default=0)
 
 
 class _Parser:
@@ -116,6 +130,8 @@ class _Parser:
                     f"{text.field}. Rename it."
                 )
             self._inputs[identifier(name)] = name, declared
+        self._assigned: dict[str, Expression] = {}
+        self._repeated = 0  # nodes that uses of those names stand for
         self.uses: dict[Hashable, Use] = {}
         self.plain_indices: list[PlainIndex] = []
 
@@ -126,6 +142,10 @@ class _Parser:
             case ast.Constant(value=int() | float() as value):
                 too_wide = isinstance(value, int) and value.bit_length() > 1023
                 return constant(float("inf") if too_wide else value)
+            case ast.NamedExpr():
+                return self._assign(node.target, self.read(node.value, depth))
+            case ast.Name() if node.id in self._assigned:
+                return self._recall(node, depth)
             case ast.Name():
                 return self._name(node)
             case ast.Subscript(value=ast.Name() as tensor, slice=index):
@@ -203,6 +223,21 @@ class _Parser:
             return reduce(lambda x, y: apply(name, x, y), self._chain(node.args, depth))
         return self._apply(node, name, node.args, depth)
 
+    def _assign(self, name: ast.Name, tree: Expression) -> Expression:
+        if name.id in {*self._names, *self._inputs, *self._assigned}:
+            raise self._text.error(name, f"{name.id} already means something. Use a new name.")
+        self._assigned[name.id] = tree
+        return tree
+
+    def _recall(self, name: ast.Name, depth: int) -> Expression:
+        tree = self._assigned[name.id]
+        self._repeated += sum(1 for _ in walk(tree))
+        if self._repeated > _MOST_NODES:
+            raise self._text.error(name, f"It grows to over {_MOST_NODES:,} terms. Simplify it.")
+        if depth + _height(tree) > MOST_DEPTH:
+            raise self._text.error(name, f"It is over {MOST_DEPTH} deep here. Group its terms.")
+        return tree
+
     def _name(self, node: ast.Name) -> Expression:
         if node.id in self._names:
             return self._names[node.id]
@@ -219,7 +254,7 @@ class _Parser:
         self, node: ast.expr, tensor: ast.Name, given: list[ast.expr], depth: int
     ) -> Element:
         indices = [self._index(each, depth + 1) for each in given]
-        if tensor.id in self._names or self._input(tensor)[1].axes is None:
+        if tensor.id in self._names.keys() | self._assigned or self._input(tensor)[1].axes is None:
             raise self._text.error(node, f"{tensor.id} is a number. Remove the index.")
         name, declared = self._input(tensor)
         used = InputType(declared.dtype, (INDEXED,) * len(indices))
@@ -242,7 +277,7 @@ class _Parser:
 
     def _input(self, node: ast.Name) -> tuple[str, InputType]:
         if node.id not in self._inputs:
-            remedy = suggest(node.id, [*self._names, *self._inputs])
+            remedy = suggest(node.id, [*self._names, *self._inputs, *self._assigned])
             raise self._text.error(
                 node, f"{node.id!r} is not known. {remedy} Or give {argument_name(node.id)}."
             )

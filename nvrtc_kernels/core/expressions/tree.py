@@ -3,8 +3,9 @@
 Integers never wrap: an operation that could leave int32 is done in int64, which saturates.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Rule(Enum):
     REAL = auto()
     COMPARISON = auto()
     BITS = auto()  # logical on bools
+    SHIFT = auto()  # a bool counts as an int, and a float is refused
     CHOICE = auto()  # a condition, then two values
     POWER = auto()  # whole only if the exponent is known not to be negative
 
@@ -48,18 +50,27 @@ OPERATIONS = {
     **dict.fromkeys(("+", "-", "*", "//", "%", "min", "max"), Operation(2, Rule.NUMBER)),
     **dict.fromkeys(("negate", "abs", "relu"), Operation(1, Rule.NUMBER)),
     **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), Operation(2, Rule.COMPARISON)),
-    **dict.fromkeys(("&", "|"), Operation(2, Rule.BITS)),
+    **dict.fromkeys(("&", "|", "^"), Operation(2, Rule.BITS)),
+    **dict.fromkeys(("<<", ">>"), Operation(2, Rule.SHIFT)),
+    **dict.fromkeys(("sin", "cos", "floor", "log1p", "ndtr", "exp2"), Operation(1, Rule.REAL)),
     **dict.fromkeys(("exp", "log", "sqrt", "rsqrt", "tanh", "erf"), Operation(1, Rule.REAL)),
     **dict.fromkeys(("sigmoid", "silu", "gelu", "gelu_tanh"), Operation(1, Rule.REAL)),
     "/": Operation(2, Rule.REAL),
     "**": Operation(2, Rule.POWER),
     "~": Operation(1, Rule.BITS),
+    "fma": Operation(3, Rule.REAL),
     "clip": Operation(3, Rule.NUMBER),
     "where": Operation(3, Rule.CHOICE),
 }
 
-_INSTRUCTIONS = {"**": 20, "//": 20, "%": 20, "tanh": 6, "erf": 10, "log": 10, "/": 4, "gelu": 5}
-_MOST_INLINED = 96
+_INSTRUCTIONS = {
+    **dict.fromkeys(("**", "//", "%", "sin", "cos"), 20),
+    **dict.fromkeys(("erf", "log", "log1p", "ndtr"), 10),
+    "tanh": 6,
+    "gelu": 5,
+    "/": 4,
+}
+MOST_INLINED = 96  # instructions, since a kernel holds up to 128 copies
 
 DTYPE_KINDS = {
     dtypes.BOOL: Kind.BOOL,
@@ -122,14 +133,55 @@ class Applied:
 Expression = Constant | Variable | Element | Conversion | Applied
 
 
+def children(node: Expression) -> tuple[Expression, ...]:
+    match node:
+        case Element(indices=found) | Applied(operands=found):
+            return found
+        case Conversion():
+            return (node.operand,)
+    return ()
+
+
 def walk(node: Expression) -> Iterator[Expression]:
     yield node
+    for child in children(node):
+        yield from walk(child)
+
+
+def with_children(node: Expression, change: Callable[[Expression], Expression]) -> Expression:
+    """`change` must keep each child's kind."""
     match node:
-        case Element(indices=children) | Applied(operands=children):
-            for child in children:
-                yield from walk(child)
+        case Applied():
+            return replace(node, operands=tuple(map(change, node.operands)))
+        case Element():
+            return replace(node, indices=tuple(map(change, node.indices)))
         case Conversion():
-            yield from walk(node.operand)
+            return replace(node, operand=change(node.operand))
+    return node
+
+
+def substitute(node: Expression, others: Mapping[Expression, Expression]) -> Expression:
+    return others.get(node) or with_children(node, lambda child: substitute(child, others))
+
+
+def count_uses(trees: Iterable[Expression]) -> Counter[Expression]:
+    """Of each distinct node, if equal ones are computed once. Operands come before their users."""
+    uses = Counter[Expression]()
+
+    def visit(node: Expression) -> None:
+        if node not in uses:
+            for child in children(node):
+                visit(child)
+        uses[node] += 1
+
+    for tree in trees:
+        visit(tree)
+    return uses
+
+
+def common_subexpressions(trees: Iterable[Expression]) -> list[Expression]:
+    uses = count_uses(trees)
+    return [x for x, count in uses.items() if count > 1 and isinstance(x, Applied | Element)]
 
 
 def bounds_of(node: Expression) -> Interval:
@@ -147,11 +199,12 @@ def bounds_of(node: Expression) -> Interval:
     return least, most
 
 
-def is_long(tree: Expression) -> bool:
-    """Too long to inline, since a kernel holds up to 128 copies."""
-    names = [node.operation for node in walk(tree) if isinstance(node, Applied)]
-    reads = sum(isinstance(node, Element) for node in walk(tree))
-    return sum(_INSTRUCTIONS.get(name, 1) for name in names) + 2 * reads > _MOST_INLINED
+def count_instructions(nodes: Iterable[Expression]) -> int:
+    """Roughly."""
+    return sum(
+        _INSTRUCTIONS.get(x.operation, 1) if isinstance(x, Applied) else 2 * isinstance(x, Element)
+        for x in nodes
+    )
 
 
 def constant(value: float) -> Constant:
@@ -177,13 +230,13 @@ def apply(operation: str, *given: Expression | float) -> Applied:
     operands = [each if isinstance(each, Expression) else constant(each) for each in given]
     condition = [convert(operands.pop(0), Kind.BOOL)] if rule is Rule.CHOICE else []
     kind = max(operand.kind for operand in operands)
-    if rule is Rule.BITS and kind is Kind.FLOAT:
+    if rule in (Rule.BITS, Rule.SHIFT) and kind is Kind.FLOAT:
         raise SpecError(f"{operation} was given a float. Give it bools or integers.")
     last = operands[-1]
     stays_whole = isinstance(last, Constant) and last.value >= 0
     if rule is Rule.REAL or (rule is Rule.POWER and not stays_whole):
         kind = Kind.FLOAT
-    elif rule in (Rule.NUMBER, Rule.POWER):
+    elif rule in (Rule.NUMBER, Rule.POWER, Rule.SHIFT):
         kind = max(kind, Kind.INT)
     interval = None
     if kind in (Kind.INT, Kind.LONG) and rule is not Rule.COMPARISON:

@@ -1,4 +1,4 @@
-"""GEMM and attention as PyTorch operators, which `torch.compile` can trace.
+"""Our functions as PyTorch operators, which `torch.compile` can trace.
 
 The names here are public, and the submodules are private.
 """
@@ -7,20 +7,24 @@ import torch.distributed
 
 from nvrtc_kernels.interop.torch import flops
 from nvrtc_kernels.interop.torch.attention import attention, attention_varlen
-from nvrtc_kernels.interop.torch.gemm import gemm
+from nvrtc_kernels.interop.torch.gemm_operator import gemm, grouped_gemm
 from nvrtc_kernels.interop.torch.linear import linear
 from nvrtc_kernels.interop.torch.merge import merge_attention
 from nvrtc_kernels.interop.torch.modules import replace_linears
 from nvrtc_kernels.interop.torch.precompile import precompile
+from nvrtc_kernels.interop.torch.quantize import dequantize, quantize
 from nvrtc_kernels.interop.torch.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "attention",
     "attention_varlen",
+    "dequantize",
     "gemm",
+    "grouped_gemm",
     "linear",
     "merge_attention",
     "precompile",
+    "quantize",
     "replace_linears",
     "scaled_dot_product_attention",
 ]

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from nvrtc_kernels.core.expressions.inputs import argument_name
+from nvrtc_kernels.core.options import Call
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.autograd import Differentiable, Named, Place, Tensors
 from nvrtc_kernels.interop.torch.batching import register_vmap
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.attention import api
 from nvrtc_kernels.ops.attention.backward import api as backward_api
-from nvrtc_kernels.ops.attention.options import VARLEN
+from nvrtc_kernels.ops.attention.backward import options as backward_options
+from nvrtc_kernels.ops.attention.options import VARLEN, attention_call, varlen_call
 from nvrtc_kernels.ops.attention.problem import result_dtype, result_shapes
 
 OPTIONS = OptionSchema("attention", VARLEN, without=["return_amax"])
@@ -51,7 +53,7 @@ def result_names(wrt: str) -> list[str | None]:
 
 def _allocate(operands: list[Tensor], **flat: Any) -> tuple[Tensor, Tensor]:
     q, _, v = operands
-    dtype = flat["out_dtype"] or schema.usual_dtype(result_dtype, q.dtype)
+    dtype = flat["out_dtype"] or schema.torch_dtype(result_dtype(schema.our_dtype(q.dtype)))
     shape, rows = result_shapes(q.shape, v.shape, is_varlen=flat["offsets_q"] is not None)
     order = (0, 2, 1, 3) if q.dim() == 4 and q.stride(1) < q.stride(2) else range(len(shape))
     o = torch.empty_permuted(shape, tuple(order), dtype=dtype, device=q.device)
@@ -79,13 +81,30 @@ def _allocate_gradients(**flat: Any) -> tuple[Tensor, ...]:
 
 def _run_backward(out: Tensors, **flat: Any) -> None:
     operands, offsets, options = _restore(flat)
-    given = {name: x for name, x in zip(result_names(flat["wrt"]), out, strict=True) if name}
-    options |= {"wrt": flat["wrt"], "out": list(given.values()), "dstats": flat["d_stats"]}
+    options |= {"wrt": flat["wrt"], "out": _wanted(out, flat["wrt"]), "dstats": flat["d_stats"]}
     function: Any = (
         backward_api.attention_varlen_backward if offsets else backward_api.attention_backward
     )
     with torch.no_grad():
         function(flat["d_o"], *operands, flat["o"], flat["stats"], *offsets, **options)
+
+
+def forward_call(out: Tensors | None, **flat: Any) -> Call:
+    (q, k, v), offsets, options = _restore(flat)
+    if offsets:
+        return varlen_call((q, k, v, *offsets), out, options)
+    return attention_call(q, k, v, out, options)
+
+
+def backward_call(out: Tensors | None, **flat: Any) -> Call:
+    operands, offsets, options = _restore(flat)
+    options |= {"wrt": flat["wrt"], "dstats": flat["d_stats"]}
+    tensors, both = (flat["d_o"], *operands, flat["o"], flat["stats"]), tuple(offsets) or None
+    return backward_options.backward_call(tensors, both, out and _wanted(out, flat["wrt"]), options)
+
+
+def _wanted(results: Tensors, wrt: str) -> list[Tensor]:
+    return [x for name, x in zip(result_names(wrt), results, strict=True) if name]
 
 
 def gradient_rule(

@@ -19,12 +19,12 @@ Tensors = Sequence[Any]
 Rule = Callable[[Named, Tensors, Tensors, list[Place]], Mapping[Place, Tensor]]
 
 
-_BY_NAME: dict[str, "Differentiable"] = {}
+DIFFERENTIABLES: dict[str, "Differentiable"] = {}
 
 
 class Differentiable:
-    """It takes what `schema.define` does, and returns a tuple. With no `rule`, it is itself a
-    gradient, and refuses to be differentiated again. Every tensor is saved for the rule."""
+    """It takes what `schema.define` does, and returns a tuple or a list. With no `rule`, it is
+    itself a gradient, and refuses to be differentiated again. All tensors are saved."""
 
     def __init__(
         self,
@@ -37,8 +37,8 @@ class Differentiable:
     ) -> None:
         self.names, self.rule = list(types), rule or partial(_refuse_second_derivative, name)
         self.operator = schema.define(name, types, results, run, allocate)
-        self.name, self._run, self._allocate = name, run, allocate
-        _BY_NAME[name] = self
+        self.name, self._run, self.allocate = name, run, allocate
+        DIFFERENTIABLES[name] = self
         torch.library.register_autograd(self.operator, self._backward, setup_context=self._save)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -55,13 +55,14 @@ class Differentiable:
         return self.skipping_dispatcher(layout.named(tensors))
 
     def skipping_dispatcher(self, named: Named) -> Any:
-        self._run(results := self._allocate(**named), **named)
+        self._run(results := self.allocate(**named), **named)
         return results
 
     def _save(self, ctx: Any, inputs: Tensors, output: Tensors) -> None:
         _save(ctx, *Layout.of(self, inputs), output)
 
     def _backward(self, ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        gradients = tuple(gradients[0]) if isinstance(gradients[0], list) else gradients
         needs = dict(zip(self.names, ctx.needs_input_grad, strict=True))
         found = _apply_rule(ctx, gradients, [place for place, x in places_of(needs) if x])
         return tuple(
@@ -75,7 +76,7 @@ class Differentiable:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _untraced(name: str, *arguments: Any) -> Any:
     """Dynamo cannot follow a `Layout` into an autograd function, but the tracer after it can."""
-    return _BY_NAME[name](*arguments)
+    return DIFFERENTIABLES[name](*arguments)
 
 
 class Layout:
@@ -135,7 +136,7 @@ def _refuse_second_derivative(name: str, *_: Any) -> Mapping[Place, Tensor]:
 class _Eager(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, layout: Layout, *tensors: Tensor) -> Any:
-        results = layout.function.skipping_dispatcher(layout.named(tensors))
+        results = tuple(layout.function.skipping_dispatcher(layout.named(tensors)))
         _save(ctx, layout, tensors, results)
         return results
 
@@ -149,7 +150,7 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(layout: Layout, *tensors: Tensor) -> Any:
-        return layout.function.operator(*layout.named(tensors).values())
+        return tuple(layout.function.operator(*layout.named(tensors).values()))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Tensors, output: Tensors) -> None:

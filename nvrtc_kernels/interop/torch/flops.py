@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
 from nvrtc_kernels.interop.torch import attention_operators
+from nvrtc_kernels.ops.gemm.shapes import matrix_shape
 
 _OPERATORS = torch.ops.nvrtc_kernels
 
@@ -18,8 +19,11 @@ def _linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
     return flops
 
 
-def _gemm(factors: Any, *_: Any, out_shape: Any, **__: Any) -> int:
-    flops: int = 2 * prod(out_shape) * factors[0][-1] * len(factors[1:])
+def _gemm(factors: Any, c: Any, offsets: Any, *_: Any, **__: Any) -> int:
+    """Groups share the rows of a, or else K."""
+    a, b = map(tuple, factors[:2])
+    results = prod(matrix_shape(a, b, None if offsets is None else 1)[1])
+    flops: int = 2 * results * a[-1] * len(factors[1:])
     return flops
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nvrtc_kernels.core.errors import SpecError, suggest
 from nvrtc_kernels.core.options import Keywords
+from nvrtc_kernels.interop.torch.schema import dtype_name
 
 _SIMPLE = {
     "array": "Tensor?",
@@ -19,6 +20,7 @@ _SIMPLE = {
 _COMPOUND = {
     "mask": {"tensor": "Tensor?", "text": "str?"},
     "seed": {"tensor": "Tensor?", "number": "SymInt?"},
+    "dtypes": {"one": "str?", "each": "str?"},
     "window": {"left": "SymInt?", "right": "SymInt?"},
     "inputs": {"tensors": "Tensor[]", "numbers": "Scalar[]", "names": "str"},
 }
@@ -43,12 +45,15 @@ class OptionSchema:
             values += value.values() if is_dict else value if type(value) is tuple else [value]
         return values
 
-    def flatten(self, options: Mapping[str, Any]) -> list[Any]:
-        """A value for each of `parameters`. Dynamo traces this."""
+    def require_known(self, options: Mapping[str, Any]) -> None:
         for name in options:
             if name not in self._kinds:
                 remedy = suggest(name, self._kinds)
                 raise SpecError(f"{self._operator} has no option {name!r}. {remedy}")
+
+    def flatten(self, options: Mapping[str, Any]) -> list[Any]:
+        """A value for each of `parameters`. Dynamo traces this."""
+        self.require_known(options)
         flat: list[Any] = []
         for name, kind in self._kinds.items():
             value = options.get(name)
@@ -71,6 +76,10 @@ def _flatten(name: str, kind: str, value: Any) -> list[Any]:
     if kind == "seed":  # as an int64
         is_number = isinstance(value, int)
         return [None, value - 2**64 * (value >= 2**63)] if is_number else [value, None]
+    if kind == "dtypes":
+        if isinstance(value, (tuple, list)):
+            return [None, ",".join(["" if x is None else dtype_name(x) for x in value])]
+        return [None if value is None else dtype_name(value), None]
     if kind == "window":
         if value is not None and (not isinstance(value, (tuple, list)) or len(value) != 2):
             raise SpecError(f"{name} is {value!r}. Give (left, right), with None for an open side.")
@@ -87,6 +96,8 @@ def _flatten(name: str, kind: str, value: Any) -> list[Any]:
 def _restore(kind: str, first: Any, second: Any, names: str = "") -> Any:
     if kind in ("mask", "seed"):
         return second if first is None else first
+    if kind == "dtypes":
+        return first if second is None else tuple(name or None for name in second.split(","))
     if kind == "window":
         return None if first is second is None else (first, second)
     return dict(zip(names.split(), [*first, *second], strict=True)) or None

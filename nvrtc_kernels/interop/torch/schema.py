@@ -34,6 +34,11 @@ def define(name: str, types: Mapping[str, str], results: str, run: Kernel, alloc
         run(out := allocate(**named), **named)
         return out
 
+    return register(name, types, results, real, fake)
+
+
+def register(name: str, types: Mapping[str, str], results: str, real: Kernel, fake: Kernel) -> Any:
+    """Both take the arguments in order, and return the results."""
     parameters = ", ".join(f"{kind} {parameter}" for parameter, kind in types.items())
     _library.define(f"{name}({parameters}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     # For every device, so that a tensor on the host meets our own refusal.
@@ -62,9 +67,18 @@ def restore_scaled(
 
 
 @cache
-def usual_dtype(rule: Callable[[DType], DType], operand: torch.dtype) -> torch.dtype:
-    """Of an operator's result, by its own rule."""
-    return getattr(torch, rule(parse_dtype(operand)).long_name)
+def our_dtype(dtype: torch.dtype) -> DType:
+    return parse_dtype(dtype)
+
+
+@cache
+def torch_dtype(dtype: DType | str) -> torch.dtype:
+    return getattr(torch, parse_dtype(dtype).long_name)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def dtype_name(dtype: Any) -> str:
+    return parse_dtype(dtype).name
 
 
 def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
@@ -82,8 +96,8 @@ def refuse_gradients(operator: str, arguments: Iterable[Any]) -> None:
     refuse_unfit(operator, given := tensors_in(arguments), takes_dtensors=False)
     if needs_gradient(given):
         raise UnsupportedError(
-            f"An argument of {operator} requires a gradient, which it does not have. Use linear, "
-            "call it under torch.no_grad() or torch.inference_mode(), or detach the tensor."
+            f"An argument of {operator} requires a gradient, which it does not have. "
+            "Call it under torch.no_grad() or torch.inference_mode(), or detach the tensor."
         )
 
 

@@ -6,7 +6,8 @@ loop. So guards in C++, of the kind that torch.compile uses, take the place of m
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from operator import is_
+from itertools import starmap
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Shortcuts:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._table = dispatcher, dispatcher.new_memo()
 
-    def take(self, tensors: Sequence[Tensor], options: Hashable = None) -> Tensor | None:
+    def take(self, tensors: Sequence[Tensor], options: Hashable = None) -> Any:
         """The call's result, or None if it has no shortcut. Dynamo must not trace this."""
         if _is_torch_function_mode_enabled() or _is_tracing() or forward_ad._current_level >= 0:
             return None
@@ -55,13 +56,31 @@ class Shortcuts:
         arrays = call.arrays.values()
         has_no_others = len(arrays) == len(tensors) and all(map(is_, arrays, tensors))
         prepared = self._dispatcher.known(call) if has_no_others else None
-        if prepared and len(prepared.allocators) == 1:
-            key, _ = _read(tensors, options)
-            with suppress(TypeError):  # as above
-                if key:
-                    new = _Shortcut(prepared, tensors, list(call.scalars.values()))
-                    self._table.add(key, (new, *self._table.get(key, ()))[:_MOST_FOR_A_KEY])
+        if prepared and len(prepared.allocators) == 1 and not prepared.results.is_tuple:
+            ((_, allocate),) = prepared.allocators
+            self._add(_Shortcut(prepared, tensors, call, allocate), tensors, options)
         return self._dispatcher.call(call, None, None)
+
+    def add_with_results(
+        self,
+        call: Call,
+        tensors: Sequence[Tensor],
+        aliases: Sequence[Tensor],
+        results: list[Tensor],
+        options: Hashable,
+    ) -> None:
+        """After a call on `aliases` of the tensors, in any order, that was given its `results`.
+        The shortcut returns a list of new ones, laid out like those."""
+        if prepared := self._dispatcher.known(call):
+            places = {id(x): i for i, x in enumerate((*aliases, *results))}
+            order = [places[id(x)] for x in call.arrays.values()]
+            self._add(_WithResults(prepared, tensors, call, results, order), tensors, options)
+
+    def _add(self, new: "_Shortcut", tensors: Sequence[Tensor], options: Hashable) -> None:
+        key, _ = _read(tensors, options)
+        with suppress(TypeError):  # as above
+            if key:
+                self._table.add(key, (new, *self._table.get(key, ()))[:_MOST_FOR_A_KEY])
 
 
 def _read(tensors: Sequence[Tensor], options: Hashable) -> tuple[Hashable, list[int]]:
@@ -84,22 +103,23 @@ def _read(tensors: Sequence[Tensor], options: Hashable) -> tuple[Hashable, list[
 class _Shortcut:
     __slots__ = ("_allocate", "_context", "_executable", "_ordinal", "_scalars", "guards")
 
-    def __init__(self, prepared: Prepared, tensors: Sequence[Tensor], scalars: list[float]) -> None:
+    def __init__(
+        self, prepared: Prepared, tensors: Sequence[Tensor], call: Call, allocate: Any
+    ) -> None:
         self.guards = [
             _Guard(x, dynamic_dims_sizes=None, dynamic_dims_strides=None) for x in tensors
         ]
-        ((_, self._allocate),) = prepared.allocators
+        self._allocate = allocate
         self._executable, self._context = prepared.executable, prepared.context
-        self._ordinal, self._scalars = tensors[0].get_device(), scalars
+        self._ordinal, self._scalars = tensors[0].get_device(), list(call.scalars.values())
 
-    def run(self, values: list[Any]) -> Tensor | None:
+    def run(self, values: list[Any]) -> Any:
         stream = _PYTORCH.current_stream(self._ordinal)
         if int(current_context()[1]) != self._context or (
             stream and int(stream_context(stream)[1]) != self._context
         ):
             return None
-        result, address = self._allocate()
-        values.append(address)
+        result = self._complete(values)
         values += self._scalars
         executable, workspace = self._executable, None
         if executable.workspace_bytes and not stream:  # which no graph can be capturing
@@ -108,3 +128,29 @@ class _Shortcut:
         if streams.held:
             streams.release_finished()
         return result
+
+    def _complete(self, addresses: list[int]) -> Any:
+        result, address = self._allocate()
+        addresses.append(address)
+        return result
+
+
+class _WithResults(_Shortcut):
+    __slots__ = ("_layouts", "_order")
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        tensors: Sequence[Tensor],
+        call: Call,
+        results: list[Tensor],
+        order: list[int],
+    ) -> None:
+        super().__init__(prepared, tensors, call, torch._C._dynamo.guards._empty_strided_cuda)
+        self._layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
+        self._order = itemgetter(*order)
+
+    def _complete(self, addresses: list[int]) -> Any:
+        results = list(starmap(self._allocate, self._layouts))
+        addresses[:] = self._order(addresses + list(map(Tensor.data_ptr, results)))
+        return results

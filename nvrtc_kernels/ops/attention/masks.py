@@ -6,17 +6,21 @@ from typing import NamedTuple
 from nvrtc_kernels.core.expressions.cpp import to_cpp
 from nvrtc_kernels.core.expressions.tree import (
     Applied,
+    Constant,
     Conversion,
     Element,
     Expression,
     Kind,
     Variable,
     bounds_of,
+    children,
     walk,
+    with_children,
 )
 from nvrtc_kernels.ops.attention.expressions import NAMES
 
 _MOST_TERMS = 2  # on each side, since they stay in registers
+_TILE_BITS = 7  # the usual tile of keys is 128 long, and starts at a multiple of that
 _COSTLY = ("//", "%", "**")
 
 # How each operation's bounds follow from its operands'.
@@ -56,23 +60,23 @@ def hoist_terms(mask: Expression) -> HoistedMask:
                 terms[side].append(node)
             if node in terms[side]:
                 return Variable(f"{side}.term{terms[side].index(node)}", node.kind)
-        match node:
-            case Applied():
-                return replace(node, operands=tuple(map(rest_of, node.operands)))
-            case Element():
-                return replace(node, indices=tuple(map(rest_of, node.indices)))
-            case Conversion():
-                return replace(node, operand=rest_of(node.operand))
-        return node
+        return with_children(node, rest_of)
 
     return HoistedMask(rest_of(mask), terms)
 
 
 def reads_by_key(tree: Expression) -> bool:
     """Then a thread reads a value for many of its scores, and loads them all at once."""
-    reads = (walk(node) for node in walk(tree) if isinstance(node, Element))
-    names = (node.cpp for nodes in reads for node in nodes if isinstance(node, Variable))
-    return any(name == "j" or name.startswith("key.") for name in names)
+    return any(_varies_within_a_tile(node) for node in walk(tree) if isinstance(node, Element))
+
+
+def _varies_within_a_tile(node: Expression) -> bool:
+    match node:
+        case Variable(name):
+            return name == "j" or name.startswith("key.")
+        case Applied(">>", (Variable("j"), Constant(shift))) if shift >= _TILE_BITS:
+            return False
+    return any(map(_varies_within_a_tile, children(node)))
 
 
 def range_cpp(node: Expression) -> str:
@@ -82,15 +86,20 @@ def range_cpp(node: Expression) -> str:
         return f"Range::only({to_cpp(node)})"
     if varies != "ij":
         return f"Range::over({varies}0, {varies}1, [&](int {varies}) {{ return {to_cpp(node)}; }})"
+    low, high = bounds_of(node)
+    anything = f"Range{{~{~low}LL, {high}LL}}"  # the least int64 has no literal
     match node:
+        case Element(indices=indices) if not {NAMES["i"], NAMES["j"]} & set(indices):
+            element = to_cpp(replace(node, indices=(Variable("place...", Kind.LONG),)))
+            read = f"[&](auto... place) {{ return {element}; }}"
+            return f"Range::of_table({', '.join([anything, read, *map(range_cpp, indices)])})"
         case Conversion(operand=operand) if operand.kind < node.kind:
             return range_cpp(operand)
         case Applied(operands=operands) if not node.saturates:
             forms = _ANY_KIND | (_OF_BOOLS if node.kind is Kind.BOOL else _OF_INTEGERS)
             if node.operation in forms and all(each.kind is not Kind.FLOAT for each in operands):
                 return forms[node.operation].format(*map(range_cpp, operands))
-    low, high = bounds_of(node)
-    return f"Range{{~{~low}LL, {high}LL}}"  # the least int64 has no literal
+    return anything
 
 
 def _varies_with(node: Expression, names: str) -> str:

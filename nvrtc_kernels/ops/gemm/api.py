@@ -41,7 +41,8 @@ def gemm(
     FP8, which may be `Scaled`. Either may be a vector, as in `matmul`. Batch axes broadcast, and so
     does `c`, which may be `out` itself and is not read if `beta` is 0. `epilogue` is an expression
     in `acc`, the coordinates `g`, `m` and `n`, and the names of `inputs`.
-    If `b` is a pair, it sees `acc0` and `acc1`.
+    If `b` is a pair, it sees `acc0` and `acc1`. It may be a tuple, and then so are the result,
+    `out` and `out_dtype`. `sum_n` and `max_n` reduce each row, and `sum_m` and `max_m` each column.
 
     The result has the dtype of `out`, or else `out_dtype`, or else the operands' (bf16 for FP8,
     int32 for int8). `precision="tf32"` rounds fp32 operands to that, and "fast" leaves FP8 sums in
@@ -65,8 +66,12 @@ def grouped_gemm(
     """Multiplies the rows of `a` up to `offsets[g]`, and after the group before, by `b[g]`.
 
     `a` is (T, K), `b` is (G, K, N) or a pair of those, and `offsets` is int32 (G,), read on the
-    device. Rows past the last offset are zero, whatever the epilogue. The other arguments are as
-    in `gemm`. K is never split, so `batch_invariant` holds whether or not it is asked for.
+    device. Rows past the last offset are zero, whatever the epilogue.
+
+    If `a` is (M, T) and `b` is (T, N), the offsets cut the summed axis, and the result is
+    (G, M, N). That is the gradient of the first form's weights.
+
+    The other arguments are as in `gemm`. K is never split, so `batch_invariant` always holds.
     """
     return _grouped_dispatcher.call(grouped_call(a, b, offsets, out, options), config, stream)
 

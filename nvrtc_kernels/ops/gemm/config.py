@@ -29,6 +29,7 @@ class GemmConfig:
     The two schedules belong to the "collective" family, and imply it. `dequantize` says when MXFP8
     operands become bf16: "ahead", or "on_load", which also computes the transposed product.
     `turned` is swap-AB: M and N change places once more, and the kernel transposes what it stores.
+    With `pingpong`, two warpgroups take tiles in turn, so an epilogue runs under the other's MMAs.
     """
 
     family: str | None = family_field(Path(__file__).parent / "families")
@@ -40,6 +41,7 @@ class GemmConfig:
     epilogue_schedule: str | None = declare.choice(("auto", "no_smem", "tma"), "Of its epilogue.")
     dequantize: str | None = declare.choice(("ahead", "on_load"), "When MXFP8 becomes bf16.")
     turned: bool | None = declare.switch("Swap A and B, and so the tile's M and N.", default=None)
+    pingpong: bool | None = declare.switch("Two warpgroups take tiles in turn.", default=None)
 
     def __post_init__(self) -> None:
         declare.parse_fields(self)

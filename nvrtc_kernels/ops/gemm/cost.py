@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, is_tall
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
+from nvrtc_kernels.ops.gemm.shapes import Groups
 
 Floats = NDArray[np.float64]
 
 _SPLIT_WAVES = np.array([[0], [0.5], [1], [2]])  # that a split last wave may be made to fill
+_SPECIAL_FUNCTION_RATE = 1e4  # elements that an SM takes through a GELU in a microsecond
 _FREE_SHARERS = 2  # as measured, a multicast to this many blocks costs L2 as much as their loads
 
 
@@ -55,7 +58,8 @@ class Model:
         def each(value: Callable[[GemmKernel], Any]) -> Floats:
             return np.array([value(kernel) for kernel in kernels], float).T.copy()
 
-        self._target, self._is_grouped = target, kernels[0].operands.grouped
+        self._target, self._groups = target, kernels[0].operands.groups
+        self._reduces = bool(kernels[0].operands.epilogue.reductions)
         self._rows, self._columns = each(lambda x: x.result_tile)
         self._down, self._across = each(lambda x: x.cluster)
         self._depth, self._in_flight = each(lambda x: (x.tile[2], (x.one_wave_stages or 2) - 1))
@@ -71,6 +75,9 @@ class Model:
         self._streams_a = each(lambda x: x.operands.is_skinny and not x.operands.converts)
         self._stores_directly = each(lambda x: x.stores_directly)
         self._can_go_along_n = each(lambda x: x.can_rasterize_along_n) > 0
+        self._is_pingpong = each(lambda x: x.operands.pingpong)
+        special = kernels[0].operands.epilogue.has_special_functions
+        self._special_functions = special * self._rows * self._columns / _SPECIAL_FUNCTION_RATE
         self._can_split = each(lambda x: x.can_split)
 
     def times(
@@ -81,10 +88,13 @@ class Model:
         `splits` fixes the count.
         """
         target, (_, _, k, batch) = self._target, shape
+        k = ceil_div(k, batch) if self._groups is Groups.ALONG_K else k
         m = np.where(self._is_transposed, shape.n, shape.m)
         n = np.where(self._is_transposed, shape.m, shape.n)
         down, across = np.ceil(m / self._rows), np.ceil(n / self._columns)
-        if self._is_grouped:  # the groups share the rows, and each wastes half a tile on average
+        if (
+            self._groups is Groups.ALONG_M
+        ):  # the groups share the rows, and each wastes half a tile on average
             m = m / batch
             down = np.maximum(1, m / self._rows + 0.5)
             tiles = np.ceil(batch * np.maximum(1, down / self._down))
@@ -97,6 +107,7 @@ class Model:
         whole_waves, last_wave = np.divmod(tiles, self._clusters)
         if splits is None:
             splits = _SPLIT_WAVES * self._can_split * self._clusters // np.maximum(last_wave, 1)
+        splits = np.where(whole_waves, 1, splits) if self._reduces else splits
         split_steps = np.ceil(steps / np.maximum(splits, 1))
         splits = np.where(last_wave, np.ceil(steps / split_steps), 1)
         last_waves, is_split = np.ceil(last_wave * splits / self._clusters), splits > 1
@@ -109,7 +120,12 @@ class Model:
         results = np.minimum(self._rows, m) * np.minimum(self._columns, n)
         epilogue = self._accumulators / fit.epilogue_rate + self._is_narrow * fit.narrow_epilogue
         epilogue = epilogue + self._stores_directly * results / fit.direct_store_rate
-        sm = busiest_steps * step + (whole_waves + last_waves) * (fit.tile_start + epilogue)
+        waves, pause = whole_waves + last_waves, fit.tile_start + epilogue + self._special_functions
+        sm = busiest_steps * step + waves * pause
+        if self._is_pingpong.any():  # half the threads pause twice as long, while the rest multiply
+            tile = steps * step
+            in_turn = tile + 2 * pause + (waves - 1) * np.maximum(tile, tile / 2 + pause)
+            sm = np.where(self._is_pingpong, in_turn, sm)
 
         # L2: A is read by each column of tiles, and B by each row. Blocks that do not share a
         # multicast may each miss the same line.
@@ -141,11 +157,11 @@ class Model:
 
 
 def _sizes(kernel: GemmKernel) -> tuple[int, ...]:
-    """The bytes for an element of A, B, the result and a partial result. A pair doubles some."""
+    """The bytes for an element of A, B, the results and a partial result. A pair doubles some."""
     operands, (of_a, of_b) = kernel.operands, kernel.operands.tensor_counts
     partial = of_a * of_b * operands.epilogue.accumulator_dtype.size
     factors = of_a * operands.dtype_a.size, of_b * operands.dtype_b.size
-    return *factors, operands.out_dtype.size, partial
+    return *factors, sum(each.dtype.size for each in operands.epilogue.matrices), partial
 
 
 def slowest(*times: Any) -> Floats:

@@ -12,7 +12,6 @@ from nvrtc_kernels.core.expressions.binding import Coordinates
 from nvrtc_kernels.core.expressions.inputs import InputType, input_types, parse_declarations
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.expressions.samples import input_shapes
-from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.extents import Extent, clamp
 from nvrtc_kernels.core.fields import settle
 from nvrtc_kernels.core.formats import BY_NAME, Format
@@ -22,9 +21,16 @@ from nvrtc_kernels.ops.gemm import epilogue, scales
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED
 from nvrtc_kernels.ops.gemm.options import OPERAND_DTYPES, SHARED
-from nvrtc_kernels.ops.gemm.problem import LAYOUTS, ProblemShape, result_dtype
+from nvrtc_kernels.ops.gemm.problem import LAYOUTS, ProblemShape
+from nvrtc_kernels.ops.gemm.results import Parts, parts_of, result_dtype, result_dtypes
+from nvrtc_kernels.ops.gemm.shapes import Groups
 
-_TYPICAL_EXTENT = 4096  # what a range is ranked at, if it reaches that far
+TYPICAL_EXTENT = 4096  # what a range is ranked at, if it reaches that far
+
+
+def bare_coordinates(groups: Groups) -> Coordinates:
+    """Those that a bare input may vary along."""
+    return {name: epilogue.COORDINATES[name] for name in "gmn"[groups is Groups.ALONG_M :]}
 
 
 @dataclass(frozen=True)
@@ -45,16 +51,15 @@ class _OperandFields(Spec):
 @dataclass(frozen=True)
 class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
     _config_type = GemmConfig
-    _is_grouped: ClassVar[bool]
-    _coordinates: ClassVar[Coordinates]  # that a bare input may vary along
     _typical_batch: ClassVar[int]
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        names = tuple(each.name for each in self._result_dtypes)
         settle(
             self,
             dtype_b=None if self.dtype_b == self.dtype else self.dtype_b,
-            out_dtype=self.out_dtype or result_dtype(parse_dtype(self.dtype)).name,
+            out_dtype=names if self._parts.is_tuple else names[0],
             inputs=parse_declarations(self.inputs, tuple(self._coordinates)),
         )
         for operand, dtype, given in zip("abd", self._dtypes, self._formats, strict=True):
@@ -63,9 +68,14 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
                     f"scale_{operand} is {given.name!r}, but {operand} is {dtype}. "
                     "Only FP8 has scales."
                 )
+        if self.scale_d and self._parts.reductions[0]:
+            raise SpecError(
+                "The first result is a reduction, which has no scale. Put a matrix first."
+            )
         scales.require_pair(self._dtypes, self._formats[:2])
         may_be_fast = self._dtypes[0] in FP8 and not any(x and x.is_blocked for x in self._formats)
-        if not {"fast": may_be_fast, "tf32": self._dtypes[0] is FP32}.get(self.precision):
+        may_be_tf32 = self._dtypes[0] is FP32 and self._groups is not Groups.ALONG_K
+        if not {"fast": may_be_fast, "tf32": may_be_tf32}.get(self.precision):
             settle(self, precision="accurate")
         if self.epilogue is None and self.inputs:
             raise SpecError(f"inputs has {list(dict(self.inputs))}, but no epilogue to use them.")
@@ -80,6 +90,23 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
     @abstractmethod
     def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:
         """Of a, b and the result."""
+
+    @property
+    def _groups(self) -> Groups:
+        return Groups.NONE
+
+    @property
+    def _is_grouped(self) -> bool:
+        """Along M, so that the groups share one matrix of results."""
+        return self._groups is Groups.ALONG_M
+
+    @property
+    def _coordinates(self) -> Coordinates:
+        return bare_coordinates(self._groups)
+
+    @property
+    def _returns_tuple(self) -> bool:  # type: ignore[override]
+        return self._parts.is_tuple
 
     @property
     def _result_layout(self) -> str:
@@ -99,7 +126,18 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
 
     @cached_property
     def _dtypes(self) -> list[DType]:
-        return [parse_dtype(x) for x in (self.dtype, self.dtype_b or self.dtype, self.out_dtype)]
+        """Of a, b and the first matrix of results, if there is one."""
+        a, b = parse_dtype(self.dtype), parse_dtype(self.dtype_b or self.dtype)
+        results = zip(self._result_dtypes, self._parts.reductions, strict=True)
+        return [a, b, next((x for x, reduction in results if not reduction), result_dtype(a))]
+
+    @cached_property
+    def _parts(self) -> Parts:
+        return parts_of(self.epilogue)
+
+    @cached_property
+    def _result_dtypes(self) -> tuple[DType, ...]:
+        return result_dtypes(self.out_dtype, self._parts, parse_dtype(self.dtype))
 
     @cached_property
     def _formats(self) -> list[Format | None]:
@@ -116,23 +154,23 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
 
     @cached_property
     def _formula(self) -> Formula:
-        text = read_text("acc" if self.epilogue is None else self.epilogue, "epilogue")
-        acc = epilogue.acc_dtype(epilogue.accumulator_dtype(self._dtypes[0]), self._dtypes[2])
-        return epilogue.parse_epilogue(text, self._input_types, acc)
+        acc = epilogue.acc_dtype(epilogue.accumulator_dtype(self._dtypes[0]), self._result_dtypes)
+        return epilogue.parse_epilogue(self._parts, self._input_types, acc)
 
     @cached_property
     def _epilogue(self) -> epilogue.Epilogue:
-        accumulator = epilogue.accumulator_dtype(self._dtypes[0])
-        return epilogue.epilogue_of(self._formula, accumulator, self._dtypes[2], self.scale_d)
+        dtypes = self._result_dtypes, epilogue.accumulator_dtype(self._dtypes[0]), self._dtypes[2]
+        return epilogue.epilogue_of(self._formula, self._parts, *dtypes, self.scale_d)
 
     @property
     def _typical_shape(self) -> ProblemShape:
-        typical = (*[_TYPICAL_EXTENT] * 3, self._typical_batch)
+        typical = (*[TYPICAL_EXTENT] * 3, self._typical_batch)
         return ProblemShape(*map(clamp, typical, (getattr(self, x) for x in self._extents)))
 
     def _coordinate_shape(self, shape: ProblemShape) -> Shape:
         """The shape that g, m and n count through."""
-        return *self._shapes(shape)[1][:-2], shape.m, shape.n
+        _, of_b, of_result = self._shapes(shape)
+        return *(of_b if self._is_grouped else of_result)[:-2], shape.m, shape.n
 
     def _input_shapes(self, shape: ProblemShape) -> dict[str, Shape]:
         whole = self._coordinate_shape(shape)

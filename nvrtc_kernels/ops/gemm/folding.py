@@ -11,12 +11,17 @@ from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
 from nvrtc_kernels.ops.gemm.problem import Problem, ProblemShape
+from nvrtc_kernels.ops.gemm.shapes import Groups
 
 
 def may_fold(spec: GemmFields) -> bool:
-    """Not if the epilogue could tell, by naming a row or a matrix."""
-    has_rows = spec.layout_a == spec._result_layout == "row" and not spec._is_grouped
-    return has_rows and spec._formula.text.uses().keys().isdisjoint("gm")
+    """Not if the epilogue could tell, by naming a row or a matrix, or by reducing each."""
+    has_rows = spec.layout_a == spec._result_layout == "row" and spec._groups is Groups.NONE
+    return (
+        has_rows
+        and not spec._parts.reduces("m")
+        and spec._formula.text.uses().keys().isdisjoint("gm")
+    )
 
 
 def folded(problem: Problem, spec: GemmFields) -> Problem:
@@ -25,7 +30,7 @@ def folded(problem: Problem, spec: GemmFields) -> Problem:
     if batch <= 1 or m == 0 or not may_fold(spec):
         return problem
     rows = problem.result_shape[:-1]
-    views = {x: _as_rows(tensors[x], rows) for x in ("a", "c", "out") if x in tensors}
+    views = {x: _as_rows(tensors[x], rows) for x in ("a", "c", *spec._parts.names) if x in tensors}
     views |= {name: _shared_matrix(tensors[name]) for name in WEIGHTS if name in tensors}
 
     for name, grid in problem.scales.items():

@@ -5,16 +5,19 @@ from math import prod
 from nvrtc_kernels.core.expressions.binding import bind_input, extents_of, spread_along, view_along
 from nvrtc_kernels.core.expressions.inputs import INDEXED, InputType, argument_name
 from nvrtc_kernels.core.expressions.parse import Formula
-from nvrtc_kernels.core.program import Argument, Program, Scalar
+from nvrtc_kernels.core.program import Argument, Program, Scalar, tma_can_read
 from nvrtc_kernels.core.tensor import Shape, Tensor
-from nvrtc_kernels.ops.copy.lowering import add_copy
-from nvrtc_kernels.ops.gemm.epilogue import COORDINATES, RESULT_SCALE, Epilogue
+from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
+from nvrtc_kernels.ops.gemm.epilogue import COORDINATES, RESULT_SCALE
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel
 from nvrtc_kernels.ops.gemm.problem import Problem
 
 
 def input_arguments(
-    program: Program, formula: Formula, epilogue: Epilogue, problem: Problem, shape: Shape
+    program: Program, formula: Formula, kernel: GemmKernel, problem: Problem, shape: Shape
 ) -> dict[str, Argument]:
+    epilogue = kernel.operands.epilogue
+    staged = [each.param for each in epilogue.whole_inputs if kernel.stages_inputs]
     arguments: dict[str, Argument] = {}
     tensors, result_scales = problem.tensors, problem.scales.get("out")
     uses, extents = {use.param: use for use in formula.uses}, extents_of(shape, COORDINATES)
@@ -30,6 +33,8 @@ def input_arguments(
             value = value.broadcast_to(uses[param].broadcast_shape(value.shape, extents))
         else:
             value = _along_coordinates(program, param, tensors[name], used, shape, True)
+            if param in staged and not tma_can_read(value):
+                value = add_repack(program, value)
         arguments |= bind_input(param, value)
     return arguments
 

@@ -12,12 +12,13 @@ from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Argument, Program
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.families import Family
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, direct_path, require_path
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
+from nvrtc_kernels.ops.gemm.shapes import Groups
 from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
@@ -44,7 +45,9 @@ class Views(NamedTuple):
     a: list[Factor]
     b: list[Factor]
     c: Tensor | None
-    d: Tensor
+    d: list[Tensor]  # the results that are matrices
+    shape: Shape  # of each of those
+    reduced: list[Tensor]  # the other results, with the caller's batch axes
     offsets: Tensor | None
     inputs: dict[str, Argument]
 
@@ -116,6 +119,16 @@ class GemmKernel(Family):
         return False
 
     @property
+    def stages_inputs(self) -> bool:
+        """Whether TMA fetches the epilogue's whole inputs."""
+        return False
+
+    @property
+    def reduced_block(self) -> tuple[int, int]:
+        """The rows and columns that one warp reduces. A family with no epilogue need not say."""
+        return self.result_tile
+
+    @property
     def one_wave_stages(self) -> int | None:
         """If no block has a second tile."""
         return self.stages
@@ -142,7 +155,9 @@ class GemmKernel(Family):
 
     @property
     def can_split(self) -> bool:
-        return self.has_split_k and not self.operands.grouped
+        return (
+            self.has_split_k and self.operands.groups is Groups.NONE and not self.operands.pingpong
+        )
 
     @property
     def label(self) -> str:
@@ -154,8 +169,13 @@ class GemmKernel(Family):
         if operands.scaling is not Scaling.NONE:
             words.append(f"{operands.scaling.name.lower()}_{operands.column_group}")
         words += [operands.precision] * (operands.precision != "accurate")
-        words += ["interleaved"] * operands.interleaved
-        return "_".join(words + ["grouped"] * operands.grouped + operands.epilogue.label)
+        words += ["interleaved"] * operands.interleaved + ["pingpong"] * operands.pingpong
+        return "_".join(
+            words
+            + ["grouped"] * operands.grouped
+            + ["k_grouped"] * operands.groups_along_k
+            + operands.epilogue.label
+        )
 
     @property
     def operand_tile_bytes(self) -> int:

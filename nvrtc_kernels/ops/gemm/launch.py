@@ -10,7 +10,9 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling
-from nvrtc_kernels.ops.gemm.split_k import Split, reduce_step, split
+from nvrtc_kernels.ops.gemm.reductions import add_join, add_partials, join_variant
+from nvrtc_kernels.ops.gemm.shapes import Groups
+from nvrtc_kernels.ops.gemm.split_k import Split, reduce_step, reduced_block, split
 from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, ScaleGrid
 
 _SCALE_STRIDES = ParamType("nk::gemm::ScaleStrides", f"qqq{SCALE_AXIS.code}q", 8)
@@ -23,7 +25,8 @@ def declare(operands: Operands, own: dict[str, ParamType]) -> Params:
         for name, count in zip("ab", operands.tensor_counts, strict=True):
             fields[f"{name}_scales"] = pointer_to("const char").array(count)
             fields[f"{name}_scale_strides"] = _SCALE_STRIDES.array(count)
-    if operands.grouped:
+    if operands.groups is not Groups.NONE:
+        fields |= {"depth": INT} if operands.groups_along_k else {}
         fields |= {"offsets": pointer_to("const int"), "offsets_stride": LONG, "groups": UINT}
     else:
         fields["partials"] = pointer_to(operands.epilogue.accumulator_dtype.cpp)
@@ -43,15 +46,21 @@ def add_steps(
     target: Target,
     own: dict[str, Argument],
 ) -> None:
-    accumulator, (c, d, offsets) = kernel.operands.epilogue.accumulator_dtype, views[2:5]
-    outer_batches, inner_batches, rows, columns = d.shape
+    epilogue, c, offsets = kernel.operands.epilogue, views.c, views.offsets
+    outer_batches, inner_batches, rows, columns = views.shape
     k_steps = ceil_div(depth(kernel, views), kernel.tile[2])
     down, across = grid = kernel.tile_grid(rows, columns)
-    of_epilogue: dict[str, Argument] = {
+    tiles = outer_batches * inner_batches * down * across
+    way = _split(kernel, tiles, depth(kernel, views), splits, target)
+    block = reduced_block(epilogue) if way.split_tiles else kernel.reduced_block
+    reductions = add_partials(program, epilogue, views.shape, block, kernel.operands.grouped)
+    known: dict[str, Argument] = {
         "c": c,
-        "d": d,
         "c_strides": c and c.strides,
-        "d_strides": d.strides,
+        "d": list(views.d),
+        "d_strides": [each.strides for each in views.d],
+        "reductions": [each.tensor for each in reductions],
+        "reduction_strides": [each.strides for each in reductions],
         "alpha": Scalar("alpha", default=1),
         "beta": Scalar("beta", default=1),
         "has_c": c is not None,
@@ -63,30 +72,43 @@ def add_steps(
         "inner_batches": inner_batches,
         **views.inputs,
     }
+    of_epilogue = {name: known[name] for name in epilogue.params}
     arguments = own | of_epilogue | _scales(kernel, views) | {"k_steps": k_steps}
-    later = []
+    units, later = way.units, []
     if offsets:
         groups = offsets.shape[0]
         arguments |= {"offsets": offsets, "offsets_stride": offsets.strides[0], "groups": groups}
-        units = (down + groups) * across  # at the most
+        if kernel.operands.groups_along_k:
+            arguments["depth"] = depth(kernel, views)
+        else:
+            units = (down + groups) * across  # at the most
     else:
-        tiles = outer_batches * inner_batches * down * across
-        way, partials = split(tiles, k_steps, kernel.sure_clusters(target), splits), None
-        if accumulator is INT32 and depth(kernel, views) > DEEPEST_INT8_SUM:
-            # Every tile is split, so that each partial result fits int32. They are added in int64.
-            split_steps = min(way.split_steps, DEEPEST_INT8_SUM // kernel.tile[2])
-            way = Split(0, tiles, ceil_div(k_steps, split_steps), split_steps)
+        partials = None
         if way.split_tiles:
             count = way.splits * way.split_tiles * prod(kernel.cluster)
             size = count * prod(kernel.compiled.tile[:2])
-            partials = program.add_scratch("partials", accumulator, (size,))
+            partials = program.add_scratch("partials", epilogue.accumulator_dtype, (size,))
             later.append(reduce_step(kernel, way, partials, of_epilogue))
-        units = way.units
         arguments |= {"partials": partials, "split_steps": way.split_steps, "units": units}
         arguments |= {"whole_tiles": way.whole_tiles, "split_tiles": way.split_tiles}
     blocks = min(units, kernel.resident_clusters(target)) * prod(kernel.cluster)
     cluster = prod(kernel.cluster) // kernel.variant.cluster_size
     program.steps += [KernelStep(kernel.variant, blocks, arguments, (cluster, 1, 1)), *later]
+    for result, each, view in zip(epilogue.reductions, reductions, views.reduced, strict=True):
+        add_join(program, join_variant(epilogue, result), each, view, offsets, rows)
+
+
+def _split(kernel: GemmKernel, tiles: int, depth: int, splits: int, target: Target) -> Split:
+    epilogue, k_steps = kernel.operands.epilogue, ceil_div(depth, kernel.tile[2])
+    clusters = kernel.sure_clusters(target)
+    # The two kernels reduce blocks of different sizes, so one of them must finish every tile.
+    may_split = kernel.can_split and not (epilogue.reductions and tiles > clusters)
+    way = split(tiles, k_steps, clusters, splits if may_split else 1)
+    if epilogue.accumulator_dtype is INT32 and depth > DEEPEST_INT8_SUM:
+        # Every tile is split, so that each partial result fits int32. They are added in int64.
+        split_steps = min(way.split_steps, DEEPEST_INT8_SUM // kernel.tile[2])
+        return Split(0, tiles, ceil_div(k_steps, split_steps), split_steps)
+    return way
 
 
 def _scales(kernel: GemmKernel, views: Views) -> dict[str, Argument]:

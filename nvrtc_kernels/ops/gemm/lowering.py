@@ -7,14 +7,16 @@ from nvrtc_kernels.core.dtypes import FP32, DType
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.program import Program, tma_can_read, tma_can_write
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
+from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors, merge_axes
 from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
+from nvrtc_kernels.ops.gemm.epilogue import Result
 from nvrtc_kernels.ops.gemm.heuristic import Choice
 from nvrtc_kernels.ops.gemm.inputs import input_arguments
 from nvrtc_kernels.ops.gemm.interleaved import joined
 from nvrtc_kernels.ops.gemm.kernel import Factor, GemmKernel, Views
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
 from nvrtc_kernels.ops.gemm.problem import Problem
+from nvrtc_kernels.ops.gemm.reductions import Partials, add_join, join_variant
 from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 from nvrtc_kernels.ops.quantize.lowering import add_dequantized
 
@@ -24,42 +26,64 @@ _WORD_BYTES = 4
 def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) -> Program:
     """A grouped GEMM is a batch whose matrices all share `a` and `out`."""
     program, kernel, tensors, grids = Program(), choice.kernel, problem.tensors, problem.scales
-    out, wanted, offsets = tensors["out"], kernel.operands, tensors.get("offsets")
-    if out.size == 0:
+    wanted, offsets, (m, n, _, count) = kernel.operands, tensors.get("offsets"), problem.shape
+    batch = (max(count, 1),) if wanted.grouped else problem.result_shape[:-2]
+    shape, reduced = (*batch, m, n), [_lines(tensors, x) for x in wanted.epilogue.reductions]
+    if 0 in shape:
+        for result, lines in zip(wanted.epilogue.reductions, reduced, strict=True):
+            add_join(program, join_variant(wanted.epilogue, result), Partials(None), lines)
         return program
-    batch = (max(offsets.size, 1),) if offsets else out.shape[:-2]
-    out = out.broadcast_to(batch + out.shape[-2:])
+    outs = [tensors[each.name].broadcast_to(shape) for each in wanted.epilogue.matrices]
     a = [Factor(tensors["a"], grids.get("a"))]
     b = [Factor(tensors[name], grids.get(name)).transposed() for name in WEIGHTS if name in tensors]
     # b is also empty with no groups, where a has a K that nothing reads.
     if b[0].data.size == 0 or (problem.alpha_is_zero and not kernel.tests_alpha):
         a = [Factor(a[0].data.with_axes((*a[0].data.shape[:-1], 0), a[0].data.strides), None)]
-        b = [Factor(x.data.with_axes((out.shape[-1], 0), (0, 0)), None) for x in b]
+        b = [Factor(x.data.with_axes((n, 0), (0, 0)), None) for x in b]
     if wanted.interleaved:
         b = [Factor(joined(program, *(x.data.transposed() for x in b)), None).transposed()]
-    c = tensors["c"].broadcast_to(out.shape) if "c" in tensors else None
-    inputs = input_arguments(program, formula, wanted.epilogue, problem, out.shape)
+    c = tensors["c"].broadcast_to(shape) if "c" in tensors else None
+    inputs = input_arguments(program, formula, kernel, problem, shape)
     if wanted.epilogue.transposed:
-        a, b, c, out = b, a, c and c.transposed(), out.transposed()
+        a, b, c, shape = b, a, c and c.transposed(), (*batch, n, m)
+        outs = [each.transposed() for each in outs]
     if wanted.swaps_at_launch:
         a, b = b, a
     a = [_for_kernel(program, each, wanted.dtype_a, wanted.a_is_k_major, batch) for each in a]
     b = [_for_kernel(program, each, wanted.dtype_b, wanted.b_is_k_major, batch) for each in b]
 
     # Batch axes that will not merge into the kernel's are all made dense, and then they do.
-    views = Views(a, b, c, out, offsets, {})
+    views = Views(a, b, c, outs, shape, reduced, offsets, inputs)
     tangled = len(_merge_batch(_batched(views))[0]) > kernel.batch_axes
     a, b = ([_readable(program, each, tangled) for each in side] for side in (a, b))
-    direct = kernel.writes_any_view or tma_can_write(out)
-    direct &= not tangled or _has_dense_batch(out)
-    d = out if direct else program.add_scratch("result", out.dtype, out.shape)
-    c = c and _addend(program, c, d, kernel, tangled)
+    d = [_writable(program, each, kernel, tangled, each is outs[0]) for each in outs]
+    c = c and _addend(program, c, d[0] if d else None, kernel, tangled)
 
-    views = _with_batch_axes(Views(a, b, c, d, offsets, inputs), kernel.batch_axes)
+    views = _with_batch_axes(views._replace(a=a, b=b, c=c, d=d), kernel.batch_axes)
     kernel.add_steps(program, views, choice.splits, target)
-    if not direct:
-        add_copy(program, d, out)
+    for written, out in zip(d, outs, strict=True):
+        if written is not out:
+            add_copy(program, written, out)
     return program
+
+
+def _lines(tensors: Tensors, result: Result) -> Tensor:
+    """A reduction's result, without the axis that it reduces."""
+    assert result.reduction
+    tensor = tensors[result.name]
+    return tensor.permuted((*range(tensor.rank - 2), -3 - result.reduction.axis))
+
+
+def _writable(
+    program: Program, out: Tensor, kernel: GemmKernel, tangled: bool, is_first: bool
+) -> Tensor:
+    takes_any_view = kernel.writes_any_view and (is_first or kernel.stores_directly)
+    if (takes_any_view or tma_can_write(out)) and (not tangled or _has_dense_batch(out)):
+        return out
+    name = f"result for {out.buffer}"
+    if kernel.operands.grouped:  # the groups share it
+        return program.add_scratch(name, out.dtype, out.shape[-2:]).broadcast_to(out.shape)
+    return program.add_scratch(name, out.dtype, out.shape)
 
 
 def _for_kernel(
@@ -110,22 +134,23 @@ def _gatherable(program: Program, grid: ScaleGrid, tangled: bool) -> ScaleGrid:
     return replace(grid, view=add_repack(program, view, expand=tangled))
 
 
-def _addend(program: Program, c: Tensor, d: Tensor, kernel: GemmKernel, tangled: bool) -> Tensor:
+def _addend(
+    program: Program, c: Tensor, d: Tensor | None, kernel: GemmKernel, tangled: bool
+) -> Tensor:
     """If c must be copied, the result's own memory is the place for it, where that will do."""
     dtype = kernel.operands.epilogue.c_dtype
     if c.dtype is dtype and not tangled and (kernel.stores_directly or tma_can_read(c)):
         return c
-    copy = d
-    if d.dtype is not dtype or not (kernel.stores_directly or tma_can_read(d)):
-        copy = program.add_scratch("repacked c", dtype, d.shape)
-    add_copy(program, c, copy)
-    return copy
+    if not d or d.dtype is not dtype or not (kernel.stores_directly or tma_can_read(d)):
+        d = program.add_scratch("repacked c", dtype, c.shape)
+    add_copy(program, c, d)
+    return d
 
 
 def _batched(views: Views) -> list[Tensor]:
     factors = views.a + views.b
     scales = [each.scales.view for each in factors if each.scales]
-    return [views.d, *filter(None, [views.c]), *(each.data for each in factors), *scales]
+    return [*views.d, *filter(None, [views.c]), *(each.data for each in factors), *scales]
 
 
 def _merge_batch(tensors: Sequence[Tensor]) -> tuple[Shape, list[Shape]]:
@@ -150,4 +175,5 @@ def _with_batch_axes(views: Views, count: int) -> Views:
         [Factor(merged[id(data)], x and replace(x, view=merged[id(x.view)])) for data, x in side]
         for side in (views.a, views.b)
     )
-    return views._replace(a=a, b=b, c=views.c and merged[id(views.c)], d=merged[id(views.d)])
+    c, d = views.c and merged[id(views.c)], [merged[id(each)] for each in views.d]
+    return views._replace(a=a, b=b, c=c, d=d, shape=(1,) * missing + shape + views.shape[-2:])

@@ -9,6 +9,7 @@ from nvrtc_kernels.ops.arch.sm90 import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import Epilogue
 from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.shapes import Groups
 
 
 class Scaling(Enum):
@@ -39,9 +40,10 @@ class Operands:
     scaling: Scaling = Scaling.NONE
     column_group: int = 64  # columns of B that share a scale; 0 if only A has any
     precision: str = "accurate"
-    grouped: bool = False
+    groups: Groups = Groups.NONE
     swap_ab: SwapAB = SwapAB.NO
     interleaved: bool = False  # B is one tensor, in which the columns of a pair alternate
+    pingpong: bool = False  # two warpgroups take tiles in turn
 
     @property
     def out_dtype(self) -> DType:
@@ -79,7 +81,15 @@ class Operands:
 
     @property
     def scheduler(self) -> str:
-        return "group" if self.grouped else "batch"
+        return "group" if self.grouped else "k_group" if self.groups_along_k else "batch"
+
+    @property
+    def grouped(self) -> bool:
+        return self.groups is Groups.ALONG_M
+
+    @property
+    def groups_along_k(self) -> bool:
+        return self.groups is Groups.ALONG_K
 
     @property
     def step_depth(self) -> int:
@@ -106,6 +116,8 @@ def direct_path(spec: GemmFields, transposed: bool) -> Operands:
     if dtype_a.bits == 8 or spec.precision == "tf32":
         majors = [True, True]  # their MMA takes no other layout, so any other is copied
     majors[0] |= spec._is_grouped  # TMA could not start a column of a at any group's first row
+    if spec._groups is Groups.ALONG_K:  # likewise
+        majors = [False, False]
     formats = spec._formats[:2][::order] if dtype_a in FP8 else [None, None]
     scaling = Scaling.EACH_TILE if any(formats) else Scaling.NONE
     return Operands(
@@ -117,12 +129,16 @@ def direct_path(spec: GemmFields, transposed: bool) -> Operands:
         scaling=Scaling.EACH_STEP if any(x and x.is_blocked for x in formats) else scaling,
         column_group=1 if formats[1] and 1 in formats[1].block else 64,
         precision=spec.precision,
-        grouped=spec._is_grouped,
+        groups=spec._groups,
     )
 
 
 def require_path(
-    spec: GemmFields, config: GemmConfig, can_convert: bool = False, can_swap: bool = False
+    spec: GemmFields,
+    config: GemmConfig,
+    can_convert: bool = False,
+    can_swap: bool = False,
+    can_pingpong: bool = False,
 ) -> None:
     """Refuses a config that asks for a path which the family lacks for this spec."""
     is_on_load = config.dequantize == "on_load"
@@ -135,4 +151,9 @@ def require_path(
         raise SpecError(
             "turned is True. Leave it out: swap-AB is for a 16-bit x @ w.T with a 16-bit result, "
             "and no epilogue, groups or tile of 16 or 32 rows, in the hopper family."
+        )
+    if config.pingpong and not can_pingpong:
+        raise SpecError(
+            "pingpong is True. Leave it out: it is for 16-bit operands with no groups, split-K, "
+            "fp64 result, swap-AB or tile of 16 or 32 rows, in the hopper family."
         )

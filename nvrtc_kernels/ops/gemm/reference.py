@@ -1,19 +1,22 @@
 """GEMM on the host in float64, and how close a kernel must come to it."""
 
+from functools import cache, partial
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import FP8, FP64, INT8, INT32, DType, finfo
+from nvrtc_kernels.core.dtypes import BOOL, FP8, FP64, INT8, INT32, DType, finfo
 from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate, known_inputs
-from nvrtc_kernels.core.expressions.tree import Kind, Variable, apply
+from nvrtc_kernels.core.expressions.tree import Expression, Kind, Variable, apply
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference, Sample
 from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.gemm.epilogue import COORDINATES, PAIR
 from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.results import Reduction
+from nvrtc_kernels.ops.gemm.shapes import Groups
 from nvrtc_kernels.ops.quantize.reference import data_of, values_of
 
 Rows = NDArray[np.int64]
@@ -33,63 +36,113 @@ _MOST_MULTIPLIES = 2**33
 _MOST_VALUES, _MOST_FUSED_VALUES = 2**22, 2**19
 
 
-def gemm_reference(spec: GemmFields, sample: Sample) -> Reference:
-    given, epilogue = sample.arguments, spec._epilogue
-    weights = given["b"] if epilogue.paired else (given["b"],)
-    shape_a, shape_b = data_of(given["a"]).shape, data_of(weights[0]).shape
-    batch = () if "offsets" in given else np.broadcast_shapes(shape_a[:-2], shape_b[:-2])
-    (m, k), n = shape_a[-2:], shape_b[-1]
+def gemm_references(spec: GemmFields, sample: Sample) -> dict[str, Reference]:
+    """Whole rows serve the matrices and the rows' reductions, and whole columns the rest."""
+    product = _Product(spec, sample)
+    *batch, m, n = product.shape
     most_values = _MOST_FUSED_VALUES if spec.epilogue else _MOST_VALUES
-    budget = min(_MOST_MULTIPLIES // max(n * k, 1), most_values // max(n, 1))
-    rows, shape = sample_rows(prod(batch) * m, budget), (*batch, m, n)
-    matrices = rows // max(m, 1)
-    if "offsets" in given:
-        matrices = np.searchsorted(np.maximum.accumulate(given["offsets"]), rows, side="right")
+    budget = min(_MOST_MULTIPLIES // max(product.depth, 1), most_values)
+    all_rows, all_columns = np.arange(prod(batch) * m), np.arange(n)
+    rows = sample_rows(len(all_rows), budget // max(n, 1))
+    columns = sample_rows(n, budget // max(len(all_rows), 1))
+    by_rows, by_columns = (
+        cache(partial(product.known, *place))
+        for place in ((rows, all_columns), (all_rows, columns))
+    )
+    references = {}
+    results = zip(spec._parts.names.items(), spec._formula.trees, spec._result_dtypes, strict=True)
+    for (name, reduction), tree, dtype in results:
+        if reduction and reduction.coordinate == "m":
+            matrices, terms = product.evaluate(tree, by_columns())
+            each = [Bounded(*(x[matrices == i] for x in terms)) for i in range(product.count)]
+            lines = [_reduce(spec, reduction, Bounded(*(x.T for x in own))) for own in each]
+            places = (np.arange(product.count)[:, None] * n + columns).ravel()
+            result = Bounded(*(np.ravel([x[i] for x in lines]) for i in range(2)))
+        else:
+            if name == "out" and sample.result_scale is not None:
+                tree = apply("/", tree, Variable("scale", Kind.FLOAT))
+            places, (_, result) = rows, product.evaluate(tree, by_rows())
+            result = _reduce(spec, reduction, result) if reduction else result
+        references[name] = Reference(places, *_cast(*result, dtype))
+    return references
 
-    names = {"g": matrices[:, None], "m": rows[:, None] % max(m, 1), "n": np.arange(n)}
-    known = {name: Bounded(values) for name, values in names.items()}
-    for name, b in zip(PAIR if epilogue.paired else ("acc",), weights, strict=True):
-        known[name] = _acc(spec, sample, b, shape, rows, matrices)
-    whole = (shape_b[0], m, n) if "offsets" in given else shape
-    known |= known_inputs(spec._formula, given.get("inputs") or {}, whole, COORDINATES)
-    tree = spec._formula.tree
-    if sample.result_scale is not None:
-        known["scale"] = Bounded(_picked(sample.result_scale, shape, rows))
-        tree = apply("/", tree, Variable("scale", Kind.FLOAT))
-    result = known["acc"] if epilogue.is_plain else evaluate(tree, known, epilogue.real)
 
-    live = (matrices < shape_b[0])[:, None] if "offsets" in given else True
-    values, error = (np.where(live, x, np.zeros((len(rows), n))) for x in result)
-    return Reference(rows, *_cast(values, error, spec._dtypes[2]))
+class _Product:
+    """A sample's `acc`, and its other names, at any rows of the batch and any columns."""
+
+    def __init__(self, spec: GemmFields, sample: Sample) -> None:
+        self._spec, self._sample, given = spec, sample, sample.arguments
+        self._weights = given["b"] if spec._epilogue.paired else (given["b"],)
+        shape_a, shape_b = data_of(given["a"]).shape, data_of(self._weights[0]).shape
+        (m, self.depth), n = shape_a[-2:], shape_b[-1]
+        self._ends = np.maximum.accumulate(given.get("offsets", [0])).clip(0)
+        self._batch = np.broadcast_shapes(shape_a[:-2], shape_b[:-2])
+        if spec._groups is not Groups.NONE:
+            self._batch = (len(self._ends),)
+        self.count = prod(self._batch)
+        self.shape = (m, n) if spec._is_grouped else (*self._batch, m, n)
+
+    def known(self, rows: Rows, columns: Rows) -> dict[str, Bounded]:
+        spec, sample, (m, n) = self._spec, self._sample, self.shape[-2:]
+        matrices = rows // max(m, 1)
+        if spec._is_grouped:
+            matrices = np.searchsorted(self._ends, rows, side="right")
+        names = {"g": matrices[:, None], "m": rows[:, None] % max(m, 1), "n": columns}
+        known = {name: Bounded(values) for name, values in names.items()}
+        for name, b in zip(PAIR if spec._epilogue.paired else ("acc",), self._weights, strict=True):
+            known[name] = self._acc(b, rows, columns, matrices)
+        if sample.result_scale is not None:
+            known["scale"] = Bounded(_picked(sample.result_scale, self.shape, rows)[:, columns])
+        inputs, whole = sample.arguments.get("inputs") or {}, (*self._batch, m, n)
+        return known | known_inputs(spec._formula, inputs, whole, COORDINATES)
+
+    def evaluate(self, tree: Expression, known: dict[str, Bounded]) -> tuple[Rows, Bounded]:
+        """Each row's matrix, and the values. Rows past the last group are zero."""
+        epilogue, matrices = self._spec._epilogue, known["g"].value
+        result = known["acc"] if epilogue.is_plain else evaluate(tree, known, epilogue.real)
+        zeros = np.zeros((len(matrices), len(known["n"].value)))
+        return matrices[:, 0], Bounded(*(np.where(matrices < self.count, x, zeros) for x in result))
+
+    def _acc(self, b: Any, rows: Rows, columns: Rows, matrices: Rows) -> Bounded:
+        spec, sample, given = self._spec, self._sample, self._sample.arguments
+        alpha, beta = given.get("alpha", 1.0), given.get("beta", 1.0)
+        a, b = (
+            np.broadcast_to(x, (*self._batch, *x.shape[-2:]))
+            for x in map(values_of, (given["a"], b))
+        )
+        values, magnitudes = np.zeros((2, len(rows), len(columns)))
+        for matrix, own in rows_by_matrix(matrices, 1):
+            if alpha == 0 or matrix == self.count:
+                continue
+            index, summed = np.unravel_index(matrix, self._batch), slice(None)
+            if spec._groups is Groups.ALONG_K:
+                summed = slice(self._ends[matrix - 1] if matrix else 0, self._ends[matrix])
+            left = a[index][rows[own] % self.shape[-2], summed].astype(np.float64)
+            right = b[index][summed][:, columns].astype(np.float64)
+            values[own] = alpha * (left @ right)
+            if spec._dtypes[0] is INT8:  # its sums are exact, and only what follows is rounded
+                magnitudes[own] = np.abs(values[own])
+            elif not sample.exact:
+                magnitudes[own] = np.abs(alpha * left) @ np.abs(right)
+        if given.get("c") is not None and beta != 0:
+            addend = beta * _picked(given["c"], self.shape, rows)[:, columns]
+            values += addend
+            magnitudes += np.abs(addend)
+        if spec._dtypes[0] is INT8 and INT32 in spec._result_dtypes:
+            return Bounded(np.rint(values).clip(-(2**63), np.nextafter(2.0**63, 0)))
+        return Bounded(
+            values, 0.0 if sample.exact else _SUM_ERRORS[_kind_of_sum(spec)] * magnitudes
+        )
 
 
-def _acc(
-    spec: GemmFields, sample: Sample, b: Any, shape: Shape, rows: Rows, matrices: Rows
-) -> Bounded:
-    given, (*batch, m, n) = sample.arguments, shape
-    alpha, beta = given.get("alpha", 1.0), given.get("beta", 1.0)
-    a, b = values_of(given["a"]), values_of(b)
-    if batch:
-        a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    values, magnitudes = np.zeros((2, len(rows), n))
-    for matrix, own in rows_by_matrix(matrices, 1):
-        if alpha == 0 or ("offsets" in given and matrix == len(b)):
-            continue
-        index = np.unravel_index(matrix, batch) if batch else ()
-        left = a[index][rows[own] % m].astype(np.float64)
-        right = (b[matrix] if "offsets" in given else b[index]).astype(np.float64)
-        values[own] = alpha * (left @ right)
-        if spec._dtypes[0] is INT8:  # its sums are exact, and only what follows is rounded
-            magnitudes[own] = np.abs(values[own])
-        elif not sample.exact:
-            magnitudes[own] = np.abs(alpha * left) @ np.abs(right)
-    if given.get("c") is not None and beta != 0:
-        addend = beta * _picked(given["c"], shape, rows)
-        values += addend
-        magnitudes += np.abs(addend)
-    if spec._dtypes[0] is INT8 and spec._dtypes[2] is INT32:
-        return Bounded(np.rint(values).clip(-(2**63), np.nextafter(2.0**63, 0)))
-    return Bounded(values, 0.0 if sample.exact else _SUM_ERRORS[_kind_of_sum(spec)] * magnitudes)
+def _reduce(spec: GemmFields, reduction: Reduction, terms: Bounded) -> Bounded:
+    """Along the last axis."""
+    if reduction.operation == "max":
+        return Bounded(terms.value.max(-1, initial=-np.inf), terms.error.max(-1, initial=0))
+    sizes = np.nan_to_num(np.abs(terms.value), posinf=0).sum(-1)
+    rounding = _SUM_ERRORS[spec._epilogue.real.name] * sizes
+    with np.errstate(invalid="ignore"):
+        return Bounded(terms.value.sum(-1), terms.error.sum(-1) + rounding)
 
 
 def _kind_of_sum(spec: GemmFields) -> str:
@@ -109,6 +162,8 @@ def _cast(
     values: NDArray[Any], error: NDArray[Any], dtype: DType
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The result and its tolerance. Where there is no error, it must be the rounded value."""
+    if dtype is BOOL:  # either is right where 0 is within the error
+        return (values != 0) * 1.0, ((error > 0) & (np.abs(values) <= error)) * 1.0
     if dtype in (INT8, INT32):
         ends = np.iinfo(dtype.numpy)
         values = np.nan_to_num(values).clip(ends.min, ends.max)

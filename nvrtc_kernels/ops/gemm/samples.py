@@ -21,6 +21,8 @@ from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED, halves
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
 from nvrtc_kernels.ops.gemm.problem import LAYOUTS, SCALED, ProblemShape, dense_matrix
+from nvrtc_kernels.ops.gemm.shapes import Groups, reduced_shape
+from nvrtc_kernels.ops.gemm.vectors import without_unit_axes
 from nvrtc_kernels.ops.quantize.samples import typical_scale, unblocked_shape, with_scales
 
 FLAGS = {
@@ -49,11 +51,15 @@ def typical_call(spec: GemmFields) -> tuple[Tensors, Options]:
             if per := getattr(spec, f"scale_{side}"):
                 tensors[scale_name(name)], layout = typical_scale(tensors[name], per)
                 scaled.append((name, layout))
+    for name, _, dtype, reduction in spec._epilogue.results:
+        shape = reduced_shape(matrices["d"][1], reduction, spec._groups, sizes.batch)
+        result = dense_matrix(name, dtype, shape, "row" if reduction else spec._result_layout)
+        tensors[name] = without_unit_axes(result, tensors, reduction)
     if spec.layout_b == INTERLEAVED:
         *lead, columns = tensors["b"].shape
         whole = Tensor.dense("b", tensors["b"].dtype, (*lead, 2 * columns))
         tensors |= zip(WEIGHTS, halves(whole, WEIGHTS[1]), strict=True)
-    if spec._is_grouped:
+    if spec._groups is not Groups.NONE:
         tensors["offsets"] = Tensor.dense("offsets", INT32, (sizes.batch,))
     for name, shape in spec._input_shapes(sizes).items():
         if (declared := spec._input_types[name]).axes is not None:
@@ -73,7 +79,7 @@ def gemm_samples(
     alpha, beta = parse_fp32(alpha, "alpha"), parse_fp32(beta, "beta")
     usual_c = spec._result_layout
     layout_c = parse_choice(layout_c or usual_c, "layout_c", LAYOUTS)
-    if beta and spec._is_grouped:
+    if beta and spec._groups is not Groups.NONE:
         raise SpecError(f"beta is {beta}, but a grouped GEMM has no c. Leave it out.")
     dtype_a, dtype_b, out_dtype = spec._dtypes
     for extents in sample_extents({x: getattr(spec, x) for x in spec._extents}, _REACH, rng):
@@ -103,8 +109,8 @@ def gemm_samples(
             }
             if beta:
                 arguments |= {"beta": beta, "c": _matrix(rng, shape, out_dtype, layout_c, exact)}
-            if spec._is_grouped:
-                arguments["offsets"] = _offsets(rng, m, count)
+            if spec._groups is not Groups.NONE:
+                arguments["offsets"] = _offsets(rng, m if spec._is_grouped else k, count)
             scale = None
             if spec.scale_d:
                 scale = np.float32(2) ** rng.uniform(-3, 3, unblocked_shape(shape, spec.scale_d))

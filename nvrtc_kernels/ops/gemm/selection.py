@@ -14,12 +14,13 @@ from nvrtc_kernels.ops.families import Families
 from nvrtc_kernels.ops.gemm import families
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
-from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.fields import TYPICAL_EXTENT, GemmFields
 from nvrtc_kernels.ops.gemm.folding import may_fold
 from nvrtc_kernels.ops.gemm.heuristic import Choice, Heuristic
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
+from nvrtc_kernels.ops.gemm.reductions import join_variant
 from nvrtc_kernels.ops.gemm.split_k import reduce_variant
 from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 
@@ -27,8 +28,20 @@ FAMILIES = Families[GemmKernel](families)
 
 
 def choose(spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target) -> Choice:
+    shape = _as_priced(spec, shape)
     best = heuristic_for(spec, config, shape, target).fastest(shape)
     return best._replace(kernel=best.kernel.within_pairs()) if target.is_partition else best
+
+
+def _keeps_one_order(spec: GemmFields) -> bool:
+    """Each kernel reduces a row in its own order, so batch invariance needs one for every M."""
+    return spec._parts.reduces("n") and not spec._may_split
+
+
+def _as_priced(spec: GemmFields, shape: ProblemShape) -> ProblemShape:
+    if not _keeps_one_order(spec):
+        return shape
+    return shape._replace(m=TYPICAL_EXTENT, batch=spec._typical_batch)
 
 
 def candidates(spec: GemmFields, target: Target) -> list[GemmConfig]:
@@ -50,7 +63,7 @@ def candidates(spec: GemmFields, target: Target) -> list[GemmConfig]:
             when = "on_load" if kernel.operands.converts else "ahead"
             configs.append(replace(kernel.config, dequantize=when if spec._converts_to else None))
             configs += [replace(configs[-1], split_k=1)] * (kernel in also_unsplit)
-    return list(dict.fromkeys(configs))
+    return configs[:1] if _keeps_one_order(spec) else list(dict.fromkeys(configs))
 
 
 def variants(spec: GemmFields, config: GemmConfig, target: Target) -> list[Variant]:
@@ -59,7 +72,9 @@ def variants(spec: GemmFields, config: GemmConfig, target: Target) -> list[Varia
     most *= bounds(spec.batch)[1] if may_fold(spec) else 1
     kernels = [each.kernel for each in _ranked(spec, config, shape, target)]
     for m in (least, most):
-        kernels += heuristic_for(spec, config, shape._replace(m=m), target).kernels
+        kernels += heuristic_for(
+            spec, config, _as_priced(spec, shape._replace(m=m)), target
+        ).kernels
     kernels = list({id(each.variant): each for each in kernels}.values())
     is_deep = spec._dtypes[0] is INT8 and bounds(spec.k)[1] > DEEPEST_INT8_SUM
     may_split = (spec._may_split and config.split_k != 1) or is_deep
@@ -99,6 +114,7 @@ def _ranked(
 ) -> list[Choice]:
     """Each compiled kernel at its best, the fastest first."""
     best: dict[int, Choice] = {}
+    shape = _as_priced(spec, shape)
     for each in heuristic_for(spec, config, shape, target).rank(shape):
         best.setdefault(id(each.kernel.variant), each)  # equal variants are one object
     return list(best.values())
@@ -106,12 +122,13 @@ def _ranked(
 
 def _helpers(spec: GemmFields, operands: Operands) -> list[Variant]:
     """The copies and conversions that a call may need."""
-    *given, out_dtype = spec._dtypes
+    given, epilogue = spec._dtypes[:2], spec._epilogue
     taken = [operands.dtype_a, operands.dtype_b][:: -1 if operands.epilogue.transposed else 1]
     helpers = [dequantize_variant(x, y) for x, y in zip(given, taken, strict=True) if x is not y]
-    bare = [x.dtype for _, x in spec._epilogue.inputs if x.axes and INDEXED not in x.axes]
-    helpers += [copy_variant(dtype, dtype) for dtype in (*taken, out_dtype, *bare)]
-    helpers += [copy_variant(dtype, spec._epilogue.c_dtype) for dtype in spec._c_dtypes]
+    bare = [x.dtype for _, x in epilogue.inputs if x.axes and INDEXED not in x.axes]
+    helpers += [copy_variant(dtype, dtype) for dtype in (*taken, *spec._result_dtypes, *bare)]
+    helpers += [join_variant(epilogue, each) for each in epilogue.reductions]
+    helpers += [copy_variant(dtype, epilogue.c_dtype) for dtype in spec._c_dtypes]
     if ((spec.scale_a or spec.scale_b) and not spec._converts_to) or spec.scale_d:
         helpers += [copy_variant(E8M0, FP32), copy_variant(FP32, FP32)]
     return helpers

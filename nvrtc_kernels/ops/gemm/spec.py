@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import FP32, DType
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.expressions import binding
-from nvrtc_kernels.core.expressions.text import read_text
 from nvrtc_kernels.core.extents import Extent
 from nvrtc_kernels.core.fields import require_same
 from nvrtc_kernels.core.kernel import Variant
@@ -23,7 +22,7 @@ from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.gemm import lowering, reference, samples, scales, selection
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import COORDINATES
-from nvrtc_kernels.ops.gemm.fields import GemmFields
+from nvrtc_kernels.ops.gemm.fields import GemmFields, bare_coordinates
 from nvrtc_kernels.ops.gemm.folding import folded
 from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED, is_interleaved
 from nvrtc_kernels.ops.gemm.options import GEMM, GROUPED_GEMM, WEIGHTS, gemm_call, grouped_call
@@ -36,22 +35,31 @@ from nvrtc_kernels.ops.gemm.problem import (
     possible_layouts,
     read_problem,
     require_layout,
-    result_dtype,
 )
+from nvrtc_kernels.ops.gemm.results import RESULTS, Parts, chosen_dtypes, parts_of, result_dtype
+from nvrtc_kernels.ops.gemm.shapes import Groups
 from nvrtc_kernels.ops.gemm.vectors import without_unit_axes
 
 
 @dataclass(frozen=True)
 class _AnyGemmSpec(GemmFields):
+    _has_groups: ClassVar[bool]
+
     @classmethod
     def _implied(cls, tensors: Tensors, options: Options) -> Iterator[Self]:
         fields = cls._keywords.implied(tensors, options) | dict.fromkeys(cls._extents)
-        texts = [] if fields["epilogue"] is None else [read_text(fields["epilogue"], "epilogue")]
-        problem = read_problem(tensors, options, cls._is_grouped, texts)
+        parts = parts_of(fields["epilogue"])
+        problem = read_problem(tensors, options, cls._has_groups, parts)
         tensors, grids = problem.tensors, problem.scales
         fields |= {"dtype": tensors["a"].dtype, "dtype_b": tensors["b"].dtype}
+        chosen_ones = zip(chosen_dtypes(fields["out_dtype"], parts), parts.names, strict=True)
+        fields["out_dtype"] = tuple(
+            tensors[name].dtype if dtype is None and name in tensors else dtype
+            for dtype, name in chosen_ones
+        )
+        given, coordinates = options.get("inputs", ()), bare_coordinates(problem.groups)
         inputs = binding.implied_declarations(
-            texts, options.get("inputs", ()), tensors, problem.result_shape, cls._coordinates
+            [parts.text], given, tensors, problem.result_shape, coordinates
         )
         each_b = [scales.possible("b", grids.get(name)) for name in WEIGHTS if name in tensors]
         choices: dict[str, list[Any]] = {
@@ -62,7 +70,9 @@ class _AnyGemmSpec(GemmFields):
             "scale_d": scales.possible("d", grids.get("out")),
             "inputs": list(inputs),
         }
-        if (out := tensors.get("out")) and out.rank >= 2 and not cls._is_grouped:
+        if cls._has_groups:
+            fields["along"] = problem.groups.value
+        elif out := _given_matrix(tensors, parts):
             choices["layout_d"] = possible_layouts(out, "row")
         for values in product(*choices.values()):
             spec = cls._shared(**fields, **(chosen := dict(zip(choices, values, strict=True))))
@@ -73,18 +83,25 @@ class _AnyGemmSpec(GemmFields):
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         problem = self._problem(tensors, options)
         self._check(problem)
-        result = dense_matrix("out", self._dtypes[2], problem.result_shape, self._result_layout)
-        return [without_unit_axes(result, tensors)]
+        results = []
+        for name, _, dtype, reduction in self._epilogue.results:
+            layout = "row" if reduction else self._result_layout
+            result = dense_matrix(name, dtype, problem.shape_of(reduction), layout)
+            results.append(without_unit_axes(result, tensors, reduction))
+        return results
 
     def _problem(self, tensors: Tensors, options: Options) -> Problem:
-        return read_problem(tensors, options, self._is_grouped, [self._formula.text])
+        return read_problem(tensors, options, self._has_groups, self._parts)
 
     def _check(self, problem: Problem) -> None:
         tensors, options = problem.tensors, problem.options
         self._require_within(dict(zip(self._extents, problem.shape, strict=True)))
         require_same(self.dtype, tensors["a"].dtype.name, "dtype")
         require_same(self.dtype_b or self.dtype, tensors["b"].dtype.name, "dtype_b")
+        require_same(self._groups.value, problem.groups.value, "along")
         self._keywords.require(self, tensors, options)
+        for name in tensors.keys() & RESULTS[len(self._parts.names) :]:
+            raise SpecError(f"The epilogue has no result for {name}. Give one array for each.")
         if self._epilogue.paired != (WEIGHTS[1] in tensors):
             raise SpecError(
                 f"b is {'one matrix' if self._epilogue.paired else 'a pair'}, and the epilogue is "
@@ -129,7 +146,7 @@ class _AnyGemmSpec(GemmFields):
         return samples.gemm_samples(self, rng, **flags)
 
     def _reference(self, sample: Sample) -> dict[str, Reference]:
-        return {"out": reference.gemm_reference(self, sample)}
+        return reference.gemm_references(self, sample)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +159,7 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
     of int8 is int32. `scale_a`, `scale_b` and `scale_d` say how a `Scaled` operand or result shares
     its scales: "tensor", "row" or "column", or a block, such as "1x128".
     `inputs` declares the epilogue's, as {"bias": "bf16[n]"}.
-    `epilogue`, `precision` and `batch_invariant` are as in `gemm`.
+    `epilogue`, `out_dtype`, `precision` and `batch_invariant` are as in `gemm`.
     Every kernel takes an optional c of any layout, so the spec says nothing of it.
     """
 
@@ -154,8 +171,7 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
     _check_flags = samples.FLAGS | samples.C_FLAGS
     _extents = ("m", "n", "k", "batch")
     _in_place = frozenset({("c", "out")})
-    _is_grouped = False
-    _coordinates = COORDINATES
+    _has_groups = False
     _typical_batch = 1
 
     def _call(self, a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Any) -> Call:
@@ -163,8 +179,8 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
 
     def _check(self, problem: Problem) -> None:
         super()._check(problem)
-        c, out, shape = problem.tensors.get("c"), problem.tensors.get("out"), problem.result_shape
-        if out and out.rank >= 2:
+        c, shape = problem.tensors.get("c"), problem.result_shape
+        if out := _given_matrix(problem.tensors, self._parts):
             require_layout(out, self.layout_d, "layout_d")
         if c and not c.broadcasts_to(shape):
             raise SpecError(
@@ -173,7 +189,7 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
             )
         if c and c.dtype not in self._c_dtypes:
             raise SpecError(
-                f"c is {c.dtype} and out is {self.out_dtype}. Cast c, or set out_dtype."
+                f"c is {c.dtype} and out is {self._dtypes[2]}. Cast c, or set out_dtype."
             )
 
     def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:
@@ -204,23 +220,47 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
 class GroupedGemmSpec(_AnyGemmSpec):
     """Runs of a's rows, each times its own matrix of b.
 
-    a is (m, k), b is (groups, k, n) and the result is (m, n), so `m` counts all the rows. The other
-    fields are as in `GemmSpec`.
+    a is (m, k), b is (groups, k, n) and the result is (m, n), so `m` counts all the rows. If the
+    groups lie `along` "k", b is (k, n) and the result is (groups, m, n). The other fields are as in
+    `GemmSpec`.
     """
 
-    groups: Extent = declare.extent("The matrices in b.")
+    groups: Extent = declare.extent("The matrices in b, or else in the result.")
+    along: str = declare.choice(("m", "k"), "The axis that the offsets cut.", "m")
 
     _operator = "grouped_gemm"
     _keywords = GROUPED_GEMM
     _check_flags = samples.FLAGS
-    _extents, _layer_extents = ("m", "n", "k", "groups"), ("n", "k", "groups")
-    _is_grouped = True
-    _coordinates = {name: COORDINATES[name] for name in "mn"}  # noqa: RUF012
+    _extents = ("m", "n", "k", "groups")
+    _has_groups = True
     _typical_batch = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._groups is Groups.ALONG_K and min(x.bits for x in self._dtypes[:2]) < 16:
+            raise UnsupportedError(
+                "Groups along K have no 8-bit kernel. Use fp16, bf16, fp32 or fp64."
+            )
+
+    @property
+    def _groups(self) -> Groups:
+        return Groups(self.along)
+
+    @property
+    def _layer_extents(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(name for name in self._extents if name != self.along)
 
     def _call(self, a: Any, b: Any, offsets: Any, *, out: Any = None, **options: Any) -> Call:
         return grouped_call(a, b, offsets, out, GROUPED_GEMM.for_plan(options))
 
     def _shapes(self, shape: ProblemShape) -> tuple[Shape, Shape, Shape]:
         m, n, k, groups = shape
+        if self._groups is Groups.ALONG_K:
+            return (m, k), (k, n), (groups, m, n)
         return (m, k), (groups, k, n), (m, n)
+
+
+def _given_matrix(tensors: Tensors, parts: Parts) -> Tensor | None:
+    """The first, which decides the layout of the results."""
+    given = (tensors[name] for name in parts.matrices if name in tensors)
+    return next((each for each in given if each.rank >= 2), None)

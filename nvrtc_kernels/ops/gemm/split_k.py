@@ -40,8 +40,8 @@ def split(tiles: int, k_steps: int, clusters: int, splits: int) -> Split:
 
 @cache
 def reduce_variant(epilogue: Epilogue) -> Variant:
-    """One kernel serves a product and its transpose."""
-    epilogue = replace(epilogue, transposed=False)
+    """One kernel serves a product and its transpose, unless it must know which way to reduce."""
+    epilogue = epilogue if epilogue.reductions else replace(epilogue, transposed=False)
     params = declare_params(
         **epilogue.params,
         partials=pointer_to(f"const {epilogue.accumulator_dtype.cpp}"),
@@ -57,15 +57,21 @@ def reduce_variant(epilogue: Epilogue) -> Variant:
     return Variant(name, template, epilogue, params, _THREADS, options=COMPILE_OPTIONS)
 
 
+def reduced_block(epilogue: Epilogue) -> tuple[int, int]:
+    """That a warp takes, if the epilogue has reductions: two vectors down, and four across."""
+    return 16, 4 * ALIGNMENT // epilogue.accumulator_dtype.size
+
+
 def reduce_step(
     kernel: GemmKernel, way: Split, partials: Tensor, of_epilogue: dict[str, Argument]
 ) -> KernelStep:
     (tile_m, tile_n, _), (rows, columns) = kernel.compiled.tile, kernel.result_tile
     tiles = way.split_tiles * prod(kernel.cluster)
-    is_swap_ab = kernel.operands.swaps_at_launch
+    epilogue, is_swap_ab = kernel.operands.epilogue, kernel.operands.swaps_at_launch
     values = rows * round_up(columns, _SWAP_AB_COLUMNS if is_swap_ab else 1)
     blocks_per_tile = ceil_div(values * partials.dtype.size, ALIGNMENT * _THREADS)
     vectors = 4 if is_swap_ab or tiles * blocks_per_tile > _RESIDENT_BLOCKS else 1
+    vectors = 2 if epilogue.reductions else vectors
     arguments: dict[str, Argument] = {
         **of_epilogue,
         "partials": partials,
@@ -76,8 +82,8 @@ def reduce_step(
         "pair_offset": (tile_m - rows) * tile_n + tile_n - columns,
         "splits": way.splits,
         "vectors": vectors,
-        "is_transposed": kernel.operands.epilogue.transposed,
+        "is_transposed": epilogue.transposed and not epilogue.reductions,
         "is_swap_ab": is_swap_ab,
     }
     grid = tiles, ceil_div(blocks_per_tile, vectors), 1
-    return KernelStep(reduce_variant(kernel.operands.epilogue), grid, arguments)
+    return KernelStep(reduce_variant(epilogue), grid, arguments)

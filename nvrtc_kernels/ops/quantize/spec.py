@@ -96,6 +96,11 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
         blocks = (block, block[::-1])
         return list(dict.fromkeys(lowering.quantize_variant(*dtypes, each) for each in blocks))
 
+    def _scale_shape(self, shape: Shape) -> Shape:
+        if self.per:
+            return samples.unblocked_shape(shape, self.per)
+        return grid.scale_shape(shape, self._scale_layout)
+
     def _call(self, x: Any, *, out: Any = None) -> Call:
         return quantize_call(x, None, out, {})
 
@@ -109,10 +114,7 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
         if self.per == "head" and data.rank < 3:
             raise SpecError(f"per is 'head', but x has shape {data.shape}. Give (..., H, S, D).")
         grid.read_grids(tensors, options.scaled, allowed=["out"])
-        if self.per:
-            shape = samples.unblocked_shape(data.shape, self.per)
-        else:
-            shape = grid.scale_shape(data.shape, self._scale_layout)
+        shape = self._scale_shape(data.shape)
         scale = Tensor.dense(_OUT_SCALE, parse_dtype(self.scale_dtype), shape)
         if given := tensors.get(_OUT_SCALE):
             if given.dtype is UINT8 and scale.dtype is E8M0:

@@ -71,7 +71,7 @@ class Scoring {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float& score = scores[upper + 2 * half];
-        const int i = rows[half].query, j = key + column;
+        const int i = rows[half].query, j = within_tile<Traits::kTileN>(key, column);
         score = Traits::mask(p_, at[half], i, j, terms.queries[half], of_key) ? score : -kInfinity;
       }
     }

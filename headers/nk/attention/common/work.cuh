@@ -28,6 +28,13 @@ struct HeadScales {
   float of_scores, of_values, of_result;  // the last is a reciprocal
 };
 
+// start + offset, in a tile that starts at a multiple of its width. Spelled so, it lets the
+// compiler read a table of blocks, as in `t[i >> 7, j >> 7]`, once and not for every score.
+template <int Width>
+NK_DEVICE int within_tile(int start, int offset) {
+  return (Width & Width - 1) == 0 ? start | offset : start + offset;
+}
+
 // The keys of one step.
 struct KeyTile {
   int first;

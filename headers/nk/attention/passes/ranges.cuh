@@ -30,6 +30,22 @@ struct Range {
     }
   }
 
+  // Of a tensor's elements at these indices, if they are few, as in a table of blocks.
+  template <class Read, class... Ranges>
+  static NK_DEVICE Range of_table(Range anything, Read read, Ranges... indices) {
+    const auto size = [](Range r) { return int(::min(uint64_t(r.high) - r.low, 32ull)) + 1; };
+    const int64_t count = (int64_t{1} * ... * size(indices));
+    if (count > kWarpSize) return anything;
+    return over(0, count, [&](int entry) {
+      const auto next = [&](Range r) {
+        const int64_t index = r.low + entry % size(r);
+        entry /= size(r);
+        return index;
+      };
+      return read(next(indices)...);
+    });
+  }
+
   // These three are only used where they cannot overflow.
   static NK_DEVICE Range add(Range a, Range b) { return {a.low + b.low, a.high + b.high}; }
   static NK_DEVICE Range subtract(Range a, Range b) { return {a.low - b.high, a.high - b.low}; }

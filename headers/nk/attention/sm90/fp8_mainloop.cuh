@@ -2,8 +2,8 @@
 #pragma once
 
 #include "nk/attention/common/epilogue.cuh"
-#include "nk/attention/sm90/pingpong.cuh"
 #include "nk/attention/sm90/scoring.cuh"
+#include "nk/primitives/sm90/pingpong.cuh"
 
 namespace nk::attention {
 

@@ -3,9 +3,9 @@
 
 #include "nk/attention/common/epilogue.cuh"
 #include "nk/attention/sm90/clear_rows.cuh"
-#include "nk/attention/sm90/pingpong.cuh"
 #include "nk/attention/sm90/scoring.cuh"
 #include "nk/primitives/sm90/chunk.cuh"
+#include "nk/primitives/sm90/pingpong.cuh"
 
 namespace nk::attention {
 

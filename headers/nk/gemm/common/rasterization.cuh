@@ -14,7 +14,13 @@ struct Tile {
 
 struct Steps {
   int first, count;
+  int group_start, group_depth;  // if the groups lie along K
 };
+
+template <class Params>
+NK_DEVICE int matrix_of(const Params& p, const Tile& tile) {
+  return tile.outer_batch * p.inner_batches + tile.inner_batch;
+}
 
 struct TileCoord {
   uint32_t row, column;

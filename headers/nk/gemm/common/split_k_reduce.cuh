@@ -9,15 +9,18 @@ namespace nk::gemm {
 // A partial result is a row-major matrix of accumulators. With paired operands it holds both
 // products, `pair_offset` apart. A thread takes `Vectors` vectors of 16 bytes, each within a row.
 // After swap-AB it is the result's columns that are contiguous, and the vectors make a square.
+// If the epilogue has reductions, a warp takes a block of 16 rows, four lanes wide.
 template <class Functor, int Vectors, bool IsSwapAB = false>
 class SplitKReduce {
   using Params = typename Functor::Params;
   using Accum = typename Functor::Accum;
   // Only each split fits int32.
   using Total = Conditional<kIsReal<Accum>, Accum, int64_t>;
-  using Result = typename Functor::Result;
   using Vectorized = VectorEpilogue<Functor>;
   static constexpr int kWidth = Vectorized::kWidth, kProducts = Vectorized::kProducts;
+  using Finished = typename Vectorized::Finished;
+  static constexpr bool kReduces = Functor::Reductions::kSize > 0;
+  static constexpr int kBlockLanes = 4, kPassRows = kWarpSize / kBlockLanes;
   // Loads go out in batches, since each takes as long as a hundred additions.
   static constexpr int kLoads = Vectors * kProducts, kBatch = 16 / kLoads;
 
@@ -39,7 +42,9 @@ class SplitKReduce {
     Place places[Vectors];
 #pragma unroll
     for (int i = 0; i < Vectors; ++i) {
-      const auto [down, across] = IsSwapAB ? swap_ab_vector(shape, i) : plain_vector(shape, i);
+      const auto [down, across] = IsSwapAB   ? swap_ab_vector(shape, i)
+                                  : kReduces ? block_vector(shape, i)
+                                             : plain_vector(shape, i);
       const int row = tile.row + down, column = tile.column + across;
       places[i] = {row, column, down * p.partial_columns + across,
                    down < shape.tile_rows && across < shape.tile_columns && row < p.rows &&
@@ -49,7 +54,7 @@ class SplitKReduce {
 
     Vector<Total> totals[kLoads] = {};
     add_up(p, p.partials + partial_index * p.partial_size, places, totals);
-    Vector<Result> results[Vectors] = {};
+    Finished results[Vectors] = {};
 #pragma unroll
     for (int i = 0; i < Vectors; ++i) {
       if (!places[i].is_live) continue;
@@ -65,6 +70,14 @@ class SplitKReduce {
         if (place.is_live) Vectorized::store(p, tile, place.row, place.column, results[i]);
       }
     }
+    if (kReduces && places[0].row < tile.row + shape.tile_rows) {
+      VectorReducer<Functor, Vectors * kPassRows, kBlockLanes, kWidth> reducer;
+#pragma unroll
+      for (int i = 0; i < Vectors; ++i) {
+        reducer.add(p, tile, places[i].row, places[i].column, results[i].terms);
+      }
+      reducer.finish(p, tile, places[0].row - lane_index() / kBlockLanes, places[0].column);
+    }
   }
 
  private:
@@ -77,6 +90,13 @@ class SplitKReduce {
     return {int(first / shape.tile_columns), int(first % shape.tile_columns)};
   }
 
+  static NK_DEVICE Start block_vector(TileShape shape, int vector) {
+    const uint32_t warp = (blockIdx.y * blockDim.x + threadIdx.x) / kWarpSize;
+    const uint32_t warps_across = shape.tile_columns / (kBlockLanes * kWidth);
+    return {int((warp / warps_across * Vectors + vector) * kPassRows + lane_index() / kBlockLanes),
+            int((warp % warps_across * kBlockLanes + lane_index() % kBlockLanes) * kWidth)};
+  }
+
   // A warp takes 32 x 16 accumulators, so that it both reads and writes 64 bytes at a stretch.
   static NK_DEVICE Start swap_ab_vector(TileShape shape, int vector) {
     const uint32_t warp = (blockIdx.y * blockDim.x + threadIdx.x) / kWarpSize;
@@ -87,16 +107,17 @@ class SplitKReduce {
 
   // After swap-AB, a result's columns start and end on 16 bytes.
   static NK_DEVICE void store_transposed(const Params& p, const Tile& tile, Place corner,
-                                         const Vector<Result> (&results)[Vectors]) {
+                                         const Finished (&results)[Vectors]) {
+    using Result = ElementOf<typename Functor::Matrices, Index<0>>;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       AlignedArray<Result, Vectors> column;
 #pragma unroll
       for (int vector = 0; vector < Vectors; ++vector)
-        column.values[vector] = results[vector].values[i];
+        column.values[vector] = results[vector].matrices.first.values[i];
       if (corner.is_live && corner.column + i < p.columns) {
         Result* const to =
-            Vectorized::Op::locate(p.d, p.d_strides, tile, corner.row, corner.column + i);
+            Vectorized::Op::locate(p, Index<0>{}, tile, corner.row, corner.column + i);
         *reinterpret_cast<decltype(column)*>(to) = column;
       }
     }

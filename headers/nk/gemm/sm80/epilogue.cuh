@@ -13,7 +13,6 @@ class PortableEpilogue {
   using Params = typename Traits::Params;
   using Accums = WarpAccumulators<Traits>;
   using Accum = typename Traits::Functor::Accum;
-  using Result = typename Traits::Functor::Result;
   using Vectorized = VectorEpilogue<typename Traits::Functor>;
   template <class Element>
   using Vector = typename Vectorized::template Vector<Element>;
@@ -22,6 +21,12 @@ class PortableEpilogue {
   static constexpr int kLanesPerRow = Accums::kResultColumns / Vectorized::kWidth;
   static constexpr int kPassRows = kWarpSize / kLanesPerRow, kPasses = kStagedRows / kPassRows;
 
+  using Op = typename Vectorized::Op;
+  using Finished = typename Vectorized::Finished;
+  using Matrices = typename Vectorized::Matrices;
+  using Reducer =
+      VectorReducer<typename Traits::Functor, Accums::kRows, kLanesPerRow, Vectorized::kWidth>;
+  static constexpr bool kReduces = Vectorized::Reductions::kSize > 0;
   using Pair = AlignedArray<Accum, 2>;
 
  public:
@@ -34,8 +39,8 @@ class PortableEpilogue {
     const int across = lane_index() % kLanesPerRow * Vectorized::kWidth;
     const int first_row = Accums::first_row(warp), column = Accums::first_column(warp) + across;
     const int rows = min(Accums::kRows, tile.end_row - tile.row - first_row);
-    Result* const aligned =
-        find_aligned(p, tile, tile.row + first_row + down, tile.column + column);
+    const bool is_aligned = all_aligned(p, tile, tile.row + first_row + down, tile.column + column);
+    Reducer reducer;
 #pragma unroll 1
     for (int pass_row = 0; pass_row < rows; pass_row += kStagedRows) {
       spread(accums, pass_row, buffer);
@@ -48,23 +53,28 @@ class PortableEpilogue {
             buffer + staged_row * kRowBytes + staged_column * sizeof(Accum));
       }
       __syncwarp();
-      if (tile.column + column >= p.columns) continue;
+      if (tile.column + column >= p.columns && (partial || !kReduces)) continue;
       if (partial) {
         store_partial(vectors, partial + (first_row + pass_row + down) * Traits::kTileN + column);
       } else {
         finish(p, vectors, tile, tile.row + first_row + pass_row + down, tile.column + column,
-               aligned ? aligned + pass_row * p.d_strides[2] : nullptr);
+               is_aligned, reducer);
       }
     }
+    if (!partial) reducer.finish(p, tile, tile.row + first_row, tile.column + column);
   }
 
  private:
-  // The place of a lane's first run, if that and those below it can each be stored at once.
-  static NK_DEVICE Result* find_aligned(const Params& p, const Tile& tile, int row, int column) {
-    Result* const first = Vectorized::Op::locate(p.d, p.d_strides, tile, row, column);
-    const uint64_t steps = reinterpret_cast<uint64_t>(first) | p.d_strides[2] * sizeof(Result);
-    const bool is_whole = column + Vectorized::kWidth <= p.columns && p.d_strides[3] == 1;
-    return is_whole && steps % sizeof(Vector<Result>) == 0 ? first : nullptr;
+  // Whether a lane's first vector, and those below it, can each be stored at once.
+  static NK_DEVICE bool all_aligned(const Params& p, const Tile& tile, int row, int column) {
+    bool is_aligned = column + Vectorized::kWidth <= p.columns;
+    for_each_index<Matrices::kSize>([&](auto matrix) {
+      const auto* const first = Op::locate(p, matrix, tile, row, column);
+      const Strides& strides = Op::strides(p, matrix);
+      const uint64_t steps = reinterpret_cast<uint64_t>(first) | strides.row * sizeof(*first);
+      is_aligned &= strides.column == 1 && steps % (Vectorized::kWidth * sizeof(*first)) == 0;
+    });
+    return is_aligned;
   }
 
   // Registers cannot be indexed, so each eight rows have stores of its own.
@@ -95,8 +105,9 @@ class PortableEpilogue {
 
   // All results are made first, since a load of c or of an input cannot pass a store.
   static NK_DEVICE void finish(const Params& p, const Vector<Accum> (&vectors)[kPasses][kProducts],
-                               const Tile& tile, int first_row, int column, Result* aligned) {
-    Vector<Result> results[kPasses] = {};
+                               const Tile& tile, int first_row, int column, bool is_aligned,
+                               Reducer& reducer) {
+    Finished results[kPasses] = {};
     const auto make_results = [&](bool has_c) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -112,14 +123,22 @@ class PortableEpilogue {
         if (first_row + pass * kPassRows < tile.end_row) store(pass * kPassRows, results[pass]);
       }
     };
-    if (aligned) {
-      store_each([&](int down, Vector<Result> vector) {
-        *reinterpret_cast<Vector<Result>*>(aligned + down * p.d_strides[2]) = vector;
+    if (is_aligned) {
+      store_each([&](int down, const Finished& finished) {
+        for_each_index<Matrices::kSize>([&](auto matrix) {
+          auto vector = finished.matrices[matrix];
+          auto* const first = Op::locate(p, matrix, tile, first_row, column);
+          *reinterpret_cast<decltype(vector)*>(first + down * Op::strides(p, matrix).row) = vector;
+        });
       });
     } else {
-      store_each([&](int down, Vector<Result> vector) {
-        Vectorized::store(p, tile, first_row + down, column, vector);
+      store_each([&](int down, const Finished& finished) {
+        Vectorized::store(p, tile, first_row + down, column, finished);
       });
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      reducer.add(p, tile, first_row + pass * kPassRows, column, results[pass].terms);
     }
   }
 };

@@ -50,6 +50,14 @@ struct TensorMath {
   }
 };
 
+// Of a tile whose rows run along M or N.
+template <class Element, class Operand>
+NK_DEVICE Element read_across_rows(uint32_t tile, int span, int depth) {
+  const uint32_t byte = span * sizeof(Element), unit = byte % kSlabRowBytes / kUnitBytes;
+  return shared_at<Element>(tile + byte / kSlabRowBytes * Operand::Slabs::kSlabBytes +
+                            slab_offset(depth, unit) + byte % kUnitBytes);
+}
+
 // On an atom for 8 x 8 accumulators.
 template <class Traits>
 struct Fp64Math {
@@ -65,7 +73,9 @@ struct Fp64Math {
       const uint32_t at = tile + slab_offset(lane / 4, slice + (lane & 2) * 2) + lane % 2 * 8;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        halves[i] = shared_at<double>(at + (span + 8 * i) * kSlabRowBytes);
+        halves[i] = Operand::kIsKMajor ? shared_at<double>(at + (span + 8 * i) * kSlabRowBytes)
+                                       : read_across_rows<double, Operand>(
+                                             tile, span + 8 * i + lane / 4, 4 * slice + lane % 4);
       }
     }
   };
@@ -97,7 +107,15 @@ struct Fp32Math {
       for (int i = 0; i < kLines; ++i) {
         const int within = IsA ? lane_index() / 4 : lane_index() % 4 * 2 + i % 2;
         const int before = span + (IsA ? i : i / 2) * 8;
-        units[i] = shared_at<Unit>(tile + slab_offset(within, slice) + before * kSlabRowBytes);
+        if constexpr (Operand::kIsKMajor) {
+          units[i] = shared_at<Unit>(tile + slab_offset(within, slice) + before * kSlabRowBytes);
+        } else {
+#pragma unroll
+          for (int k = 0; k < 4; ++k) {
+            units[i].values[k] =
+                read_across_rows<float, Operand>(tile, before + within, 4 * slice + k);
+          }
+        }
       }
     }
   };

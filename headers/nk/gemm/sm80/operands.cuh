@@ -69,8 +69,12 @@ class PortableOperands {
 
   // Starts to fill all but the last stage.
   NK_DEVICE void start(const Params& p, const Tile& tile, Steps steps) {
-    const int first_k = steps.first * Traits::kTileK;
-    const int end_k = min(int64_t{steps.first + steps.count} * Traits::kTileK, int64_t{p.depth});
+    int first_k = steps.first * Traits::kTileK;
+    int end_k = min(int64_t{steps.first + steps.count} * Traits::kTileK, int64_t{p.depth});
+    if constexpr (Traits::kGroupsAlongK) {
+      first_k = steps.group_start;
+      end_k = first_k + steps.group_depth;
+    }
     a_.start(p.a[0], p.a_strides, tile, tile.row, tile.end_row, first_k, end_k);
 #pragma unroll
     for (int i = 0; i < kProducts; ++i) {

@@ -16,6 +16,7 @@ struct TileAccumulators {
   static constexpr int kSize = kStrips * Strip::kSize;
   static constexpr int kResults = Traits::Functor::kPaired ? kSize / 2 : kSize;
   static constexpr int kToPartner = kSize - kResults;
+  static constexpr int kResultStrips = 2 * kResults / Traits::tile_shape().tile_columns;
 
   Strip strips[kStrips];
 

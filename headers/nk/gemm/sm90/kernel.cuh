@@ -1,10 +1,12 @@
 // A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands and two their
-// scales; the other warpgroups multiply and store.
+// scales; the other warpgroups multiply and store. They share each tile, or else take tiles in
+// ping-pong order.
 #pragma once
 
 #include "nk/gemm/sm90/operands.cuh"
 #include "nk/gemm/sm90/scales.cuh"
 #include "nk/primitives/grid.cuh"
+#include "nk/primitives/sm90/pingpong.cuh"
 
 namespace nk::gemm {
 
@@ -18,17 +20,19 @@ class HopperKernel {
   static constexpr int kOperandWarp = 0, kRowScaleWarp = 1, kColumnScaleWarp = 2;
   static constexpr bool kScaled = Traits::kScaling != Scaling::kNone;
 
+  static constexpr int kTeams = Traits::kPingPong ? 2 : 1;  // that each have their own tile
+
   // Shared memory holds the stages, the epilogue's buffers, the scales, and then the barriers.
   static constexpr int kBuffersAt = Traits::kPipelineBytes;
-  static constexpr int kScalesAt = kBuffersAt + Epilogue::kSharedBytes;
+  static constexpr int kScalesAt = kBuffersAt + kTeams * Epilogue::kSharedBytes;
   static constexpr int kBarriersAt = kScalesAt + ScaleStages::kDataBytes;
   static constexpr int kScaleBarriersAt = kBarriersAt + Stages::kBarrierBytes;
 
   // A lone consumer already has all the registers that a thread can address.
-  static constexpr bool kMoveRegisters = Traits::kConsumers > 1;
+  static constexpr bool kMoveRegisters = kTeams * Traits::kConsumers > 1;
 
  public:
-  static constexpr int kThreads = (1 + Traits::kConsumers) * kWarpgroupSize;
+  static constexpr int kThreads = (1 + kTeams * Traits::kConsumers) * kWarpgroupSize;
   static constexpr int kSharedBytes = kScaleBarriersAt + ScaleStages::kBarrierBytes;
 
   static NK_DEVICE void run(const Params& p) {
@@ -53,7 +57,12 @@ class HopperKernel {
       }
     } else {
       if constexpr (kMoveRegisters) grow_registers<Traits::kConsumerRegisters>();
-      consume(p, stages, Scales(scale_stages), warp - kWarpsPerGroup);
+      if constexpr (Traits::kPingPong) {
+        consume_in_turn(p, stages, Scales(scale_stages), warp / kWarpsPerGroup - 1,
+                        warp % kWarpsPerGroup);
+      } else {
+        consume(p, stages, Scales(scale_stages), warp - kWarpsPerGroup);
+      }
     }
   }
 
@@ -79,7 +88,7 @@ class HopperKernel {
           steps = {steps.first + steps.count - last, last};
         }
         Operands::load(p, stages, tile, steps);
-        if (p.has_c && !is_split(work)) Epilogue::load_c(p, stages, tile);
+        if (!is_split(work)) Epilogue::load_inputs(p, stages, tile);
       }
       __syncwarp();
     }
@@ -108,12 +117,16 @@ class HopperKernel {
       // The first MMA names the old accumulators as inputs, so the epilogue would free no register.
       if constexpr (Traits::kClearsAccums) accums = {};
       const int steps = work.steps().count, handover = min(Traits::kHeldChunks, steps - 1);
-      if constexpr (Traits::kHasShortSteps) tile = work.tile();
+      const auto find_tile = [&] {
+        tile = work.tile();
+        epilogue.prefetch_vectors(tile);
+      };
+      if constexpr (Traits::kHasShortSteps) find_tile();
       // Under the first steps' MMAs, the last tile is stored, and then this one's place is found.
       mainloop.multiply(p, steps, stages, scales, warp, accums, [&](int step) {
         if constexpr (!Traits::kHasShortSteps) {
           epilogue.store_held(tile, step == handover);
-          if (step == handover) tile = work.tile();
+          if (step == handover) find_tile();
         }
       });
       if constexpr (Traits::kInterleaved) accums.deinterleave();
@@ -129,6 +142,39 @@ class HopperKernel {
       epilogue.finish(accums, stages, tile);
     }
     epilogue.close(tile);
+  }
+
+  // Each of two warpgroups takes every other tile, so one's epilogue runs under the other's MMAs.
+  // A barrier's parity only tells neighbouring phases apart. So a warpgroup passes the turn once
+  // all of its tile's stages have been filled, and the other then never waits too far ahead.
+  static NK_DEVICE void consume_in_turn(const Params& p, const Stages& first_stage, Scales scales,
+                                        int team, int warp) {
+    Mainloop mainloop;
+    Epilogue epilogue(p, shared_memory() + kBuffersAt + team * Epilogue::kSharedBytes, warp);
+    const PingPong<kTeams> turn{team};
+    const int of_inputs = Epilogue::stages_of_inputs(p);
+    const bool inputs_fit = of_inputs < Traits::kMaxStages;
+    turn.start();
+    wait_for_previous_kernel();
+    Scheduler work(p);
+    if (team) work.advance();
+    for (uint32_t index = team; work.has_tile(); index += kTeams, work.advance(), work.advance()) {
+      Stages stages = first_stage.after(index * (p.k_steps + of_inputs));
+      const Tile tile = work.tile();
+      TileAccumulators<Traits> accums = {};
+      epilogue.prefetch_vectors(tile);
+      turn.await();
+      mainloop.multiply(p, p.k_steps, stages, scales, warp, accums, [&](int) {
+        if (!inputs_fit) return;
+        Stages ahead = stages;
+#pragma unroll 1
+        for (int i = 0; i < of_inputs; ++i) ahead.consumer_wait();
+        turn.pass();
+      });
+      epilogue.finish(accums, stages, tile);
+      if (!inputs_fit) turn.pass();
+    }
+    epilogue.close({});
   }
 };
 

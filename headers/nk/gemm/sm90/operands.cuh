@@ -71,13 +71,18 @@ struct HopperOperands {
   }
 
  private:
+  // With groups along K, a map's inner batch axis moves the start of K, and steps count back from
+  // the group's end. So the first step's surplus lies before the map's start, and TMA gives zeros.
   template <bool SharesA, bool SharesB>
-  static NK_DEVICE void fill(Stages& stages, const Tile& tile, Steps steps, SourceA a, SourceB b) {
+  static NK_DEVICE void fill(Stages& stages, Tile tile, Steps steps, SourceA a, SourceB b) {
+    const int surplus =
+        Traits::kGroupsAlongK ? steps.count * Traits::kTileK - steps.group_depth : 0;
+    if constexpr (Traits::kGroupsAlongK) tile.inner_batch = steps.group_start;
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
       const auto stage = stages.producer_acquire(a.bytes() + b.bytes());
-      a.template load<SharesA>(stage.data, step, tile, stage.full);
-      b.template load<SharesB>(stage.data + TileA::kBytes, step, tile, stage.full);
+      a.template load<SharesA>(stage.data, step, surplus, tile, stage.full);
+      b.template load<SharesB>(stage.data + TileA::kBytes, step, surplus, tile, stage.full);
     }
   }
 };

@@ -59,12 +59,12 @@ class TmaSource {
   NK_DEVICE bool is_shared() const { return sharers_.count > 1; }
 
   template <bool IsShared>
-  NK_DEVICE void load(uint32_t to, int step, const Tile& tile, Barrier landed) const {
+  NK_DEVICE void load(uint32_t to, int step, int surplus, const Tile& tile, Barrier landed) const {
     if (IsShared && (step & (sharers_.count - 1)) != sharers_.own_index) return;
     constexpr Delivery kDelivery = IsShared ? Delivery::kMulticast : Delivery::kPlain;
 #pragma unroll
     for (int tensor = 0; tensor < kTensors; ++tensor) {
-      Layout::template load<kDelivery>(to, maps_[tensor], first_, step * Layout::kDepth,
+      Layout::template load<kDelivery>(to, maps_[tensor], first_, step * Layout::kDepth - surplus,
                                        tile.inner_batch, tile.outer_batch, landed, sharers_.ranks,
                                        tensor);
     }

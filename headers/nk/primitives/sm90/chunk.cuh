@@ -27,8 +27,8 @@ struct Chunk {
       words[i + 1] = __builtin_bit_cast(uint32_t, round_to<Element>(second));
     } else if constexpr (kOfBytes) {
       uint16_t pair;
-      if constexpr (kSame<Element, int8_t>) {
-        pair = __byte_perm(round_to<int8_t>(first), round_to<int8_t>(second), 0x40);
+      if constexpr (!__is_class(Element)) {
+        pair = __byte_perm(round_to<Element>(first), round_to<Element>(second), 0x40);
       } else {
         pair = pack<Element>(first, second);
       }
@@ -41,6 +41,8 @@ struct Chunk {
   NK_DEVICE Element operator[](int i) const {
     if constexpr (kWide) {
       return __builtin_bit_cast(Element, words[i]);
+    } else if constexpr (kOfBytes) {
+      return __builtin_bit_cast(Element, static_cast<uint8_t>(words[i / 4] >> i % 4 * 8));
     } else {
       return {static_cast<uint16_t>(words[i / 2] >> i % 2 * 16)};
     }
@@ -62,9 +64,18 @@ struct Chunk {
   }
 
   NK_DEVICE void read(uint32_t rows) {
+    if constexpr (kOfBytes) {
+      const auto pair = [&](int i) {
+        const int at = place(Accumulator<kColumns>::row(i), Accumulator<kColumns>::column(i));
+        return shared_at<uint16_t>(rows + at);
+      };
 #pragma unroll
-    for (int i = 0; i < kWords; i += kWide ? 2 : 4) {
-      (kWide ? load_two_words : load_matrices)(words + i, rows + offset(i));
+      for (int i = 0; i < kWords; ++i) words[i] = join_pairs(pair(4 * i), pair(4 * i + 2));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += kWide ? 2 : 4) {
+        (kWide ? load_two_words : load_matrices)(words + i, rows + offset(i));
+      }
     }
   }
 
@@ -108,11 +119,27 @@ struct Chunk {
   }
 };
 
+constexpr int kPanelColumns = 64;
+
+// The chunks of 64 columns, so that elements of different sizes can be taken side by side.
+template <class Element>
+struct Panel {
+  static constexpr int kChunkValues = Chunk<Element>::kValues;
+  static constexpr int kChunks = kPanelColumns / Chunk<Element>::kColumns;
+
+  Chunk<Element> chunks[kChunks];
+
+  template <class Number>
+  NK_DEVICE void set_pair(int i, Number first, Number second) {
+    chunks[i / kChunkValues].set_pair(i % kChunkValues, first, second);
+  }
+
+  NK_DEVICE Element operator[](int i) const { return chunks[i / kChunkValues][i % kChunkValues]; }
+};
+
 // Sends a warp's chunks out through two buffers of its own, so that warps never wait for each
 // other. A chunk is written to `free_buffer()`, and then sent in one of three ways.
-template <class Element>
 class ChunkWriter {
-  using Values = Chunk<Element>;
   static constexpr int kBufferBytes = kWarpRows * kSlabRowBytes;
   static constexpr int kTransposedBoxRows = 8;  // a runtime width may end within a warp's rows
 
@@ -136,7 +163,8 @@ class ChunkWriter {
 
   // A warp's own rows would make runs of just 32 bytes in a transposed result. So a warpgroup's
   // warps write to each other's buffers, and each gets 16 whole columns of their chunks.
-  NK_DEVICE void write_transposed(const Values& chunk, uint32_t warp) const {
+  template <class Element>
+  NK_DEVICE void write_transposed(const Chunk<Element>& chunk, uint32_t warp) const {
     const uint32_t first_buffer = buffers_ + current_ - warp % kWarpsPerGroup * kBytesPerWarp;
     chunk.write_transposed(first_buffer, kBytesPerWarp, warp);
   }
@@ -156,7 +184,9 @@ class ChunkWriter {
   }
 
   // Only the first `rows` and `columns`, where rows start and end on 16 bytes.
+  template <class Element>
   NK_DEVICE void copy(Element* corner, int64_t row_stride, int rows, int columns) const {
+    using Values = Chunk<Element>;
     constexpr int kLanesPerRow = Values::kRowBytes / sizeof(uint4);
     const int column = lane_index() % kLanesPerRow * (Values::kColumns / kLanesPerRow);
     __syncwarp();
@@ -171,9 +201,10 @@ class ChunkWriter {
   }
 
   // The same, with any alignment and any strides. Each unrolled row adds to the build time.
-  template <int UnrolledRows>
+  template <int UnrolledRows, class Element>
   NK_DEVICE void scatter(Element* corner, int64_t row_stride, int64_t column_stride, int rows,
                          int columns) const {
+    using Values = Chunk<Element>;
     __syncwarp();
 #pragma unroll 1
     for (int first = 0; first < Values::kColumns; first += kWarpSize) {

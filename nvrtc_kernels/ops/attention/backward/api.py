@@ -13,7 +13,7 @@ from nvrtc_kernels.ops.attention.backward.options import (
 from nvrtc_kernels.ops.attention.backward.spec import AttentionBackwardSpec
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
-_dispatcher = Dispatcher(AttentionBackwardSpec)
+dispatcher = Dispatcher(AttentionBackwardSpec)
 
 
 @BACKWARD.spell_out
@@ -39,7 +39,7 @@ def attention_backward(
     The same call always gives the same bits, except in the gradient of an indexed input.
     """
     call = backward_call((do, q, k, v, o, stats), None, out, options)
-    return _dispatcher.call(call, config, stream)
+    return dispatcher.call(call, config, stream)
 
 
 @VARLEN_BACKWARD.spell_out
@@ -60,4 +60,4 @@ def attention_varlen_backward(
 ) -> Any:
     """`attention_backward`, for the results of `attention_varlen`."""
     call = backward_call((do, q, k, v, o, stats), (offsets_q, offsets_kv), out, options)
-    return _dispatcher.call(call, config, stream)
+    return dispatcher.call(call, config, stream)

@@ -16,6 +16,7 @@ from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views, require_known_cluster
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling
+from nvrtc_kernels.ops.gemm.shapes import Groups
 
 _SCHEDULE_TYPES = {
     "auto": "collective::KernelScheduleAuto",
@@ -137,7 +138,7 @@ class CollectiveGemm(GemmKernel):
         return result + self.params_bytes + _BARRIERS_BYTES
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
-        [(a, a_scales)], [(b, b_scales)], c, d, *_ = views
+        [(a, a_scales)], [(b, b_scales)], c, [d], *_ = views
         scales = [each.view if each else None for each in (a_scales, b_scales)]
         for scale in filter(None, scales):
             if any(scale.strides):
@@ -183,7 +184,7 @@ FAMILY = CollectiveGemm
 
 def _takes(operands: Operands) -> bool:
     dtypes = operands.dtype_a in (FP16, BF16, *FP8) and operands.out_dtype in (FP16, BF16, FP32)
-    return dtypes and operands.epilogue.is_plain and not operands.grouped
+    return dtypes and operands.epilogue.is_plain and operands.groups is Groups.NONE
 
 
 def _configure(operands: Operands, config: GemmConfig) -> CollectiveGemm:

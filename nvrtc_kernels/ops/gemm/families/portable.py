@@ -70,7 +70,8 @@ class PortableGemm(GemmKernel):
     def paths(cls, spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
         require_path(spec, config)
         operands = direct_path(spec, spec._result_layout == "col" and not spec._epilogue.paired)
-        if operands.is_full_precision:  # only values of 16 bits can be transposed as they are read
+        # Only values of 16 bits are quick to transpose as they are read.
+        if operands.is_full_precision and not operands.groups_along_k:
             operands = replace(operands, a_is_k_major=True, b_is_k_major=True)
         return [operands]
 
@@ -130,6 +131,10 @@ class PortableGemm(GemmKernel):
         return True
 
     @property
+    def reduced_block(self) -> tuple[int, int]:
+        return self.result_tile[0] // self.warps[0], self.result_tile[1] // self.warps[1]
+
+    @property
     def warps(self) -> tuple[int, int]:
         return WARPS[self.tile[0], self.tile[1]]
 
@@ -163,13 +168,15 @@ class PortableGemm(GemmKernel):
 
     @property
     def can_be_built(self) -> bool:
-        """Its accumulators fit, and a tile whose rows run along K is a whole slab wide."""
+        """Its accumulators fit, and a tile whose rows run along K is a whole slab wide, and has
+        a row for every eight threads."""
         operands = self.operands
         is_crowded = self.promotes or self.widens or operands.is_full_precision
         majors = (operands.a_is_k_major, operands.b_is_k_major)
         spans = (span for span, major in zip(self.result_tile, majors, strict=True) if not major)
         most = _MOST_RESCALED if operands.scaling is Scaling.EACH_STEP else _MOST_CROWDED
         fits = not is_crowded or self.accumulators <= most
+        fits &= all(majors) or operands.step_depth >= self.threads // 8
         return fits and all(span >= operands.step_depth for span in spans)
 
 

@@ -4,7 +4,7 @@
 #include "nk/attention/backward/common/softmax_gradient.cuh"
 #include "nk/attention/backward/sm90/dq_block.cuh"
 #include "nk/attention/sm90/clear_rows.cuh"
-#include "nk/attention/sm90/pingpong.cuh"
+#include "nk/primitives/sm90/pingpong.cuh"
 
 namespace nk::attention::backward {
 
@@ -102,11 +102,8 @@ class HopperMainloop {
     const auto finish_sums = [&] {
       if constexpr (kNeedsDs) of_scores_.pin();
       if constexpr (kWantsV) of_values_.pin();
-      // TMA will overwrite the stats that were read. A fused pass has done this already, for dS.
-      if constexpr (!kFusesDq && kOuter == kKeys) {
-        fence_async_proxy();
-        NamedBarrier<kWarpgroupSize>{own_barrier()}.sync();
-      }
+      // TMA will overwrite the stats that were read. A fused pass has fenced already, for its dS.
+      if constexpr (!kFusesDq && kOuter == kKeys) fence_async_proxy();
       if constexpr (kWantsV) release(second);
       release(first);
     };

@@ -7,11 +7,16 @@ from nvrtc_kernels.core.dtypes import BF16
 from nvrtc_kernels.core.formats import MXFP8
 from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.ops.gemm.families.hopper.geometry import SKINNY_WIDTHS, allows_runtime_width
+from nvrtc_kernels.ops.gemm.families.hopper.geometry import (
+    SKINNY_WIDTHS,
+    allows_runtime_width,
+    stores_directly,
+)
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB, direct_path, require_path
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
+from nvrtc_kernels.ops.gemm.shapes import Groups
 
 Entries = Sequence[tuple[int, int, tuple[int, ...]]]  # a tile's M and N, and a cluster
 
@@ -41,6 +46,7 @@ _FP64: Entries = (
     (64, 128, _ALONE),
     (64, 64, _ALONE),
 )
+_PINGPONG: Entries = ((128, 128, _DOWN),)
 _SKINNY = ((64, 16), (64, 32))
 _CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
 CLUSTERS = (_DOWN, _ALONE)  # for a tile that is not listed
@@ -61,7 +67,7 @@ _SWAP_AB_ROWS = 4096
 
 
 def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
-    may_swap, is_free = not spec._is_grouped, not config.tile and not config.cluster
+    may_swap, is_free = spec._groups is Groups.NONE, not config.tile and not config.cluster
     can_convert = may_swap and spec._formats[1] in MXFP8 and spec.layout_b == "col"
     when = "on_load" if can_convert and is_free and shape.m <= _MOST_ROWS_ON_LOAD else "ahead"
     usual = direct_path(spec, transposed=spec._result_layout == "col")
@@ -78,9 +84,15 @@ def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Ope
         found = [usual, *[skinny] * (may_swap and is_free and has_few_rows)]
 
     can_swap, swapped = _can_swap_ab(found[0]), replace(usual, swap_ab=SwapAB.AT_LAUNCH)
-    require_path(spec, config, can_convert, can_swap)
-    if config.turned:
-        return [swapped]
+    can_pingpong = _can_pingpong(found[0]) and not config.turned and (config.split_k or 1) == 1
+    require_path(spec, config, can_convert, can_swap, can_pingpong)
+    if config.turned or config.pingpong:
+        return [swapped if config.turned else replace(found[0], pingpong=True)]
+    # Whole inputs would hold up the other warpgroup's operands until they were read.
+    epilogue = usual.epilogue
+    gains = epilogue.has_special_functions and not (epilogue.whole_inputs or epilogue.paired)
+    if can_pingpong and gains and is_free and config.pingpong is None:
+        found.append(replace(usual, pingpong=True))
     rows, columns = (shape.n, shape.m) if usual.is_transposed else (shape.m, shape.n)
     suits = max(SKINNY_WIDTHS) < rows < _SWAP_AB_ROWS
     suits = suits and columns * usual.out_dtype.size % ALIGNMENT == 0
@@ -91,7 +103,16 @@ def _can_swap_ab(operands: Operands) -> bool:
     return allows_runtime_width(operands) and operands.epilogue.allows_swap_ab
 
 
+def _can_pingpong(operands: Operands) -> bool:
+    is_plain = operands.groups is Groups.NONE and not (
+        operands.interleaved or stores_directly(operands)
+    )
+    return is_plain and operands.dtype_a.bits == 16
+
+
 def tiles(operands: Operands) -> Entries:
+    if operands.pingpong:
+        return _PINGPONG
     if operands.is_skinny:
         shapes = _CONVERTING if operands.converts else _SKINNY
         return [(m * operands.tensor_counts[0], n, _ALONE) for m, n in shapes]

@@ -68,7 +68,9 @@ class HopperGemm(Geometry):
     @classmethod
     def tuning_extras(cls, spec: GemmFields, operands: Operands) -> list[Self]:
         extras = []
-        for m, n, cluster in () if operands.is_skinny else defaults.TUNING_EXTRAS:
+        for m, n, cluster in (
+            () if operands.is_skinny or operands.pingpong else defaults.TUNING_EXTRAS
+        ):
             with suppress(SpecError):
                 extras.append(cls._configure(operands, (m, n, operands.step_depth), cluster, None))
         return extras
@@ -95,7 +97,12 @@ class HopperGemm(Geometry):
     @property
     def config(self) -> GemmConfig:
         turned = self.operands.swaps_at_launch or None
-        return replace(super().config, cluster=self.cluster, turned=turned)
+        return replace(
+            super().config,
+            cluster=self.cluster,
+            turned=turned,
+            pingpong=self.operands.pingpong or None,
+        )
 
     def within_pairs(self) -> Self:
         if self.has_runtime_width and prod(self.cluster) > 2:
@@ -114,7 +121,7 @@ class HopperGemm(Geometry):
 
     @classmethod
     def _tile_shapes(cls, operands: Operands) -> list[tuple[int, int]]:
-        shapes = TILES
+        shapes = [(128, 128)] if operands.pingpong else TILES  # which one warpgroup holds
         if operands.is_skinny:
             widths = _CONVERTING_WIDTHS if operands.converts else SKINNY_WIDTHS
             shapes = [(m, n) for m in (64, 128, 256) for n in widths]

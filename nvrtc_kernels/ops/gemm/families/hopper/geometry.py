@@ -11,14 +11,16 @@ from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.ops.arch import sm90
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, TileGrid, is_tall
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB
+from nvrtc_kernels.ops.gemm.shapes import Groups
 
 _WIDTHS_APART = 64  # a kernel may also run the widths down to the next
 _WIDTH_STEP, _WIDEST_STEP = 16, 32  # between its widths, each of which adds to its build time
 _WIDEST = 256
 SKINNY_WIDTHS = (16, 32)
+WARP_ROWS = sm90.MMA_ROWS // 4
 _MOST_STAGES = 16
 _SWIZZLE_BYTES = 1024
-_CHUNK_COLUMNS = 64
+_CHUNK_COLUMNS, _DIRECT_COLUMNS = 64, 32  # that an epilogue takes at a time
 _CHUNK_REGISTERS = 16
 _MOST_HELD_CHUNKS = 4
 _WORKING_REGISTERS = 40  # for addresses and counters, beside accumulators and held chunks
@@ -26,13 +28,19 @@ _NEIGHBOURS = 4
 
 
 def stores_directly(operands: Operands) -> bool:
-    is_wide = operands.out_dtype is FP64 or operands.epilogue.acc_dtype is INT64
+    epilogue = operands.epilogue
+    is_wide = epilogue.acc_dtype is INT64 or any(x.dtype is FP64 for x in epilogue.matrices)
     return operands.is_skinny or operands.is_full_precision or is_wide
+
+
+def chunk_columns(dtype: DType) -> int:
+    return min(sm90.SLAB_ROW_BYTES // dtype.size, _CHUNK_COLUMNS)
 
 
 def allows_runtime_width(operands: Operands) -> bool:
     """Whether a kernel can run at less than its width, so that tiles fill a wave."""
     is_plain = not (stores_directly(operands) or operands.grouped or operands.epilogue.paired)
+    is_plain &= not (operands.epilogue.reductions or operands.pingpong)
     is_k_major = operands.a_is_k_major and operands.b_is_k_major
     return is_plain and is_k_major and operands.dtype_a.bits == 16
 
@@ -95,8 +103,10 @@ class Geometry(GemmKernel):
 
     @property
     def possible_widths(self) -> range:
-        """Below its own. A row of results must start on 16 bytes."""
-        step = 16 if self.operands.out_dtype.bits == 8 else 8
+        """Below its own. A row of results, or of an input, must start on 16 bytes."""
+        epilogue = self.operands.epilogue
+        dtypes = [x.dtype for x in epilogue.matrices] + [x.dtype for x in epilogue.whole_inputs]
+        step = 16 if any(dtype.bits == 8 for dtype in dtypes) else 8
         least = max(self.tile[1] - _WIDTHS_APART, *SKINNY_WIDTHS) + step
         return range(least, self.tile[1], step) if self.has_runtime_width else range(0)
 
@@ -146,18 +156,36 @@ class Geometry(GemmKernel):
 
     @property
     def consumers(self) -> int:
-        """Each has two strips of the tile if it is tall, or paired, or there is little to do."""
+        """Of one tile. Each has two strips if it is tall or paired, or there is little to do."""
         strips, operands = self.tile[0] // sm90.MMA_ROWS, self.operands
         doubled = strips == 4 or operands.tensor_counts[0] > 1 or self.shares_its_sm
-        return ceil_div(strips, 1 + doubled)
+        return ceil_div(strips, 1 + (doubled or operands.pingpong))
+
+    @property
+    def consumers_in_block(self) -> int:
+        return self.consumers * (1 + self.operands.pingpong)
 
     @property
     def registers(self) -> sm90.Registers:
-        return sm90.REGISTERS[self.consumers]
+        return sm90.REGISTERS[self.consumers_in_block]
+
+    @cached_property
+    def stages_inputs(self) -> bool:
+        """A transposed kernel would need their columns, where the caller gives it dense rows."""
+        epilogue = self.operands.epilogue
+        return bool(epilogue.whole_inputs) and not (self.stores_directly or epilogue.transposed)
 
     @property
-    def chunk_columns(self) -> int:
-        return min(sm90.SLAB_ROW_BYTES // self.operands.out_dtype.size, _CHUNK_COLUMNS)
+    def slabs_per_stage(self) -> int:
+        """Of those inputs, at its narrowest."""
+        narrowest = min(self.narrower_widths, default=self.tile[1])
+        room = replace(self, tile=(self.tile[0], narrowest, self.tile[2])).operand_tile_bytes
+        return room // (self.result_tile[0] * sm90.SLAB_ROW_BYTES)
+
+    @property
+    def reduced_block(self) -> tuple[int, int]:
+        most = _DIRECT_COLUMNS if self.stores_directly else _CHUNK_COLUMNS
+        return WARP_ROWS, min(most, self.result_tile[1])
 
     @cached_property
     def has_short_steps(self) -> bool:
@@ -167,14 +195,16 @@ class Geometry(GemmKernel):
     @property
     def held_chunks(self) -> int:
         """How much of a finished tile waits in registers, to be stored under the next one."""
-        if self.stores_directly or self.has_short_steps:
+        operands = self.operands
+        if self.stores_directly or self.has_short_steps or not operands.epilogue.matrices:
             return 0
-        chunks = 2 * self.accumulators // prod(self.operands.tensor_counts) // self.chunk_columns
-        room = self._spare_registers - _CHUNK_REGISTERS * self.operands.grouped
-        room -= 2 * _CHUNK_REGISTERS * self.operands.epilogue.reads_much
-        if self.operands.promotes:  # for an MMA's result, and for scales that are read meanwhile
+        results = self.accumulators // prod(operands.tensor_counts)
+        chunks = 2 * results // chunk_columns(operands.out_dtype)
+        room = self._spare_registers - _CHUNK_REGISTERS * (operands.groups is not Groups.NONE)
+        room -= _CHUNK_REGISTERS * (2 * self._reads_much + len(operands.epilogue.reductions))
+        if operands.promotes:  # for an MMA's result, and for scales that are read meanwhile
             room -= self.atom_columns // 2 + 2 * _CHUNK_REGISTERS
-        most = _MOST_HELD_CHUNKS // (1 + self.operands.epilogue.reads_much)
+        most = _MOST_HELD_CHUNKS // (1 + self._reads_much)
         return min(chunks, max(room, 0) // _CHUNK_REGISTERS, most)
 
     @property
@@ -182,7 +212,7 @@ class Geometry(GemmKernel):
         """After each tile, if its epilogue needs their registers."""
         epilogue = self.operands.epilogue
         is_wide = epilogue.accumulator_dtype is INT32 or epilogue.out_dtype is FP64
-        return bool(epilogue.inputs) or is_wide or self.operands.interleaved
+        return bool(epilogue.inputs or epilogue.results[1:]) or is_wide or self.operands.interleaved
 
     @cached_property
     def shares_its_sm(self) -> bool:
@@ -218,7 +248,7 @@ class Geometry(GemmKernel):
 
     @property
     def epilogue_bytes(self) -> int:
-        writers = 0 if self.stores_directly else self.consumers * sm90.WRITER_BYTES
+        writers = 0 if self.stores_directly else self.consumers_in_block * sm90.WRITER_BYTES
         return writers + self._scale_bytes(Scaling.EACH_TILE)
 
     @property
@@ -244,6 +274,14 @@ class Geometry(GemmKernel):
     def accumulators(self) -> int:
         """For each thread."""
         return self.tile[0] * self.tile[1] // (self.consumers * sm90.WARPGROUP_THREADS)
+
+    @property
+    def _reads_much(self) -> bool:
+        """More than one vector from global memory, all of which the compiler loads at once."""
+        epilogue = self.operands.epilogue
+        staged = [each.param for each in epilogue.whole_inputs if self.stages_inputs]
+        read = (used.axes or () for param, used in epilogue.inputs if param not in staged)
+        return sum(len(set(axes) - {"g"}) for axes in read) > 1
 
     @property
     def _spare_registers(self) -> int:

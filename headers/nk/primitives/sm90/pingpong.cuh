@@ -4,7 +4,7 @@
 
 #include "nk/primitives/sm90/barrier.cuh"
 
-namespace nk::attention {
+namespace nk {
 
 // Consumer i waits at named barrier 1 + i, where the one before it arrives. All of them must wait
 // the same number of times.
@@ -34,4 +34,4 @@ struct PingPong {
   using Meeting = NamedBarrier<2 * kWarpgroupSize>;
 };
 
-}  // namespace nk::attention
+}  // namespace nk
