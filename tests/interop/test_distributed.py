@@ -6,7 +6,7 @@ from tests.support.processes import NO_GPU, finish, start
 
 
 @pytest.mark.parametrize("place", ["host", "gpu"])
-@pytest.mark.parametrize("check", ["dtensors", "models"])
+@pytest.mark.parametrize("check", ["dtensors", "models", "compiled"])
 def test_shards_give_what_one_process_does(check, place, request, tmp_path):
     if check == "models":
         pytest.importorskip("transformers")

@@ -103,6 +103,30 @@ def models(mesh):
             assert_near(got.grad.full_tensor() if model is sharded else got.grad, wanted.grad)
 
 
+def compiled(mesh):
+    from nvrtc_kernels.interop.torch.backend import backend
+    from tests.interop.test_backend import Block
+    from tests.support.compiling import logged, without_codegen
+
+    alone = torch.nn.Sequential(Block(), Block()).to(DEVICE, torch.bfloat16)
+    replicated, sharded, x = copy.deepcopy(alone), copy.deepcopy(alone), normal(4, 640, 64).detach()
+    chosen = backend if DEVICE == "cuda" else without_codegen
+    for block in sharded:
+        block.compile(backend=chosen)
+        fully_shard(block, mesh=mesh)
+    fully_shard(sharded, mesh=mesh)
+    # Small buckets make Dynamo cut the graph.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 2**14
+    replicated = torch.nn.parallel.DistributedDataParallel(replicated, bucket_cap_mb=0.03)
+    alone(x).float().square().mean().backward()
+    for model in (torch.compile(replicated, backend=chosen), sharded):
+        with logged() as log:
+            model(x.chunk(mesh.size())[dist.get_rank()]).float().square().mean().backward()
+        assert ("attention_backward" in log.ours, log.left) == (True, [])
+        for got, wanted in zip(model.parameters(), alone.parameters(), strict=True):
+            assert_near(got.grad.full_tensor() if model is sharded else got.grad, wanted.grad)
+
+
 if __name__ == "__main__":
     check, rank, path = sys.argv[1:]
     # NCCL lets only one process use a GPU.
