@@ -69,6 +69,11 @@ GROUPS = {
     "host-new-shapes": Group("PyTorch's host time", "host", "new_shapes"),
     "model-eager": Group("stock Transformers", "models", "eager", _TRANSFORMERS),
     "model-decode": Group("Inductor with a CUDA graph", "models", "graphed", _TRANSFORMERS),
+    "model-train": Group("the fastest stock PyTorch", "compiled", "train", _TRANSFORMERS),
+    "model-prefill": Group("the fastest stock PyTorch", "compiled", "prefill", _TRANSFORMERS),
+    "model-decode-backend": Group(
+        "Inductor with a CUDA graph", "models", "on_our_backend", _TRANSFORMERS
+    ),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch", is_rival=False),
     "compile": Group(
         "compiling cute/tensor.hpp", "building", "cold_and_cached", (), is_rival=False

@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 from nvrtc_kernels.interop.torch import replace_linears
+from nvrtc_kernels.interop.torch.backend import backend
 from nvrtc_kernels.interop.transformers import IMPLEMENTATION
-from nvrtc_kernels.runtime.timing import time_in_turn
-from nvrtc_kernels.testbed.bench.race import paired_row
+from nvrtc_kernels.testbed.bench.race import paired_row, timed_pairs
 from nvrtc_kernels.testbed.bench.results import Row
 
 _LLAMA_1B = {
@@ -24,7 +24,7 @@ _LLAMA_1B = {
     "vocab_size": 128_256,
     "tie_word_embeddings": True,
 }
-_CASE = "a token of a 1B Llama, batch 1"
+_CASE = "a token of a 1B Llama, batch {}"
 _PROMPT, _TOKENS, _ROUNDS = 512, 32, 8
 _GRAPH_ROUNDS, _CACHED_KEYS = 60, 640  # each round adds two keys
 
@@ -42,19 +42,29 @@ def eager() -> Iterator[Row]:
         (our_time, logits), (their_time, expected) = (_generate(x, prompt) for x in (ours, stock))
         pairs.append((our_time, their_time))
         correct &= _agree(logits, expected)
-    yield paired_row(_CASE, pairs[1:], correct=correct)
+    yield paired_row(_CASE.format(1), pairs[1:], correct=correct)
 
 
 def graphed() -> Iterator[Row]:
     """A step of decoding with a static cache. Each side is compiled, and in a graph."""
-    models = _models()
-    prompt = torch.randint(models[0].config.vocab_size, (1, _PROMPT), device="cuda")
-    ours, stock = (_CapturedStep(model, prompt) for model in models)
-    turns = [side.graph.replay for side in (ours, stock, stock, ours)] * (1 + _GRAPH_ROUNDS)
-    times = time_in_turn(torch.cuda.current_stream().cuda_stream, turns)
-    rounds = (times[i : i + 4] for i in range(4, len(times), 4))
-    pairs = [((a + d) / 2, (b + c) / 2) for a, b, c, d in rounds]
-    yield paired_row(_CASE, pairs, correct=_agree(ours.logits, stock.logits))
+    ours, stock = _models()
+    yield _race_steps(torch.compile(ours), torch.compile(stock), batch=1)
+
+
+def on_our_backend() -> Iterator[Row]:
+    """The same, but both sides compile the stock model."""
+    _, stock = _models()
+    for batch in (1, 32):
+        torch.compiler.reset()
+        yield _race_steps(torch.compile(stock, backend=backend), torch.compile(stock), batch)
+
+
+def _race_steps(our_model: Any, stock_model: Any, batch: int) -> Row:
+    prompt = torch.randint(our_model.config.vocab_size, (batch, _PROMPT), device="cuda")
+    ours, stock = (_CapturedStep(model, prompt) for model in (our_model, stock_model))
+    stream = torch.cuda.current_stream().cuda_stream
+    pairs = timed_pairs(stream, ours.graph.replay, stock.graph.replay, _GRAPH_ROUNDS, 1)
+    return paired_row(_CASE.format(batch), pairs, correct=_agree(ours.logits, stock.logits))
 
 
 def _models() -> tuple[Any, Any]:
@@ -72,12 +82,12 @@ def _agree(logits: Any, expected: Any) -> bool:
 
 
 class _CapturedStep:
-    def __init__(self, model: Any, prompt: Any) -> None:
-        self._cache = StaticCache(model.config, max_cache_len=_CACHED_KEYS)
+    def __init__(self, compiled: Any, prompt: Any) -> None:
+        self._cache = StaticCache(compiled.config, max_cache_len=_CACHED_KEYS)
         self._token, self.graph = prompt[:, :1].clone(), torch.cuda.CUDAGraph()
-        step = partial(torch.compile(model), self._token, past_key_values=self._cache)
+        step = partial(compiled, self._token, past_key_values=self._cache)
         with torch.no_grad():
-            model(prompt, past_key_values=self._cache)
+            compiled._orig_mod(prompt, past_key_values=self._cache, logits_to_keep=1)
             step()
             with torch.cuda.graph(self.graph):
                 self.logits = step().logits

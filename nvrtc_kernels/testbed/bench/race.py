@@ -53,12 +53,17 @@ def race(case: str, flops: float, make_entrants: Callable[[], Entrants]) -> Row:
         expected = last.expected() if last.expected else peer_result
         correct = _agree(our_result, expected, last) and _agree(last.ours(), expected, last)
 
-        turns = [ours.replay, peer.replay, peer.replay, ours.replay]
-        times = time_in_turn(stream.cuda_stream, turns * (_WARM_UP_ROUNDS + REPLAYS))
-    rounds = [times[i : i + 4] for i in range(4 * _WARM_UP_ROUNDS, len(times), 4)]
-    calls = 2 * len(order)
-    pairs = [((a + d) / calls, (b + c) / calls) for a, b, c, d in rounds]
-    return paired_row(case, pairs, flops, correct)
+        pairs = timed_pairs(stream.cuda_stream, ours.replay, peer.replay, REPLAYS, _WARM_UP_ROUNDS)
+    return paired_row(case, [(a / len(order), b / len(order)) for a, b in pairs], flops, correct)
+
+
+def timed_pairs(
+    stream: int, ours: Call, peer: Call, rounds: int, warm_up_rounds: int
+) -> list[tuple[float, float]]:
+    """Our time and the peer's, in each round of A B B A."""
+    times = time_in_turn(stream, [ours, peer, peer, ours] * (warm_up_rounds + rounds))
+    counted = (times[i : i + 4] for i in range(4 * warm_up_rounds, len(times), 4))
+    return [((a + d) / 2, (b + c) / 2) for a, b, c, d in counted]
 
 
 def paired_row(
