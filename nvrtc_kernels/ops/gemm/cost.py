@@ -92,9 +92,8 @@ class Model:
         m = np.where(self._is_transposed, shape.n, shape.m)
         n = np.where(self._is_transposed, shape.m, shape.n)
         down, across = np.ceil(m / self._rows), np.ceil(n / self._columns)
-        if (
-            self._groups is Groups.ALONG_M
-        ):  # the groups share the rows, and each wastes half a tile on average
+        if self._groups is Groups.ALONG_M:
+            # The groups share the rows, and each wastes half a tile on average.
             m = m / batch
             down = np.maximum(1, m / self._rows + 0.5)
             tiles = np.ceil(batch * np.maximum(1, down / self._down))
