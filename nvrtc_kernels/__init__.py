@@ -34,6 +34,14 @@ from nvrtc_kernels.ops.merge.backward import MergeAttentionBackwardSpec
 from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
 from nvrtc_kernels.ops.quantize.api import dequantize, quantize
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
+from nvrtc_kernels.ops.weights.api import pack_weights, quantize_weights
+from nvrtc_kernels.ops.weights.packed import PackedWeights
+from nvrtc_kernels.ops.weights.spec import (
+    DequantizeWeightsSpec,
+    PackWeightsSpec,
+    QuantizeWeightsSpec,
+    UnpackWeightsSpec,
+)
 from nvrtc_kernels.plans.build import build
 from nvrtc_kernels.plans.candidates import candidates, notes
 from nvrtc_kernels.plans.graph import Graph
@@ -51,6 +59,7 @@ __all__ = [
     "CacheMissError",
     "CompileError",
     "DequantizeSpec",
+    "DequantizeWeightsSpec",
     "DeviceError",
     "Error",
     "GemmConfig",
@@ -61,11 +70,15 @@ __all__ = [
     "Launch",
     "MergeAttentionBackwardSpec",
     "MergeAttentionSpec",
+    "PackWeightsSpec",
+    "PackedWeights",
     "Plan",
     "QuantizeSpec",
+    "QuantizeWeightsSpec",
     "Scaled",
     "SpecError",
     "TensorMap",
+    "UnpackWeightsSpec",
     "UnsupportedError",
     "attention",
     "attention_backward",
@@ -84,7 +97,9 @@ __all__ = [
     "merge_attention",
     "merge_attention_backward",
     "notes",
+    "pack_weights",
     "precompile",
     "quantize",
+    "quantize_weights",
     "stats",
 ]

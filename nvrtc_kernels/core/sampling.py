@@ -1,11 +1,14 @@
 """Chooses what a check looks at."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.extents import Extent, bounds, clamp
+from nvrtc_kernels.core.tensor import Shape
 
 _EDGE_ROWS = 4
 
@@ -35,3 +38,12 @@ def rows_by_matrix(rows: NDArray[np.int64], height: int) -> Iterator[tuple[int, 
     """Each matrix that has sampled rows, and where in `rows` those are."""
     matrices, starts = np.unique(rows // max(height, 1), return_index=True)
     return zip(matrices.tolist(), map(slice, starts, [*starts[1:], len(rows)]), strict=True)
+
+
+def uneven_normal(rng: np.random.Generator, shape: Shape, dtype: DType) -> NDArray[Any]:
+    """Neighbouring runs of 16 differ widely in size, along both axes."""
+    rows, columns = np.ogrid[: shape[-2], : shape[-1]]
+    exponents = rng.integers(-8, 9, (*shape[:-2], shape[-2] // 16 + 1, shape[-1] // 16 + 1))
+    sizes = 2.0 ** exponents[..., rows // 16, columns // 16]
+    values: NDArray[Any] = (rng.standard_normal(shape, np.float32) * sizes).astype(dtype.numpy)
+    return values

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, Protocol, final
 
 import numpy as np
 
@@ -20,6 +20,15 @@ class ScaleLayout(NamedTuple):
 
     block: tuple[int, int] | None = None
     layout: str = "plain"
+
+    def wrap(self, arrays: Mapping[str, Any], name: str) -> "Scaled":
+        return Scaled(arrays[name], arrays[scale_name(name)], *self)
+
+
+class ResultWrapper(Protocol):
+    """Makes a call's first result into more than an array."""
+
+    def wrap(self, arrays: Mapping[str, Any], name: str) -> Any: ...
 
 
 ScaleLayouts = tuple[tuple[str, ScaleLayout], ...]  # of a call's scaled operands, by name
@@ -97,13 +106,13 @@ def split_scaled(arrays: dict[str, Any]) -> ScaleLayouts:
 def join_results(
     arrays: Mapping[str, Any],
     names: Sequence[str],
-    scaled: ScaleLayout | None,
+    wrapper: ResultWrapper | None,
     is_tuple: bool = False,
 ) -> Any:
-    """What a function returns, which is also what its `out` takes. The first may be `scaled`."""
+    """What a function returns, which is also what its `out` takes."""
     results = [arrays[name] for name in names if name != scale_name(names[0])]
-    if scaled:
-        results[0] = Scaled(results[0], arrays[scale_name(names[0])], *scaled)
+    if wrapper:
+        results[0] = wrapper.wrap(arrays, names[0])
     return tuple(results) if is_tuple or results[1:] else results[0]
 
 

@@ -19,7 +19,7 @@ from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.options import Call, Keywords, Options
 from nvrtc_kernels.core.program import Program
-from nvrtc_kernels.core.scaled import ScaleLayout
+from nvrtc_kernels.core.scaled import ResultWrapper
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Tensor, Tensors
 
@@ -51,6 +51,12 @@ class Reference:
     rows: NDArray[np.int64]  # counted through all the other axes
     values: NDArray[np.float64]
     tolerance: NDArray[np.float64]
+
+    @classmethod
+    def exactly(cls, result: NDArray[Any]) -> Self:
+        width = result.shape[-1] if result.ndim and result.size else 1
+        values = result.astype(np.float64).reshape(-1, width)
+        return cls(np.arange(len(values)), values, np.zeros_like(values))
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,7 @@ class Spec(ABC):
         """Refuses a call outside this spec. Returns its results in order, as we would lay them."""
 
     @abstractmethod
-    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+    def _extents_of(self, tensors: Tensors, options: Options) -> dict[str, int]:
         """Those of a call."""
 
     @abstractmethod
@@ -117,8 +123,8 @@ class Spec(ABC):
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         """Each result in float64, with its tolerance. Shares no code with the lowering."""
 
-    def _result_scale_layout(self, options: Options) -> ScaleLayout | None:
-        """If the first result is a `Scaled`."""
+    def _result_wrapper(self, options: Options) -> ResultWrapper | None:
+        """If the first result is a `Scaled`, or `PackedWeights`."""
         return dict(options.scaled).get("out")
 
     @classmethod
@@ -130,9 +136,9 @@ class Spec(ABC):
             spec = cls(**fields)
         return spec
 
-    def _layer(self, tensors: Tensors) -> Self:
+    def _layer(self, tensors: Tensors, options: Options) -> Self:
         """For this call's layer, at any batch size and length."""
-        extents = self._extents_of(tensors)
+        extents = self._extents_of(tensors, options)
         return self._with_extents({name: extents[name] for name in self._layer_extents})
 
     def _require_within(self, extents: Mapping[str, int]) -> None:

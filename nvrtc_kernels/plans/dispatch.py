@@ -184,11 +184,11 @@ class Dispatcher:
         device = current_device()
         mirrors = {name: host.empty_mirror(tensor, device) for name, tensor in tensors.items()}
         launch = self._bind_on_device(call._replace(arrays=mirrors), config, None, workspace)
-        scaled = spec._result_scale_layout(call.options)
+        wrapper = spec._result_wrapper(call.options)
 
         def package(results: list[Any]) -> Any:
             arrays = call.arrays | dict(zip(names, results, strict=True))
-            return join_results(arrays, names, scaled, spec._returns_tuple)
+            return join_results(arrays, names, wrapper, spec._returns_tuple)
 
         return HostLaunch(
             launch,

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from nvrtc_kernels.core.scaled import ScaleLayout, join_results
+from nvrtc_kernels.core.scaled import ResultWrapper, join_results
 from nvrtc_kernels.plans.validation import OverlapGuard
 from nvrtc_kernels.runtime.arrays.library import Allocator
 from nvrtc_kernels.runtime.executable import Executable
@@ -11,7 +11,7 @@ from nvrtc_kernels.runtime.executable import Executable
 class Results(NamedTuple):
     names: list[str]
     given: list[str]  # by the caller
-    scaled: ScaleLayout | None  # of the first, if it is a Scaled
+    wrapper: ResultWrapper | None
     is_tuple: bool
 
 
@@ -39,9 +39,9 @@ class Prepared:
             values.append(address)
         if scalars:
             values += scalars.values()
-        names, _, scaled, is_tuple = self.results
-        if scaled:
-            return join_results(arrays, names, scaled, is_tuple)
+        names, _, wrapper, is_tuple = self.results
+        if wrapper:
+            return join_results(arrays, names, wrapper, is_tuple)
         return (
             tuple([arrays[name] for name in names]) if is_tuple or names[1:] else arrays[names[0]]
         )

@@ -129,9 +129,9 @@ class _Specialization:
         self._last_allocators: tuple[Any, list[tuple[str, Allocator]]] = None, []
         self._overlaps = list(map(read, possible_overlaps(tensors, names)))
         self._in_place = spec._in_place
-        scaled = spec._result_scale_layout(signature.options)
+        wrapper = spec._result_wrapper(signature.options)
         given = [name for name in names if name in tensors]
-        self._results = Results(names, given, scaled, spec._returns_tuple)
+        self._results = Results(names, given, wrapper, spec._returns_tuple)
 
     def prepare(self, slots: Slots, forms: Sequence[Form]) -> Prepared:
         library, device = self._signature.library, self._signature.device
@@ -159,16 +159,18 @@ def specs_of(given: Spec | type[Spec], tensors: Tensors, options: Options) -> It
 
 
 def _load_best(spec: Spec, signature: Signature, tensors: Tensors) -> Program:
-    config, device = signature.config, signature.device
+    options, config, device = signature.options, signature.config, signature.device
     device.require_ampere()
     program = None
-    if config is None and (tuned := tuning.look_up(spec, tensors, device.name)):
+    if config is None and (tuned := tuning.look_up(spec, tensors, options, device.name)):
         # It gives way if it is not built and compiling is off, or cannot take these operands.
         with suppress(CacheMissError, SpecError, UnsupportedError):
             program = _load(spec, tuned, tensors, signature)
     program = program or _load(spec, config, tensors, signature)
     if is_recording():
-        record(spec if spec is signature.spec else spec._layer(tensors), config, device.target)
+        record(
+            spec if spec is signature.spec else spec._layer(tensors, options), config, device.target
+        )
     return program
 
 

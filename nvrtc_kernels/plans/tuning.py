@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import Error, SpecError
 from nvrtc_kernels.core.extents import bounds
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.spec import Spec, config_table, require_known_keys
 from nvrtc_kernels.core.tensor import Tensors
 from nvrtc_kernels.jit.bundle import given_bundle
@@ -69,9 +70,9 @@ def store(spec: Spec, gpu: str, config: Any, seconds: float) -> Path:
     return path
 
 
-def look_up(spec: Spec, tensors: Tensors, gpu: str) -> Any:
+def look_up(spec: Spec, tensors: Tensors, options: Options, gpu: str) -> Any:
     """The winner of the narrowest tuned spec that holds this call, or None."""
-    extents = spec._extents_of(tensors)
+    extents = spec._extents_of(tensors, options)
     holding = [each for each in records_like(spec, gpu) if each.spec._allows(extents)]
     return min(holding, key=lambda each: _breadth(each.spec)).config if holding else None
 

@@ -10,6 +10,7 @@ from nvrtc_kernels.core.dtypes import UINT8
 from nvrtc_kernels.core.scaled import Scaled, ScaleLayout, join_results, scale_name
 from nvrtc_kernels.core.spec import Sample
 from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.ops.weights.packed import PackedWeights
 from nvrtc_kernels.plans.launch import Launch
 from nvrtc_kernels.plans.plan import Plan
 from nvrtc_kernels.runtime import memory, streams
@@ -52,12 +53,12 @@ class Staged:
         results = sample.spec._results(tensors, call.options)
         self.results = {tensor.buffer: GuardedResult(tensor, device) for tensor in results}
         arrays = {name: result.array for name, result in self.results.items()}
-        scaled = sample.spec._result_scale_layout(call.options)
+        wrapper = sample.spec._result_wrapper(call.options)
         if sample.result_scale is not None:
-            scaled = ScaleLayout()
+            wrapper = ScaleLayout()
             arrays[scale_name("out")] = _to_device(sample.result_scale, device)
         self._arguments = {name: _to_device(x, device) for name, x in sample.arguments.items()}
-        self._arguments["out"] = join_results(arrays, list(self.results), scaled)
+        self._arguments["out"] = join_results(arrays, list(self.results), wrapper)
 
     def bind(self, plan: Plan) -> Launch:
         return plan.bind(**self._arguments)
@@ -72,6 +73,8 @@ def _to_device(value: Any, device: Device) -> Any:
         return tuple(DeviceArray(view, whole._allocation, i * view.dtype.size) for i in (0, 1))
     if isinstance(value, tuple):
         return tuple(_to_device(each, device) for each in value)
+    if isinstance(value, PackedWeights):
+        return replace(value, _bytes=host.to_device(value._bytes, device))
     if isinstance(value, Scaled):
         parts = {name: host.to_device(getattr(value, name), device) for name in ("data", "scale")}
         return replace(value, **parts)  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ MANIFEST = 'target = "sm_90a"\n[[gemm]]\nm = "1..8"\nn = 64\nk = 64\n'
 
 
 def winner(spec):
-    return tuning.look_up(spec, spec._typical_call()[0], "H100")
+    return tuning.look_up(spec, *spec._typical_call(), "H100")
 
 
 @pytest.fixture(scope="module")

@@ -145,7 +145,7 @@ def test_what_a_later_release_stored_is_kept_and_skipped(later):
     report("prune")
     assert record.exists()
     assert entry.exists()
-    assert "operator" in later or tuning.look_up(spec, spec._typical_call()[0], "GPU") is None
+    assert "operator" in later or tuning.look_up(spec, *spec._typical_call(), "GPU") is None
 
 
 def test_prune_by_size_and_by_age():

@@ -17,7 +17,7 @@ WINNER = nk.GemmConfig(tile=(64, 16, 64), stages=3)
 
 
 def winner(spec):
-    return tuning.look_up(spec, spec._typical_call()[0], "NVIDIA H100 80GB HBM3")
+    return tuning.look_up(spec, *spec._typical_call(), "NVIDIA H100 80GB HBM3")
 
 
 @pytest.fixture

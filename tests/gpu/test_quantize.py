@@ -55,6 +55,18 @@ def test_every_bf16_value_as_a_blocks_largest(dtype, block, scale_dtype):
 
 
 @pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("columns", [8, 1024, 3000, 8192, 20_000])
+def test_rows_of_any_length_round_as_a_true_division_does(dtype, columns):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((3, 2_000_000 // columns, columns)) * 2.0 ** rng.uniform(
+        -70, 70, (1, 2_000_000 // columns, 1)
+    )
+    x = x.astype(np.float32 if columns % 3 else ml_dtypes.bfloat16)
+    expected = quantize_on_host(x, parse_dtype(dtype).numpy, np.dtype(np.float32), per="row")
+    assert_same_bytes(nk.quantize(x, dtype, per="row"), expected)
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
 def test_every_code_under_every_scale(dtype):
     codes = np.arange(256, dtype=np.uint8)
     scaled = nk.Scaled(np.tile(codes, (256, 1)).view(parse_dtype(dtype).numpy), codes[:, None])

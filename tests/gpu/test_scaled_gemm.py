@@ -11,7 +11,6 @@ from tests.support.processes import run_script
 from tests.support.scaled_calls import GEMM_KINDS, scaled_gemm_calls
 
 E4M3 = ml_dtypes.float8_e4m3fn
-MX_WEIGHTS = {"dtype_b": "e4m3", "scale_b": "32x1"}
 
 
 @pytest.mark.parametrize("kind", GEMM_KINDS, ids=str)
@@ -38,13 +37,6 @@ def test_every_tile(index):
     assert_passes(spec, nk.GemmConfig(tile=(*TILES[index], 128), cluster=cluster), beta=1)
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("tile", [(64, 16), (128, 16), (64, 32), (128, 64), (128, 128)])
-def test_converting_on_load_over_several_waves(tile):
-    config = nk.GemmConfig(tile=(*tile, 128), dequantize="on_load")
-    assert_passes(nk.GemmSpec(150, 9000, 1200, **MX_WEIGHTS), config, alpha=0.5, beta=1)
-
-
 @pytest.mark.parametrize("kind", [*GEMM_KINDS[1:4:2], *GEMM_KINDS[5:7]], ids=str)
 def test_a_long_sum(kind):
     assert_passes(nk.GemmSpec(128, 192, 16_384, **{**kind, "out_dtype": "fp32"}))
@@ -55,7 +47,7 @@ def test_a_sum_of_65536_ones_is_exact():
     assert (nk.gemm(ones, ones.T, out_dtype="fp32") == 65_536).all()
 
 
-@pytest.mark.parametrize("dequantize", ["ahead", pytest.param("on_load", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("dequantize", ["ahead", "on_load"])
 def test_a_nan_scale_shows_in_its_own_column_only(dequantize):
     x, w = np.ones((5, 70), ml_dtypes.bfloat16), np.ones((40, 70), E4M3)
     padded = np.full((40, 4), 0xFF, np.uint8)

@@ -12,7 +12,7 @@ WIDE, NARROW = nk.GemmConfig(stages=2), nk.GemmConfig(schedule="tma", tile=(64, 
 
 
 def winner(spec, gpu=GPU):
-    return tuning.look_up(spec, spec._typical_call()[0], gpu)
+    return tuning.look_up(spec, *spec._typical_call(), gpu)
 
 
 def test_the_narrowest_record_that_holds_a_call_wins():

@@ -13,6 +13,7 @@ from nvrtc_kernels.core.expressions.tree import Element, walk
 from nvrtc_kernels.core.kernel import dim3
 from nvrtc_kernels.core.program import MemsetStep, Scalar, TensorMap
 from tests.support.views import cast
+from tests.support.weights_interpreter import WeightKernels
 
 JOINS = {"sum": np.add, "max": np.maximum}
 
@@ -28,7 +29,7 @@ def outer_sum(offsets):
     return sum(np.ix_(*offsets))
 
 
-class Interpreter:
+class Interpreter(WeightKernels):
     def __init__(self, program, operands, scalars):
         self.program, self.scalars = program, scalars
         workspace = np.full(program.workspace_bytes, 0xFF, np.uint8)
@@ -44,7 +45,9 @@ class Interpreter:
             "gemm/join_partials.cu.jinja": self.join_partials,
             "gemm/collective.cu.jinja": self.collective,
             "quantize/quantize.cu.jinja": self.quantize,
+            "quantize/rows.cu.jinja": self.quantize_rows,
             "quantize/dequantize.cu.jinja": self.dequantize,
+            **self.weight_kernels(),
         }
         for step in self.program.steps:
             if isinstance(step, MemsetStep):
@@ -149,14 +152,15 @@ class Interpreter:
         for name, span in (("a", p["rows"]), ("b", p["columns"])):
             is_k_major = getattr(traits.operands, f"{name}_is_k_major")
             shape = (*self.batch_of(p), *(span, p["depth"])[:: 1 if is_k_major else -1])
-            strides = np.reshape(p[f"{name}_strides"], (-1, 3))
-            assert not (strides % 16).any()
-            assert all(self.buffers[x.buffer][1] % 16 == 0 for x in p[name])
-            pairs = zip(p[name], strides.tolist(), strict=True)
-            p[name] = [
-                self.view(x, shape, [*(n // x.dtype.size for n in own), 1]) for x, own in pairs
-            ]
+            p[name] = self.by_address(p[name], p[f"{name}_strides"], shape)
         self.gemm(traits, p)
+
+    def by_address(self, tensors, strides, shape):
+        strides = np.reshape(strides, (-1, 3))
+        assert not (strides % 16).any()
+        assert all(self.buffers[x.buffer][1] % 16 == 0 for x in tensors)
+        pairs = zip(tensors, strides.tolist(), strict=True)
+        return [self.view(x, shape, [*(n // x.dtype.size for n in own), 1]) for x, own in pairs]
 
     def batch_of(self, p):
         if "groups" in p:
@@ -274,19 +278,21 @@ class Interpreter:
     def factor(self, traits, name, tensor, p):
         """Fetches scales no more often than the kernel does."""
         operands, data = traits.operands, p[name][tensor]
+        if operands.packed and name == "b":
+            return data
         assert data.dtype == getattr(operands, f"dtype_{name}").numpy
         data = (data if getattr(operands, f"{name}_is_k_major") else data.mT).astype(np.float64)
         if (scales := p.get(f"{name}_scales", [None] * 2)[tensor]) is None:
             return data
         layout, (outer, inner, span, depth) = p[f"{name}_scale_strides"][tensor], data.shape
         lines, k = np.arange(span), np.arange(depth)
-        lines -= lines % (operands.column_group if name == "b" else 1)
+        lines -= lines % (operands.column_group if name == "b" and not operands.converts else 1)
         steps = k // 128 if operands.scaling.name == "EACH_STEP" else 0 * k
         along = [np.arange(outer) * layout[0], np.arange(inner) * layout[1]]
         along += [scale_offsets(layout[3:9], span)[lines], layout[2] * steps]
         words = outer_sum(along)
         assert np.all((self.buffers[scales.buffer][1] + words) % 4 == 0)
-        if operands.converts:
+        if operands.is_mx:
             assert layout[9] == -(-depth // 32)
             return data * self.gather(scales, E8M0, words + k % 128 // 32)
         return data * self.gather(scales, FP32, words)
@@ -330,10 +336,21 @@ class Interpreter:
         result[...] = values.astype(np.float32)
 
     def quantize(self, traits, **p):
-        source, data, offsets = self.tiles(p)
-        if p["only_measure"]:
-            return
-        live = np.s_[..., : p["rows"], : p["columns"]]
+        if not p["only_measure"]:
+            self.write_quantized(traits, p, *self.tiles(p))
+
+    def quantize_rows(self, traits, matrices, rows, columns, **p):
+        shape, team = (matrices, rows, columns), 2 ** p["team_log2"]
+        source, data = (self.view(p[x], shape, (*p[f"{x}_strides"], 1)) for x in ("from", "to"))
+        assert team >= (traits.block_columns // 8 or 32)
+        assert not traits.block_columns or p["teams_across"] * team * 32 >= columns
+        assert p["tiles"] * 256 >= matrices * rows * p["teams_across"] * team
+        along = [np.arange(matrices) * p["scale_stride"], scale_offsets(p["scale_rows"], rows)]
+        offsets = outer_sum([*along, scale_offsets(p["scale_columns"], columns)])
+        self.write_quantized(traits, p, source, data, offsets)
+
+    def write_quantized(self, traits, p, source, data, offsets):
+        live = np.s_[..., : source.shape[-2], : source.shape[-1]]
         values = np.zeros(offsets.shape, np.float32)
         values[live] = source
         buffer, indices = self.locate(p["scales"], traits.scale, offsets)

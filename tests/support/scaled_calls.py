@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
+from nvrtc_kernels.core.sampling import uneven_normal
 from nvrtc_kernels.core.scaled import split_scaled
 from nvrtc_kernels.ops.quantize.reference import quantize_on_host, values_of
-from nvrtc_kernels.ops.quantize.samples import SCHEMES, uneven_normal, with_scales
+from nvrtc_kernels.ops.quantize.samples import SCHEMES, with_scales
 from tests.support.interpreter import Interpreter
 from tests.support.mirrors import Mirror
 from tests.support.views import Placed, placements

@@ -72,7 +72,7 @@ def interpret(spec_type, call):
         arrays.setdefault(x.buffer, torch.empty_strided(x.shape, x.strides, dtype=dtype))
     program = spec._lower(described(arrays), call.options, HOPPER, None)
     Interpreter(program, {name: placed(x) for name, x in arrays.items()}, call.scalars).run()
-    names, scaled = [x.buffer for x in results], spec._result_scale_layout(call.options)
+    names, scaled = [x.buffer for x in results], spec._result_wrapper(call.options)
     return join_results(arrays, names, scaled, spec._returns_tuple)
 
 

@@ -140,6 +140,12 @@ NK_DEVICE float2 unpack(uint32_t pair) {
   if constexpr (sizeof(Narrow) == 2) {
     return {to_float(Narrow{static_cast<uint16_t>(pair)}),
             to_float(Narrow{static_cast<uint16_t>(pair >> 16)})};
+  } else if constexpr (kSame<Narrow, int8_t>) {
+    // A byte in the lowest bits of 2^23 adds to it. This is faster than a conversion.
+    const auto widened = [raised = pair ^ 0x8080](uint32_t byte) {
+      return __uint_as_float(__byte_perm(raised, 0x4b000000, 0x7440 | byte)) - (0x1p23f + 128);
+    };
+    return {widened(0), widened(1)};
   } else {
     return unpack<fp16>(widen_pair<fp16, Narrow>(pair));
   }

@@ -18,13 +18,12 @@ NK_DEVICE Value& shared_at(uint32_t address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }
 
-// Starts to copy the first `bytes` of an aligned word of global memory. The rest become zero.
-NK_DEVICE void copy_word_async(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+// Starts to copy an aligned word of global memory.
+NK_DEVICE void copy_word_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
-// The same for 16 bytes, past L1.
+// The same for the first `bytes` of 16, past L1. The rest become zero.
 NK_DEVICE void copy_unit_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(bytes)

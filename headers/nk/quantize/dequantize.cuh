@@ -1,18 +1,10 @@
-// Multiplies FP8 data by its scales, in fp32, and rounds. Finite factors give a finite result.
+// Multiplies 8-bit data by its scales, in fp32, and rounds. Finite factors give a finite result.
 #pragma once
 
-#include "nk/primitives/functions.cuh"
 #include "nk/quantize/fragment.cuh"
+#include "nk/quantize/saturate.cuh"
 
 namespace nk::quantize {
-
-// Quantising may round a dtype's largest values up, to just past its range.
-template <class Traits>
-NK_DEVICE float saturated_product(float value, float scale) {
-  float limit = fabsf(scale) == kInfinity ? kInfinity : kLargestFinite<typename Traits::To>;
-  if constexpr (kSame<typename Traits::From, e5m2>) limit = fmaxf(limit, fabsf(value));
-  return clip(value * scale, -limit, limit);
-}
 
 template <class Traits>
 NK_DEVICE void dequantize(const typename Traits::Params& p) {
@@ -39,7 +31,7 @@ NK_DEVICE void dequantize(const typename Traits::Params& p) {
 #pragma unroll
       for (int j = 0; j < kFragmentSide; ++j) {
         float& value = fragment.values[i][j];
-        value = saturated_product<Traits>(value, by_column ? scales[j] : scales[i]);
+        value = saturated_product<typename Traits::To, kSame<typename Traits::From, e5m2>>(value, by_column ? scales[j] : scales[i]);
       }
     }
     fragment.store();

@@ -99,6 +99,8 @@ class Fragment {
   static NK_DEVICE uint32_t bits_of(From value) {
     if constexpr (kSame<From, float>) {
       return __float_as_uint(value);
+    } else if constexpr (kSame<From, int8_t>) {
+      return uint8_t(value);
     } else {
       return value.bits;
     }

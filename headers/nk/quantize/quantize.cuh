@@ -1,6 +1,7 @@
-// Finds each block's scale from its largest magnitude, and divides the block by it.
+// Quantises any view, in blocks of any shape.
 #pragma once
 
+#include "nk/quantize/divide.cuh"
 #include "nk/quantize/fragment.cuh"
 
 namespace nk::quantize {
@@ -17,7 +18,6 @@ class Quantizer {
   static constexpr int kBlockRows = Traits::kBlockRows, kBlockColumns = Traits::kBlockColumns;
   static constexpr bool kByRow = kBlockRows == 1, kByColumn = kBlockColumns == 1;
   static constexpr int kBlocks = kByRow || kByColumn ? kFragmentSide : 1;  // in a fragment
-  static constexpr bool kIsE4m3 = kSame<typename Traits::To, e4m3>;
 
  public:
   static NK_DEVICE void run(const Params& p) {
@@ -43,7 +43,7 @@ class Quantizer {
           }
           amaxes[block] = *amax;
         }
-        const Scale scale = scale_for(amaxes[block]);
+        const Scale scale = scale_for<Scale, typename Traits::To>(amaxes[block]);
         if (leads) {
           *reinterpret_cast<Scale*>(p.scales + fragment.scale_offset + p.scale_rows.offset(row) +
                                     p.scale_columns.offset(column)) = scale;
@@ -91,30 +91,19 @@ class Quantizer {
     }
   }
 
-  static NK_DEVICE Scale scale_for(uint32_t amax) {
-    if constexpr (kSame<Scale, e8m0>) {
-      // The largest value is 1.75 times a power of two, so a mantissa above that rounds up.
-      constexpr int kLargestExponent = kIsE4m3 ? 8 : 15, kRoundUp = 0x1fffff;
-      if (amax >= __float_as_uint(kInfinity)) return {0xff};
-      return {static_cast<uint8_t>(max(int(amax + kRoundUp >> 23) - kLargestExponent, 0))};
-    } else {
-      const float scale = __uint_as_float(amax) / (kIsE4m3 ? 448 : 57344);
-      return scale == 0 ? 1 : scale;
-    }
-  }
-
   static NK_DEVICE void divide(Fragment& fragment, int block, Scale scale) {
+    const Divisor<Scale> divisor(scale);
+    if constexpr (kByColumn) {
+      float column[kFragmentSide];
 #pragma unroll
-    for (int i = 0; i < kFragmentSide; ++i) {
+      for (int i = 0; i < kFragmentSide; ++i) column[i] = fragment.values[i][block];
+      divisor.divide(column);
 #pragma unroll
-      for (int j = 0; j < kFragmentSide; ++j) {
-        if (block_of(i, j) != block) continue;
-        if constexpr (kSame<Scale, e8m0>) {
-          // The reciprocal is exact, and 0xFF stays 0xFF.
-          fragment.values[i][j] *= to_float(e8m0{static_cast<uint8_t>(254 - scale.bits)});
-        } else {
-          fragment.values[i][j] /= scale;
-        }
+      for (int i = 0; i < kFragmentSide; ++i) fragment.values[i][block] = column[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kFragmentSide; ++i) {
+        if (!kByRow || i == block) divisor.divide(fragment.values[i]);
       }
     }
   }

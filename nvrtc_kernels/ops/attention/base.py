@@ -43,7 +43,7 @@ class AttentionBase(AttentionFields):
         names = (name for name, option in ATTENTION.items() if type(option) is Constant)
         return {name: getattr(self, name) for name in names} | {"formulas": self._formulas}
 
-    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+    def _extents_of(self, tensors: Tensors, options: Options) -> dict[str, int]:
         problem = read_problem(tensors, Options())
         return {name: getattr(problem, name) for name in self._extents}
 

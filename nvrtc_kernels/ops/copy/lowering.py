@@ -88,3 +88,14 @@ def add_repack(program: Program, tensor: Tensor, expand: bool = False) -> Tensor
     packed = program.add_scratch(f"repacked {tensor.buffer}", tensor.dtype, shape)
     add_copy(program, tensor.with_axes(shape, tensor.strides), packed)
     return packed.broadcast_to(tensor.shape)
+
+
+def add_stacked(program: Program, tensor: Tensor) -> Tensor:
+    """Its matrices along one batch axis: a view if there is one, or else a copy."""
+    *lead, rows, columns = tensor.shape
+    extents, (strides,) = merge_axes(tuple(lead), [tensor.strides])
+    if len(extents) > 1:
+        dense = program.add_scratch(f"stacked {tensor.buffer}", tensor.dtype, tensor.shape)
+        add_copy(program, tensor, dense)
+        return add_stacked(program, dense)
+    return tensor.with_axes((prod(lead), rows, columns), (sum(strides), *tensor.strides[-2:]))

@@ -27,7 +27,7 @@ class GemmConfig:
     is computed as the transposed product, so there M and N change places. So they do for a Hopper
     tile whose N is 16 or 32. `split_k` splits the last wave's tiles that many ways along K.
     The two schedules belong to the "collective" family, and imply it. `dequantize` says when MXFP8
-    operands become bf16: "ahead", or "on_load", which also computes the transposed product.
+    or narrow weights get 16 bits: "ahead", or "on_load", which computes the transposed product.
     `turned` is swap-AB: M and N change places once more, and the kernel transposes what it stores.
     With `pingpong`, two warpgroups take tiles in turn, so an epilogue runs under the other's MMAs.
     """
@@ -39,7 +39,7 @@ class GemmConfig:
     split_k: Any = declare.count("Splits of the last wave's tiles, or auto.")
     schedule: str | None = declare.choice(list(SCHEDULES), "Of a collective mainloop.")
     epilogue_schedule: str | None = declare.choice(("auto", "no_smem", "tma"), "Of its epilogue.")
-    dequantize: str | None = declare.choice(("ahead", "on_load"), "When MXFP8 becomes bf16.")
+    dequantize: str | None = declare.choice(("ahead", "on_load"), "When b gets 16 bits.")
     turned: bool | None = declare.switch("Swap A and B, and so the tile's M and N.", default=None)
     pingpong: bool | None = declare.switch("Two warpgroups take tiles in turn.", default=None)
 

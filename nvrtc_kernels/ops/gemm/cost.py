@@ -72,7 +72,6 @@ class Model:
         self._is_narrow = each(lambda x: x.tile != x.compiled.tile) * (1 - self._is_swap_ab)
         self._is_skinny = each(lambda x: x.operands.is_skinny) > 0
         self._is_thin = self._columns < MMA_ROWS
-        self._streams_a = each(lambda x: x.operands.is_skinny and not x.operands.converts)
         self._stores_directly = each(lambda x: x.stores_directly)
         self._can_go_along_n = each(lambda x: x.can_rasterize_along_n) > 0
         self._is_pingpong = each(lambda x: x.operands.pingpong)
@@ -142,7 +141,7 @@ class Model:
 
         # Memory: if L2 cannot keep the operands, each wave reads its own share of them again. A
         # skinny kernel streams the weights, so it reads them for each column of tiles.
-        once = a_bytes * across**self._streams_a + b_bytes
+        once = a_bytes * across**self._is_skinny + b_bytes
         by_waves = 2 * np.sqrt(a_bytes * b_bytes * tiles / (batch * self._clusters))
         read = np.maximum(once, by_waves * (once > target.l2_bytes))
         memory = (read + batch * m * n * self._out_size) / (fit.memory_share * target.memory_rate)
@@ -155,11 +154,11 @@ class Model:
         return start + (blocks - 1) * fit.cluster_start + slowest(sm, l2, memory) + reduce, splits
 
 
-def _sizes(kernel: GemmKernel) -> tuple[int, ...]:
+def _sizes(kernel: GemmKernel) -> tuple[float, ...]:
     """The bytes for an element of A, B, the results and a partial result. A pair doubles some."""
     operands, (of_a, of_b) = kernel.operands, kernel.operands.tensor_counts
     partial = of_a * of_b * operands.epilogue.accumulator_dtype.size
-    factors = of_a * operands.dtype_a.size, of_b * operands.dtype_b.size
+    factors = of_a * operands.dtype_a.size, of_b * operands.b_size
     return *factors, sum(each.dtype.size for each in operands.epilogue.matrices), partial
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from nvrtc_kernels.core import declare
-from nvrtc_kernels.core.dtypes import FP8, FP32, DType, parse_dtype
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.dtypes import FP8, FP32, UINT8, DType, parse_dtype
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.expressions.binding import Coordinates
 from nvrtc_kernels.core.expressions.inputs import InputType, input_types, parse_declarations
 from nvrtc_kernels.core.expressions.parse import Formula
@@ -24,6 +24,7 @@ from nvrtc_kernels.ops.gemm.options import OPERAND_DTYPES, SHARED
 from nvrtc_kernels.ops.gemm.problem import LAYOUTS, ProblemShape
 from nvrtc_kernels.ops.gemm.results import Parts, parts_of, result_dtype, result_dtypes
 from nvrtc_kernels.ops.gemm.shapes import Groups
+from nvrtc_kernels.ops.weights.scheme import SchemeFields
 
 TYPICAL_EXTENT = 4096  # what a range is ranked at, if it reaches that far
 
@@ -49,7 +50,7 @@ class _OperandFields(Spec):
 
 
 @dataclass(frozen=True)
-class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
+class GemmFields(SHARED.spec_fields(), SchemeFields, _OperandFields):  # type: ignore[misc]
     _config_type = GemmConfig
     _typical_batch: ClassVar[int]
 
@@ -71,6 +72,10 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
         if self.scale_d and self._parts.reductions[0]:
             raise SpecError(
                 "The first result is a reduction, which has no scale. Put a matrix first."
+            )
+        if self.weights and (self.dtype_b or self._dtypes[0].bits != 16):
+            raise UnsupportedError(
+                f"a is {self.dtype}, and b is packed. Give a in fp16 or bf16, and no dtype_b."
             )
         scales.require_pair(self._dtypes, self._formats[:2])
         may_be_fast = self._dtypes[0] in FP8 and not any(x and x.is_blocked for x in self._formats)
@@ -128,6 +133,7 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
     def _dtypes(self) -> list[DType]:
         """Of a, b and the first matrix of results, if there is one."""
         a, b = parse_dtype(self.dtype), parse_dtype(self.dtype_b or self.dtype)
+        b = UINT8 if self.weights else b
         results = zip(self._result_dtypes, self._parts.reductions, strict=True)
         return [a, b, next((x for x, reduction in results if not reduction), result_dtype(a))]
 
@@ -146,7 +152,13 @@ class GemmFields(SHARED.spec_fields(), _OperandFields):  # type: ignore[misc]
     @property
     def _converts_to(self) -> DType | None:
         """The dtype in which both operands are multiplied, if one must be dequantised."""
+        if self._dtypes[1].bits < self._dtypes[0].bits:
+            return self._dtypes[0]
         return next((x.converts_to for x in self._formats if x and x.converts_to), None)
+
+    @property
+    def _can_convert_on_load(self) -> bool:
+        return bool(self._converts_to) and self._dtypes[1].bits == 8 and self.layout_b == "col"
 
     @cached_property
     def _input_types(self) -> dict[str, InputType]:

@@ -75,7 +75,9 @@ class GemmKernel(Family):
 
     @classmethod
     @abstractmethod
-    def kernels(cls, operands: Operands, config: GemmConfig, target: Target) -> Sequence[Self]:
+    def kernels(
+        cls, operands: Operands, config: GemmConfig, target: Target
+    ) -> Sequence["GemmKernel"]:
         """Those that agree with the fields that `config` sets. Refuses it if there is none."""
 
     @classmethod
@@ -164,10 +166,13 @@ class GemmKernel(Family):
         operands = self.operands
         layouts = "rc"[not operands.a_is_k_major] + "rc"[operands.b_is_k_major]
         tile, cluster = ("x".join(map(str, each)) for each in (self.tile, self.cluster))
-        dtypes = dict.fromkeys((operands.dtype_a.name, operands.dtype_b.name))
+        dtypes = dict.fromkeys((operands.dtype_a.name, operands.b_label))
         words = [*dtypes, operands.out_dtype.name, layouts, tile, cluster]
         if operands.scaling is not Scaling.NONE:
-            words.append(f"{operands.scaling.name.lower()}_{operands.column_group}")
+            words += [
+                operands.scaling.name.lower(),
+                "mx" if operands.is_mx else str(operands.column_group),
+            ]
         words += [operands.precision] * (operands.precision != "accurate")
         words += ["interleaved"] * operands.interleaved + ["pingpong"] * operands.pingpong
         return "_".join(
@@ -180,7 +185,7 @@ class GemmKernel(Family):
     @property
     def operand_tile_bytes(self) -> int:
         (tile_m, tile_n, tile_k), operands = self.tile, self.operands
-        return (tile_m * operands.dtype_a.bits + tile_n * operands.dtype_b.bits) * tile_k // 8
+        return int((tile_m * operands.dtype_a.size + tile_n * operands.b_size) * tile_k)
 
     @cached_property
     def result_tile(self) -> tuple[int, int]:

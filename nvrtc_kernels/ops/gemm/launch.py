@@ -1,5 +1,6 @@
 """The parameters that the kernels on our own schedulers share, and the steps of a call."""
 
+from collections.abc import Sequence
 from math import prod
 
 from nvrtc_kernels.core.dtypes import INT32
@@ -8,7 +9,7 @@ from nvrtc_kernels.core.params import INT, LONG, UINT, Params, ParamType, declar
 from nvrtc_kernels.core.program import Argument, KernelStep, Program, Scalar
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
-from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views
+from nvrtc_kernels.ops.gemm.kernel import Factor, GemmKernel, Views
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling
 from nvrtc_kernels.ops.gemm.reductions import add_join, add_partials, join_variant
 from nvrtc_kernels.ops.gemm.shapes import Groups
@@ -36,6 +37,12 @@ def declare(operands: Operands, own: dict[str, ParamType]) -> Params:
 
 def depth(kernel: GemmKernel, views: Views) -> int:
     return views.a[0].data.shape[-1 if kernel.operands.a_is_k_major else -2]
+
+
+def by_address(name: str, factors: Sequence[Factor]) -> dict[str, Argument]:
+    """For a kernel that reads them without a tensor map."""
+    data = [each.data.broadcast_to(each.data.shape) for each in factors]
+    return {name: list(data), f"{name}_strides": tuple(x for y in data for x in y.byte_strides[:3])}
 
 
 def add_steps(

@@ -3,22 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nvrtc_kernels.core.dtypes import FP32, DType
+from nvrtc_kernels.core.dtypes import FP32, UINT8, DType
 from nvrtc_kernels.core.expressions.parse import Formula
 from nvrtc_kernels.core.program import Program, tma_can_read, tma_can_write
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors, merge_axes
-from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack
+from nvrtc_kernels.ops.copy.lowering import add_copy, add_repack, add_stacked
 from nvrtc_kernels.ops.gemm.epilogue import Result
 from nvrtc_kernels.ops.gemm.heuristic import Choice
 from nvrtc_kernels.ops.gemm.inputs import input_arguments
 from nvrtc_kernels.ops.gemm.interleaved import joined
 from nvrtc_kernels.ops.gemm.kernel import Factor, GemmKernel, Views
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
+from nvrtc_kernels.ops.gemm.packed import as_bytes
+from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import Problem
 from nvrtc_kernels.ops.gemm.reductions import Partials, add_join, join_variant
 from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 from nvrtc_kernels.ops.quantize.lowering import add_dequantized
+from nvrtc_kernels.ops.weights import lowering as weights
 
 _WORD_BYTES = 4
 
@@ -40,6 +43,12 @@ def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) ->
     if b[0].data.size == 0 or (problem.alpha_is_zero and not kernel.tests_alpha):
         a = [Factor(a[0].data.with_axes((*a[0].data.shape[:-1], 0), a[0].data.strides), None)]
         b = [Factor(x.data.with_axes((n, 0), (0, 0)), None) for x in b]
+    elif problem.packed:
+        a, b = _with_packed(program, a[0].data, problem, wanted, batch)
+    if wanted.packed and b[0].data.size == 0:
+        zeros = program.add_scratch("zero weights", UINT8, (1, wanted.packed.matrix_bytes(n, 1)))
+        program.add_memset(zeros)
+        b = [Factor(zeros, None)] * len(b)
     if wanted.interleaved:
         b = [Factor(joined(program, *(x.data.transposed() for x in b)), None).transposed()]
     c = tensors["c"].broadcast_to(shape) if "c" in tensors else None
@@ -65,6 +74,30 @@ def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) ->
         if written is not out:
             add_copy(program, written, out)
     return program
+
+
+def _with_packed(
+    program: Program, a: Tensor, problem: Problem, wanted: Operands, batch: Shape
+) -> tuple[list[Factor], list[Factor]]:
+    """On load, b stays bytes and a takes its order. Otherwise b is dequantised."""
+    assert problem.packed
+    b, offsets = [], problem.tensors.get("offsets")
+    for name, packing in problem.packed.packings:
+        each = raw = as_bytes(problem.tensors[name], packing)
+        if not wanted.packed:
+            shape = (*raw.shape[:-2], packing.n, packing.k)
+            each = program.add_scratch(f"dequantized {name}", a.dtype, shape)
+            weights.add_dequantize(program, raw, packing, each)
+            each = each if problem.packed.transposed else each.transposed()
+        b.append(Factor(each, None))
+    if wanted.packed and packing.scheme.ordered:
+        lead = () if offsets else batch
+        in_order = program.add_scratch("a in order", a.dtype, (*lead, *a.shape[-2:]))
+        views = a.broadcast_to(in_order.shape), in_order, raw.broadcast_to(batch + raw.shape[-2:])
+        source, result, stack = (add_stacked(program, x) for x in views)
+        weights.add_permute(program, source, result, stack, packing, offsets)
+        a = in_order
+    return [Factor(a, None)], b
 
 
 def _lines(tensors: Tensors, result: Result) -> Tensor:

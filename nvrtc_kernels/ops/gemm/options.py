@@ -17,13 +17,16 @@ from nvrtc_kernels.core.options import (
     Scalars,
     Switch,
 )
+from nvrtc_kernels.ops.gemm.packed import split_packed
 from nvrtc_kernels.ops.gemm.results import MOST_RESULTS, RESULTS
+from nvrtc_kernels.ops.weights.packed import PackedWeights
 
 OPERAND_DTYPES = (FP16, BF16, *FP8, FP32, FP64, INT8)
 _RESULT_DTYPES = (*OPERAND_DTYPES, INT32, BOOL)
 _PRECISIONS = (*PRECISIONS, "tf32")
 WEIGHTS = ("b", "b[1]")  # the names of b, and of its partner in a pair
 LINEAR_WEIGHT = "weight"  # in place of b, its transpose
+_MAY_BE_PACKED = {PackedWeights, tuple}
 
 
 class _OutDTypes(Constant):
@@ -71,13 +74,15 @@ def gemm_call(a: Any, b: Any, c: Any, out: Any, options: Mapping[str, Any]) -> C
     arrays = _paired(a, b) if type(b) is tuple else {"a": a, "b": b}
     if c is not None and parse_fp32(options.get("beta", 1.0), "beta"):
         arrays["c"] = c
-    return GEMM.call(arrays, options, None if out is None else _named(out))
+    call = GEMM.call(arrays, options, None if out is None else _named(out))
+    return split_packed(call, WEIGHTS) if type(b) in _MAY_BE_PACKED else call
 
 
 def grouped_call(a: Any, b: Any, offsets: Any, out: Any, options: Mapping[str, Any]) -> Call:
     arrays = _paired(a, b) if type(b) is tuple else {"a": a, "b": b}
     arrays |= {} if offsets is None else {"offsets": offsets}
-    return GROUPED_GEMM.call(arrays, options, None if out is None else _named(out))
+    call = GROUPED_GEMM.call(arrays, options, None if out is None else _named(out))
+    return split_packed(call, WEIGHTS) if type(b) in _MAY_BE_PACKED else call
 
 
 def _paired(a: Any, b: tuple[Any, ...]) -> dict[str, Any]:

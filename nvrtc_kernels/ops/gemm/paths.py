@@ -10,6 +10,7 @@ from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.epilogue import Epilogue
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.shapes import Groups
+from nvrtc_kernels.ops.weights.layout import Layout
 
 
 class Scaling(Enum):
@@ -38,12 +39,14 @@ class Operands:
     b_is_k_major: bool
     epilogue: Epilogue
     scaling: Scaling = Scaling.NONE
-    column_group: int = 64  # columns of B that share a scale; 0 if only A has any
+    column_group: int = 64  # columns of B that share a scale
     precision: str = "accurate"
     groups: Groups = Groups.NONE
     swap_ab: SwapAB = SwapAB.NO
     interleaved: bool = False  # B is one tensor, in which the columns of a pair alternate
     pingpong: bool = False  # two warpgroups take tiles in turn
+    packed: Layout | None = None  # of B, whose dtype is then that of its bytes
+    is_mx: bool = False  # B has four e8m0 scales for each step
 
     @property
     def out_dtype(self) -> DType:
@@ -59,12 +62,21 @@ class Operands:
 
     @property
     def converts(self) -> bool:
-        """A is MXFP8, and becomes B's dtype as it is loaded."""
-        return self.dtype_a.bits < self.dtype_b.bits
+        """B has 8 bits or fewer, and becomes A's dtype as it is loaded."""
+        return self.dtype_b.bits < self.dtype_a.bits
+
+    @property
+    def b_label(self) -> str:
+        return self.packed.label if self.packed else self.dtype_b.name
+
+    @property
+    def b_size(self) -> float:
+        """In bytes, with its share of any packed scales."""
+        return self.packed.weight_bytes if self.packed else self.dtype_b.size
 
     @property
     def is_fp8(self) -> bool:
-        return self.dtype_b in FP8
+        return self.dtype_a in FP8
 
     @property
     def fast(self) -> bool:
@@ -144,8 +156,9 @@ def require_path(
     is_on_load = config.dequantize == "on_load"
     if config.dequantize and not (can_convert if is_on_load else spec._converts_to):
         raise SpecError(
-            f"dequantize is {config.dequantize!r}. Leave it out: 'ahead' is for MXFP8 operands, "
-            "and 'on_load' for an MXFP8 b that is column-major, in the hopper family."
+            f"dequantize is {config.dequantize!r}. Leave it out: 'ahead' is for MXFP8 operands "
+            "and for weights that are narrower than a, and 'on_load' for such a b that is "
+            "column-major, outside the collective family."
         )
     if config.turned and not can_swap:
         raise SpecError(

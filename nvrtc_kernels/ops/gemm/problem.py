@@ -12,6 +12,7 @@ from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
+from nvrtc_kernels.ops.gemm.packed import PackedB, with_shapes
 from nvrtc_kernels.ops.gemm.results import Parts, Reduction
 from nvrtc_kernels.ops.gemm.shapes import Groups, grouped_shape, reduced_shape, result_shape
 from nvrtc_kernels.ops.gemm.vectors import as_matrices
@@ -45,6 +46,11 @@ class Problem:
         return read_grids(self.tensors, self.options.scaled, allowed=SCALED)
 
     @property
+    def packed(self) -> PackedB | None:
+        packed: PackedB | None = self.options.get("packed")
+        return packed
+
+    @property
     def alpha_is_zero(self) -> bool:
         return self.options.get("alpha") is False
 
@@ -52,6 +58,7 @@ class Problem:
 def read_problem(tensors: Tensors, options: Options, has_groups: bool, parts: Parts) -> Problem:
     """Refuses operands that do not make one."""
     groups, offsets = Groups.NONE, tensors.get("offsets")
+    tensors = with_shapes(tensors, options.get("packed"))
     if has_groups:
         shapes = tensors["a"].shape, tensors["b"].shape
         groups, whole = grouped_shape(*shapes, offsets.size if offsets else 0)
@@ -74,7 +81,7 @@ def read_problem(tensors: Tensors, options: Options, has_groups: bool, parts: Pa
         )
     count = b.shape[0] if groups is Groups.ALONG_M else prod(batch)
     if has_groups:
-        _check_groups(b, offsets, count)
+        _check_groups(a, b, offsets, count)
     return Problem(tensors, options, ProblemShape(m, n, a.shape[-1], count), whole, groups)
 
 
@@ -104,14 +111,14 @@ def require_layout(matrix: Tensor, layout: str, field: str) -> None:
         )
 
 
-def _check_groups(b: Tensor, offsets: Tensor | None, count: int) -> None:
+def _check_groups(a: Tensor, b: Tensor, offsets: Tensor | None, count: int) -> None:
     if offsets is None or (offsets.dtype, offsets.shape) != (INT32, (count,)):
         found = offsets and f"{offsets.dtype} of shape {offsets.shape}"
         raise SpecError(
             f"offsets is {found}. Give int32 of shape {(count,)}: the row at which each group "
             "ends, with no leading 0."
         )
-    if b.dtype is INT8 and b.rank == 3 and b.shape[1] > DEEPEST_INT8_SUM:
+    if a.dtype is INT8 and b.rank == 3 and b.shape[1] > DEEPEST_INT8_SUM:
         raise UnsupportedError(
             f"K is {b.shape[1]:,}, so a group's int8 sums could overflow int32. Keep K within "
             f"{DEEPEST_INT8_SUM:,}, or call gemm for each group."

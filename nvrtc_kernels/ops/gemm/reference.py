@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import BOOL, FP8, FP64, INT8, INT32, DType, finfo
+from nvrtc_kernels.core.dtypes import BOOL, E8M0, FP8, FP64, INT8, INT32, DType, finfo
 from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate, known_inputs
 from nvrtc_kernels.core.expressions.tree import Expression, Kind, Variable, apply
+from nvrtc_kernels.core.formats import MXFP8
 from nvrtc_kernels.core.sampling import rows_by_matrix, sample_rows
 from nvrtc_kernels.core.spec import Reference, Sample
 from nvrtc_kernels.core.tensor import Shape
@@ -18,6 +19,7 @@ from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.results import Reduction
 from nvrtc_kernels.ops.gemm.shapes import Groups
 from nvrtc_kernels.ops.quantize.reference import data_of, values_of
+from nvrtc_kernels.ops.weights.reference import values_of_packed
 
 Rows = NDArray[np.int64]
 
@@ -108,9 +110,9 @@ class _Product:
         alpha, beta = given.get("alpha", 1.0), given.get("beta", 1.0)
         a, b = (
             np.broadcast_to(x, (*self._batch, *x.shape[-2:]))
-            for x in map(values_of, (given["a"], b))
+            for x in (values_of(given["a"]), values_of_packed(b) if spec.weights else values_of(b))
         )
-        values, magnitudes = np.zeros((2, len(rows), len(columns)))
+        values, magnitudes, rounding = np.zeros((3, len(rows), len(columns)))
         for matrix, own in rows_by_matrix(matrices, 1):
             if alpha == 0 or matrix == self.count:
                 continue
@@ -124,6 +126,7 @@ class _Product:
                 magnitudes[own] = np.abs(values[own])
             elif not sample.exact:
                 magnitudes[own] = np.abs(alpha * left) @ np.abs(right)
+                rounding[own] = _rounding_of_weights(spec, alpha * left, right)
         if given.get("c") is not None and beta != 0:
             addend = beta * _picked(given["c"], self.shape, rows)[:, columns]
             values += addend
@@ -131,8 +134,22 @@ class _Product:
         if spec._dtypes[0] is INT8 and INT32 in spec._result_dtypes:
             return Bounded(np.rint(values).clip(-(2**63), np.nextafter(2.0**63, 0)))
         return Bounded(
-            values, 0.0 if sample.exact else _SUM_ERRORS[_kind_of_sum(spec)] * magnitudes
+            values, 0.0 if sample.exact else _SUM_ERRORS[_kind_of_sum(spec)] * magnitudes + rounding
         )
+
+
+def _rounding_of_weights(spec: GemmFields, a: NDArray[Any], b: NDArray[Any]) -> Any:
+    """How far a @ b may move if each weight is rounded to a's dtype. Under scales of MX, none is.
+
+    The errors are independent, so seven times their standard deviation bounds a long sum.
+    """
+    has_scales = spec.scale_b or spec.weights
+    is_mx = spec._formats[1] in MXFP8 or spec.scale_dtype == E8M0.name
+    if is_mx or not has_scales or spec._dtypes[0].bits != 16:
+        return 0
+    limits = finfo(spec._dtypes[0].numpy)
+    errors = float(limits.eps) / 2 * np.maximum(np.abs(b), float(limits.smallest_normal))
+    return np.minimum(np.abs(a) @ errors, 3 * np.sqrt(a**2 @ errors**2))
 
 
 def _reduce(spec: GemmFields, reduction: Reduction, terms: Bounded) -> Bounded:

@@ -20,10 +20,13 @@ from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED, halves
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
+from nvrtc_kernels.ops.gemm.packed import PackedB
 from nvrtc_kernels.ops.gemm.problem import LAYOUTS, SCALED, ProblemShape, dense_matrix
 from nvrtc_kernels.ops.gemm.shapes import Groups, reduced_shape
 from nvrtc_kernels.ops.gemm.vectors import without_unit_axes
 from nvrtc_kernels.ops.quantize.samples import typical_scale, unblocked_shape, with_scales
+from nvrtc_kernels.ops.weights.packed import Packing
+from nvrtc_kernels.ops.weights.samples import packable, random_order, random_weights
 
 FLAGS = {
     "alpha": declare.value("float", "Multiplies the product.", 1.0),
@@ -64,7 +67,13 @@ def typical_call(spec: GemmFields) -> tuple[Tensors, Options]:
     for name, shape in spec._input_shapes(sizes).items():
         if (declared := spec._input_types[name]).axes is not None:
             tensors[argument_name(name)] = Tensor.dense(argument_name(name), declared.dtype, shape)
-    return tensors, Options([("scaled", tuple(scaled))])
+    keys: list[tuple[str, Any]] = [("scaled", tuple(scaled))]
+    if spec._scheme:
+        *lead, n, k = _stored(spec, matrices["b"][1])
+        packings = {name: Packing(spec._scheme, n, k) for name in WEIGHTS if name in tensors}
+        tensors |= {name: each.dense(name, tuple(lead)) for name, each in packings.items()}
+        keys.append(("packed", PackedB(tuple(packings.items()), spec.layout_b == "col")))
+    return tensors, Options(keys)
 
 
 def gemm_samples(
@@ -81,8 +90,16 @@ def gemm_samples(
     layout_c = parse_choice(layout_c or usual_c, "layout_c", LAYOUTS)
     if beta and spec._groups is not Groups.NONE:
         raise SpecError(f"beta is {beta}, but a grouped GEMM has no c. Leave it out.")
-    dtype_a, dtype_b, out_dtype = spec._dtypes
+    dtype_a, _, out_dtype = spec._dtypes
     for extents in sample_extents({x: getattr(spec, x) for x in spec._extents}, _REACH, rng):
+        if spec._scheme:
+            axes = _stored(spec, ("k", "n"))
+            allowed = getattr(spec, axes[0]), getattr(spec, axes[1])
+            extents |= zip(
+                axes,
+                packable(spec._scheme, tuple(map(extents.__getitem__, axes)), allowed),
+                strict=True,
+            )
         m, n, k, count = sizes = ProblemShape(*extents.values())
         shape_a, shape_b, shape = spec._shapes(sizes)
         kinds = [False] * (not integers) + [True] * _sums_are_exact(spec, k, alpha, beta)
@@ -94,13 +111,7 @@ def gemm_samples(
         for exact in kinds:
             octaves = _EXACT_OCTAVES if exact else _OCTAVES
             a = _matrix(rng, shape_a, dtype_a, spec.layout_a, exact)
-            b: list[Any] = [
-                with_scales(rng, each, spec.scale_b, octaves, exact)
-                for _ in range(1 + spec._epilogue.paired)
-                for each in [_matrix(rng, shape_b, dtype_b, spec.layout_b, exact)]
-            ]
-            if spec.layout_b == INTERLEAVED:
-                b = list(np.moveaxis(np.stack(b, -1), -1, 0))
+            b = _weights(rng, spec, shape_b, octaves, exact)
             arguments: dict[str, Any] = {
                 "a": with_scales(rng, a, spec.scale_a, octaves, exact),
                 "b": tuple(b) if spec._epilogue.paired else b[0],
@@ -120,10 +131,36 @@ def gemm_samples(
             yield Sample(label, spec._with_extents(extents), arguments, exact, scale)
 
 
+def _stored(spec: GemmFields, of_b: tuple[Any, ...]) -> tuple[Any, ...]:
+    """From b's axes, those of packed weights."""
+    return (*of_b[:-2], of_b[-1], of_b[-2]) if spec.layout_b == "col" else of_b
+
+
+def _weights(
+    rng: np.random.Generator, spec: GemmFields, shape: Shape, octaves: int, exact: bool
+) -> list[Any]:
+    count = 1 + spec._epilogue.paired
+    if scheme := spec._scheme:
+        shape = _stored(spec, shape)
+        order = random_order(rng, scheme, shape) if scheme.ordered else None
+        packed = [random_weights(rng, scheme, shape, octaves, exact, order) for _ in range(count)]
+        return [each.mT if spec.layout_b == "col" else each for each in packed]
+    b: list[Any] = [
+        with_scales(rng, each, spec.scale_b, octaves, exact)
+        for _ in range(count)
+        for each in [_matrix(rng, shape, spec._dtypes[1], spec.layout_b, exact)]
+    ]
+    return list(np.moveaxis(np.stack(b, -1), -1, 0)) if spec.layout_b == INTERLEAVED else b
+
+
 def _sums_are_exact(spec: GemmFields, k: int, alpha: float, beta: float) -> bool:
     # In sixteenths, so that scalars such as 0.5 count too.
     largest = 16 * (abs(alpha) * k * LARGEST_INTEGER + abs(beta)) * LARGEST_INTEGER
     largest *= 2 ** (_EXACT_OCTAVES * (bool(spec.scale_a) + bool(spec.scale_b)))
+    if scheme := spec._scheme:  # whose codes are larger, and which may have two scales
+        largest *= 2 ** (
+            scheme.format.encoding.bits - 1 + _EXACT_OCTAVES * (1 + scheme.format.has_global_scale)
+        )
     if spec.precision == "fast" and k * LARGEST_INTEGER**2 >= _FAST_EXACT_BELOW:
         return False
     return (16 * alpha).is_integer() and (16 * beta).is_integer() and largest < _EXACT_BELOW

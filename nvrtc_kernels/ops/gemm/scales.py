@@ -44,10 +44,12 @@ def possible(operand: str, grid: ScaleGrid | None) -> list[str | None]:
 def require_pair(dtypes: list[DType], formats: list[Format | None]) -> None:
     pair = f"a is {dtypes[0]} and b is {dtypes[1]}"
     converted = [x and x.converts_to for x in formats]
+    if (dtypes[0].bits, dtypes[1].bits) == (16, 8):  # b is converted, whatever its scales
+        return
     if any(converted):
         if (converted[0] or dtypes[0]) is not (converted[1] or dtypes[1]):
             raise UnsupportedError(f"{pair}, and only one is MXFP8. Make the other MXFP8 or bf16.")
     elif (dtypes[0] in FP8) != (dtypes[1] in FP8):
-        raise UnsupportedError(f"{pair}. Quantise both, or use bf16 with MXFP8.")
+        raise UnsupportedError(f"{pair}. Quantise both, or give a in fp16 or bf16.")
     elif dtypes[0] not in FP8 and dtypes[0] is not dtypes[1]:
         raise SpecError(f"{pair}. Cast one to the other's dtype.")

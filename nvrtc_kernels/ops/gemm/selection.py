@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 
 from nvrtc_kernels.core.dtypes import E8M0, FP32, INT8
-from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.expressions.inputs import INDEXED
 from nvrtc_kernels.core.extents import bounds
 from nvrtc_kernels.core.kernel import Variant
@@ -18,11 +19,13 @@ from nvrtc_kernels.ops.gemm.fields import TYPICAL_EXTENT, GemmFields
 from nvrtc_kernels.ops.gemm.folding import may_fold
 from nvrtc_kernels.ops.gemm.heuristic import Choice, Heuristic
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel
+from nvrtc_kernels.ops.gemm.packed import PackedB
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 from nvrtc_kernels.ops.gemm.reductions import join_variant
 from nvrtc_kernels.ops.gemm.split_k import reduce_variant
 from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
+from nvrtc_kernels.ops.weights import lowering as weights
 
 FAMILIES = Families[GemmKernel](families)
 
@@ -31,6 +34,17 @@ def choose(spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Ta
     shape = _as_priced(spec, shape)
     best = heuristic_for(spec, config, shape, target).fastest(shape)
     return best._replace(kernel=best.kernel.within_pairs()) if target.is_partition else best
+
+
+def for_orders(config: GemmConfig, packed: PackedB | None) -> GemmConfig:
+    """On load, a's columns are put in the weights' order, and a pair may not share one."""
+    if not (packed and packed.orders_differ):
+        return config
+    if config.dequantize == "on_load":
+        raise UnsupportedError(
+            "dequantize is 'on_load', but b's two matrices have different orders. Leave it out."
+        )
+    return replace(config, dequantize="ahead")
 
 
 def _keeps_one_order(spec: GemmFields) -> bool:
@@ -71,10 +85,10 @@ def variants(spec: GemmFields, config: GemmConfig, target: Target) -> list[Varia
     shape, (least, most) = spec._typical_shape, bounds(spec.m)
     most *= bounds(spec.batch)[1] if may_fold(spec) else 1
     kernels = [each.kernel for each in _ranked(spec, config, shape, target)]
-    for m in (least, most):
-        kernels += heuristic_for(
-            spec, config, _as_priced(spec, shape._replace(m=m)), target
-        ).kernels
+    may_differ = spec.ordered and spec._epilogue.paired and not config.dequantize
+    configs = [config, *[replace(config, dequantize="ahead")] * may_differ]
+    for m, each in product((least, most, shape.m), configs):
+        kernels += heuristic_for(spec, each, _as_priced(spec, shape._replace(m=m)), target).kernels
     kernels = list({id(each.variant): each for each in kernels}.values())
     is_deep = spec._dtypes[0] is INT8 and bounds(spec.k)[1] > DEEPEST_INT8_SUM
     may_split = (spec._may_split and config.split_k != 1) or is_deep
@@ -124,11 +138,16 @@ def _helpers(spec: GemmFields, operands: Operands) -> list[Variant]:
     """The copies and conversions that a call may need."""
     given, epilogue = spec._dtypes[:2], spec._epilogue
     taken = [operands.dtype_a, operands.dtype_b][:: -1 if operands.epilogue.transposed else 1]
-    helpers = [dequantize_variant(x, y) for x, y in zip(given, taken, strict=True) if x is not y]
+    if scheme := spec._scheme:
+        on_load = [weights.permute_variant(given[0].bits)] * scheme.ordered
+        helpers = on_load if operands.packed else weights.dequantize_variants(scheme, given[0])
+    else:
+        pairs = zip(given, taken, strict=True)
+        helpers = [dequantize_variant(x, y) for x, y in pairs if x is not y]
     bare = [x.dtype for _, x in epilogue.inputs if x.axes and INDEXED not in x.axes]
     helpers += [copy_variant(dtype, dtype) for dtype in (*taken, *spec._result_dtypes, *bare)]
     helpers += [join_variant(epilogue, each) for each in epilogue.reductions]
     helpers += [copy_variant(dtype, epilogue.c_dtype) for dtype in spec._c_dtypes]
-    if ((spec.scale_a or spec.scale_b) and not spec._converts_to) or spec.scale_d:
+    if any(x and FP32 in x.scale_dtypes for x in spec._formats):
         helpers += [copy_variant(E8M0, FP32), copy_variant(FP32, FP32)]
     return helpers

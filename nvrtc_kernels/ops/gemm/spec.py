@@ -52,6 +52,8 @@ class _AnyGemmSpec(GemmFields):
         problem = read_problem(tensors, options, cls._has_groups, parts)
         tensors, grids = problem.tensors, problem.scales
         fields |= {"dtype": tensors["a"].dtype, "dtype_b": tensors["b"].dtype}
+        if packed := problem.packed:
+            fields |= {"dtype_b": None, **packed.scheme._asdict()}
         chosen_ones = zip(chosen_dtypes(fields["out_dtype"], parts), parts.names, strict=True)
         fields["out_dtype"] = tuple(
             tensors[name].dtype if dtype is None and name in tensors else dtype
@@ -64,7 +66,7 @@ class _AnyGemmSpec(GemmFields):
         each_b = [scales.possible("b", grids.get(name)) for name in WEIGHTS if name in tensors]
         choices: dict[str, list[Any]] = {
             "layout_a": possible_layouts(tensors["a"], "row"),
-            "layout_b": possible_layouts(tensors["b"], "col"),
+            "layout_b": [packed.layout] if packed else possible_layouts(tensors["b"], "col"),
             "scale_a": scales.possible("a", grids.get("a")),
             "scale_b": [name for name in each_b[0] if name in each_b[-1]] or each_b[0],
             "scale_d": scales.possible("d", grids.get("out")),
@@ -97,7 +99,8 @@ class _AnyGemmSpec(GemmFields):
         tensors, options = problem.tensors, problem.options
         self._require_within(dict(zip(self._extents, problem.shape, strict=True)))
         require_same(self.dtype, tensors["a"].dtype.name, "dtype")
-        require_same(self.dtype_b or self.dtype, tensors["b"].dtype.name, "dtype_b")
+        self._require_scheme(problem.packed and problem.packed.scheme)
+        require_same(self._dtypes[1].name, tensors["b"].dtype.name, "dtype_b")
         require_same(self._groups.value, problem.groups.value, "along")
         self._keywords.require(self, tensors, options)
         for name in tensors.keys() & RESULTS[len(self._parts.names) :]:
@@ -114,7 +117,9 @@ class _AnyGemmSpec(GemmFields):
             if getattr(self, field) not in possible:
                 require_same(getattr(self, field), possible[0], field)
         require_layout(tensors["a"], self.layout_a, "layout_a")
-        if self.layout_b != INTERLEAVED:  # to which any other pair is copied
+        if problem.packed:
+            require_same(self.layout_b, problem.packed.layout, "layout_b")
+        elif self.layout_b != INTERLEAVED:  # to which any other pair is copied
             require_layout(tensors["b"], self.layout_b, "layout_b")
         shape, formula = problem.result_shape, self._formula
         binding.require_declared(self.inputs, options.get("inputs", ()), tensors, self._coordinates)
@@ -122,8 +127,8 @@ class _AnyGemmSpec(GemmFields):
         reach = binding.extents_of(self._coordinate_shape(problem.shape), COORDINATES)
         binding.require_reach(formula, tensors, reach)
 
-    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
-        shape = self._problem(tensors, Options()).shape
+    def _extents_of(self, tensors: Tensors, options: Options) -> dict[str, int]:
+        shape = self._problem(tensors, options).shape
         return dict(zip(self._extents, shape, strict=True))
 
     def _candidates(self, target: Target) -> list[GemmConfig]:
@@ -136,7 +141,8 @@ class _AnyGemmSpec(GemmFields):
         self, tensors: Tensors, options: Options, target: Target, config: GemmConfig | None
     ) -> Program:
         problem = folded(self._problem(tensors, options), self)
-        choice = selection.choose(self, config or GemmConfig(), problem.shape, target)
+        config = selection.for_orders(config or GemmConfig(), problem.packed)
+        choice = selection.choose(self, config, problem.shape, target)
         return lowering.lower(problem, self._formula, choice, target)
 
     def _typical_call(self) -> tuple[Tensors, Options]:
@@ -158,6 +164,7 @@ class GemmSpec(GEMM.spec_fields(), _AnyGemmSpec):  # type: ignore[misc]
     "interleaved". `dtype_b` and `out_dtype` default to `dtype`, but the result of FP8 is bf16, and
     of int8 is int32. `scale_a`, `scale_b` and `scale_d` say how a `Scaled` operand or result shares
     its scales: "tensor", "row" or "column", or a block, such as "1x128".
+    `weights` names the format of a packed b, which has the other fields of `PackWeightsSpec`.
     `inputs` declares the epilogue's, as {"bias": "bf16[n]"}.
     `epilogue`, `out_dtype`, `precision` and `batch_invariant` are as in `gemm`.
     Every kernel takes an optional c of any layout, so the spec says nothing of it.

@@ -69,7 +69,7 @@ class MergeAttentionSpec(SoleKernelSpec):
         out = Tensor.dense("out", o.dtype, o.shape, o.meaningful_order)
         return [out, Tensor.dense("stats", FP32, tensors["stats1"].shape)]
 
-    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+    def _extents_of(self, tensors: Tensors, options: Options) -> dict[str, int]:
         return read_extents(tensors)
 
     def _typical_call(self) -> tuple[Tensors, Options]:

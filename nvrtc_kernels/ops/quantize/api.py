@@ -5,6 +5,8 @@ from typing import Any, Unpack, cast
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.ops.quantize.options import QuantizeOptions, dequantize_call, quantize_call
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
+from nvrtc_kernels.ops.weights.api import dequantize_weights
+from nvrtc_kernels.ops.weights.packed import PackedWeights
 from nvrtc_kernels.plans.dispatch import Dispatcher
 
 _quantizer, _dequantizer = Dispatcher(QuantizeSpec), Dispatcher(DequantizeSpec)
@@ -28,6 +30,10 @@ def quantize(
     return cast(Scaled, _quantizer.call(quantize_call(x, dtype, out, options), None, stream))
 
 
-def dequantize(scaled: Scaled, dtype: Any = None, *, out: Any = None, stream: Any = None) -> Any:
-    """Returns data * scale, computed in fp32, in `dtype`, or else that of `out`, or else bf16."""
+def dequantize(
+    scaled: Scaled | PackedWeights, dtype: Any = None, *, out: Any = None, stream: Any = None
+) -> Any:
+    """Returns its values, computed in fp32, in `dtype`, or else that of `out`, or else bf16."""
+    if isinstance(scaled, PackedWeights):
+        return dequantize_weights(scaled, dtype, out, stream)
     return _dequantizer.call(dequantize_call(scaled, dtype, out), None, stream)

@@ -11,11 +11,11 @@ from nvrtc_kernels.core.formats import WHOLE, block_name
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, ParamType, declare_params, pointer_to
 from nvrtc_kernels.core.program import Argument, Program
-from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor, merge_axes
+from nvrtc_kernels.core.tensor import Shape, Tensor, merge_axes
 from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, Axis, ScaleGrid
+from nvrtc_kernels.ops.quantize.rows import VECTOR, add_rows, moves_vectors
 
 TILE_SIDE = 128
-_FRAGMENT_SIDE = 8
 _MAX_RANK = 8
 
 
@@ -47,6 +47,8 @@ def add_quantize(program: Program, source: Tensor, data: Tensor, grid: ScaleGrid
     """Even an empty source writes the scales that broadcast over it."""
     if _is_column_major(source):
         source, data, grid = source.transposed(), data.transposed(), grid.transposed()
+    if add_rows(program, source, data, grid):
+        return
     block = tuple(min(side, TILE_SIDE) for side in grid.block)
     variant = quantize_variant(source.dtype, data.dtype, grid.view.dtype, block)
     amaxes = None
@@ -90,7 +92,7 @@ def _variant(name: str, template: str, traits: Traits, own: dict[str, ParamType]
         **dict.fromkeys(("rank", "rows", "columns", "from_is_aligned", "to_is_aligned"), INT),
         **own,
     )
-    threads = (TILE_SIDE // _FRAGMENT_SIDE) ** 2
+    threads = (TILE_SIDE // VECTOR) ** 2
     return Variant(name, template, traits, params, threads=threads, blocks_per_sm=2)
 
 
@@ -130,8 +132,8 @@ def _walk(
         "rank": len(counts),
         "rows": rows if source.size else 0,
         "columns": columns,
-        "from_is_aligned": _moves_whole_rows(source),
-        "to_is_aligned": _moves_whole_rows(result),
+        "from_is_aligned": moves_vectors(source),
+        "to_is_aligned": moves_vectors(result),
         "scales": grid.view if grid else None,
         "scale_rows": down,
         "scale_columns": across,
@@ -141,10 +143,3 @@ def _walk(
 def _is_column_major(tensor: Tensor) -> bool:
     row_stride, column_stride = tensor.broadcast_to(tensor.shape).strides[-2:]
     return row_stride == 1 != column_stride
-
-
-def _moves_whole_rows(tensor: Tensor) -> bool:
-    """Whether each row of a thread's fragment is one aligned vector."""
-    *outer, inner = tensor.broadcast_to(tensor.shape).byte_strides
-    unit = min(_FRAGMENT_SIDE * tensor.dtype.size, ALIGNMENT)
-    return tensor.aligned and inner == tensor.dtype.size and all(s % unit == 0 for s in outer)

@@ -30,5 +30,7 @@ def quantize_call(x: Any, dtype: Any, out: Any, options: Mapping[str, Any]) -> C
 
 def dequantize_call(scaled: Any, dtype: Any, out: Any) -> Call:
     if not isinstance(scaled, Scaled):
-        raise SpecError(f"scaled is a {type(scaled).__name__}. Give a Scaled(data, scale).")
+        raise SpecError(
+            f"scaled is a {type(scaled).__name__}. Give a Scaled(data, scale), or PackedWeights."
+        )
     return quantize_call(scaled, dtype, out, {})

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.dtypes import E8M0, FP32, DType
+from nvrtc_kernels.core.dtypes import E8M0, FP32
 from nvrtc_kernels.core.formats import BLOCKS, BY_NAME, LAYOUTS, PER
 from nvrtc_kernels.core.scaled import Scaled, ScaleLayout, scale_name
 from nvrtc_kernels.core.tensor import Shape, Tensor
@@ -59,12 +59,3 @@ def with_scales(
         plain, scale = scale, np.full(size, np.nan, E8M0.numpy)
         scale[offsets] = plain
     return Scaled(data, scale, block, layout)
-
-
-def uneven_normal(rng: np.random.Generator, shape: Shape, dtype: DType) -> NDArray[Any]:
-    """Neighbouring runs of 16 differ widely in size, along both axes."""
-    rows, columns = np.ogrid[: shape[-2], : shape[-1]]
-    exponents = rng.integers(-8, 9, (*shape[:-2], shape[-2] // 16 + 1, shape[-1] // 16 + 1))
-    sizes = 2.0 ** exponents[..., rows // 16, columns // 16]
-    values: NDArray[Any] = (rng.standard_normal(shape, np.float32) * sizes).astype(dtype.numpy)
-    return values

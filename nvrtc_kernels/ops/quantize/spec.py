@@ -6,7 +6,6 @@ from math import prod
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import E8M0, FP8, UINT8, parse_dtype
@@ -17,7 +16,7 @@ from nvrtc_kernels.core.formats import BY_BLOCK, PER, Format, block_name
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.program import Program
-from nvrtc_kernels.core.sampling import sample_extents
+from nvrtc_kernels.core.sampling import sample_extents, uneven_normal
 from nvrtc_kernels.core.scaled import ScaleLayout, parse_scale_layout, scale_name
 from nvrtc_kernels.core.spec import Reference, Sample, Spec
 from nvrtc_kernels.core.targets import Target
@@ -25,6 +24,7 @@ from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.families import SoleKernelSpec
 from nvrtc_kernels.ops.quantize import grid, lowering, reference, samples
 from nvrtc_kernels.ops.quantize.options import QUANTIZE, WIDE, dequantize_call, quantize_call
+from nvrtc_kernels.ops.quantize.rows import rows_variant
 
 _REACH = {"batch": 2, "rows": 599, "columns": 1099}
 _TYPICAL = {"batch": 1, "rows": 4096, "columns": 4096}
@@ -41,7 +41,7 @@ class _ConversionSpec(SoleKernelSpec):
 
     _extents, _layer_extents = tuple(_REACH), ("columns",)
 
-    def _extents_of(self, tensors: Tensors) -> dict[str, int]:
+    def _extents_of(self, tensors: Tensors, options: Options) -> dict[str, int]:
         return extents_of(tensors["x"])
 
     def _converted(self, tensors: Tensors) -> Tensor:
@@ -93,8 +93,10 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
     def _variants(self, target: Target, config: Any) -> list[Variant]:
         block = tuple(min(side, lowering.TILE_SIDE) for side in self._format.block)
         dtypes = [parse_dtype(name) for name in (self.dtype, self.out_dtype, self.scale_dtype)]
-        blocks = (block, block[::-1])
-        return list(dict.fromkeys(lowering.quantize_variant(*dtypes, each) for each in blocks))
+        general = [lowering.quantize_variant(*dtypes, each) for each in (block, block[::-1])]
+        run = tuple(sorted(self._format.block))
+        of_rows = [rows_variant(*dtypes, run)] if run[0] == 1 else []
+        return list(dict.fromkeys(of_rows + general))
 
     def _scale_shape(self, shape: Shape) -> Shape:
         if self.per:
@@ -123,7 +125,7 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
                 scale = scale.with_axes(given.shape, given.strides)
         return [data, scale]
 
-    def _result_scale_layout(self, options: Options) -> ScaleLayout:
+    def _result_wrapper(self, options: Options) -> ScaleLayout:
         return self._scale_layout
 
     def _typical_call(self) -> tuple[Tensors, Options]:
@@ -141,7 +143,7 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
 
     def _samples(self, rng: np.random.Generator) -> Iterator[Sample]:
         for spec, shape in self._sample_shapes(rng):
-            x = samples.uneven_normal(rng, shape, parse_dtype(self.dtype))
+            x = uneven_normal(rng, shape, parse_dtype(self.dtype))
             label = f"{shape[1]} x {shape[2]}x{shape[3]}"
             yield Sample(f"{label}, row-major", spec, {"x": x}, exact=True)
             yield Sample(f"{label}, column-major", spec, {"x": x.mT.copy().mT}, exact=True)
@@ -150,7 +152,7 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
         data, scale = (parse_dtype(name).numpy for name in (self.out_dtype, self.scale_dtype))
         x = sample.arguments["x"]
         result = reference.quantize_on_host(x, data, scale, *self._scale_layout, self.per)
-        return {"out": _exactly(result.data), _OUT_SCALE: _exactly(result.scale)}
+        return {"out": Reference.exactly(result.data), _OUT_SCALE: Reference.exactly(result.scale)}
 
     @property
     def _scale_layout(self) -> ScaleLayout:
@@ -211,15 +213,13 @@ class DequantizeSpec(_ConversionSpec):
 
     def _reference(self, sample: Sample) -> dict[str, Reference]:
         dtype = parse_dtype(self.out_dtype).numpy
-        return {"out": _exactly(reference.dequantize_on_host(sample.arguments["scaled"], dtype))}
+        return {
+            "out": Reference.exactly(
+                reference.dequantize_on_host(sample.arguments["scaled"], dtype)
+            )
+        }
 
 
 def extents_of(x: Tensor) -> dict[str, Any]:
     grid.require_matrix(x.buffer, x.shape)
     return {"batch": prod(x.shape[:-2]), "rows": x.shape[-2], "columns": x.shape[-1]}
-
-
-def _exactly(result: NDArray[Any]) -> Reference:
-    width = result.shape[-1] if result.ndim and result.size else 1
-    values = result.astype(np.float64).reshape(-1, width)
-    return Reference(np.arange(len(values)), values, np.zeros_like(values))

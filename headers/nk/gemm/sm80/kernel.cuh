@@ -1,8 +1,7 @@
 // A persistent GEMM for any GPU from Ampere on. Every warp copies, multiplies and stores.
 #pragma once
 
-#include "nk/gemm/sm80/epilogue.cuh"
-#include "nk/gemm/sm80/mainloop.cuh"
+#include "nk/gemm/common/warp_epilogue.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::gemm {
@@ -11,9 +10,9 @@ namespace nk::gemm {
 template <class Traits, class Scheduler, class Mainloop>
 class PortableKernel {
   using Params = typename Traits::Params;
-  using Operands = PortableOperands<Traits>;
+  using Operands = typename Mainloop::Operands;
   using Pipeline = typename Operands::Pipeline;
-  using Epilogue = PortableEpilogue<Traits>;
+  using Epilogue = WarpEpilogue<Traits, typename Mainloop::Accums>;
   static_assert(Traits::kThreads / kWarpSize * Epilogue::kWarpBytes <= Operands::kStageBytes);
 
  public:
@@ -30,7 +29,7 @@ class PortableKernel {
     for (bool has_more = true; has_more;) {
       const auto accums = Mainloop::multiply(p, operands, tile, work.steps(), warp);
       const Tile finished = work.tile();
-      auto* const partial = find_partial(p, work);
+      auto* const partial = Epilogue::find_partial(p, work);
       finish_copies();
       __syncthreads();
 
@@ -45,16 +44,6 @@ class PortableKernel {
       const uint32_t buffer = Pipeline::stage(Traits::kStages - 1) + warp * Epilogue::kWarpBytes;
       Epilogue::store(p, accums, finished, partial, buffer, warp);
     }
-  }
-
- private:
-  static NK_DEVICE typename Traits::Functor::Accum* find_partial(const Params& p,
-                                                                 const Scheduler& work) {
-    if constexpr (Scheduler::kSplits) {
-      if (work.is_split())
-        return p.partials + int64_t{work.partial_index()} * Traits::kTileM * Traits::kTileN;
-    }
-    return nullptr;
   }
 };
 

@@ -10,9 +10,12 @@ namespace nk::gemm {
 
 template <class Traits, class Math, class Scales>
 class PortableMainloop {
-  using Params = typename Traits::Params;
+ public:
   using Operands = PortableOperands<Traits>;
   using Accums = WarpAccumulators<Traits>;
+
+ private:
+  using Params = typename Traits::Params;
   static constexpr int kBlock = 16, kBlocks = Accums::kColumns / kBlock;
   // With two stages, a copy that started later in the step would not land by its end.
   static constexpr int kCopyShares = Traits::kStages > 2 ? 4 : 1;

@@ -8,9 +8,10 @@
 namespace nk::gemm {
 
 // One tensor's tile: `Span` rows of A, or columns of B. Its own rows are as in global memory.
-template <class Element, bool IsKMajor, int Span, int Threads>
+template <class Element, bool IsKMajor, int Span, int Threads,
+          int Depth = kSlabRowBytes / sizeof(Element)>
 class OperandCopier {
-  static constexpr int kSize = sizeof(Element), kDepth = kSlabRowBytes / kSize;
+  static constexpr int kSize = sizeof(Element), kDepth = Depth;
   static constexpr int kColumns = IsKMajor ? kDepth : Span;
 
  public:
@@ -40,7 +41,7 @@ class OperandCopier {
   }
 
   NK_DEVICE void advance(const int64_t* strides) {
-    from_ += IsKMajor ? kSlabRowBytes : kDepth * strides[2];
+    from_ += IsKMajor ? kDepth * kSize : kDepth * strides[2];
     (IsKMajor ? columns_left_ : rows_left_) -= kDepth;
   }
 

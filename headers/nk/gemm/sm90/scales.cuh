@@ -12,15 +12,13 @@
 
 namespace nk::gemm {
 
-// A stage has a word for each of the tile's rows, then one for each kColumnGroup of its columns.
-// A word is an fp32 scale, or a step's four e8m0 scales.
+// A stage has a scale for each of the tile's rows, then one for each kColumnGroup of its columns.
 template <class Traits>
 class HopperScales {
   using Params = typename Traits::Params;
   static constexpr int kGroup = Traits::kColumnGroup;
-  static constexpr int kColumnWords = kGroup ? (Traits::kTileN + kGroup - 1) / kGroup : 0;
+  static constexpr int kColumnWords = (Traits::kTileN + kGroup - 1) / kGroup;
   static constexpr int kColumnsAt = 4 * Traits::kTileM;
-  static constexpr bool kAreMx = kGroup == 0;
 
  public:
   static constexpr bool kEachTile = Traits::kScaling == Scaling::kEachTile;
@@ -74,10 +72,7 @@ class HopperScales {
   }
 
   NK_DEVICE void load_for_columns(const Params& p, Tile tile, Steps steps) {
-    if constexpr (kColumnWords > 0) {
-      load<kColumnWords, kGroup>(kColumnsAt, p.b_scales, p.b_scale_strides, tile, tile.column,
-                                 steps);
-    }
+    load<kColumnWords, kGroup>(kColumnsAt, p.b_scales, p.b_scale_strides, tile, tile.column, steps);
   }
 
   NK_DEVICE void take() { taken_ = stages_.consumer_wait(); }
@@ -86,8 +81,6 @@ class HopperScales {
     __syncwarp();
     Stages::consumer_release(taken_);
   }
-
-  NK_DEVICE uint32_t row_word(int row) const { return shared_at<uint32_t>(taken_.data + row * 4); }
 
   template <int Columns>
   NK_DEVICE Factors<Columns> factors(int row, int column) const {
@@ -131,16 +124,14 @@ class HopperScales {
                 tile.inner_batch * layout.inner_batch_stride + steps.first * layout.step_stride +
                 layout.span.offset(first_line + line);
     }
-    // An e8m0 scale past the end of K may be NaN, which zeros in the data would not hide.
-    int left = static_cast<int>(layouts[0].scales_along_k) - 4 * steps.first;
 #pragma unroll 1
-    for (int count = kEachStep ? steps.count : 1; count > 0; --count, left -= 4) {
+    for (int count = kEachStep ? steps.count : 1; count > 0; --count) {
       const auto stage = stages_.producer_wait();
       const uint32_t to = stage.data + start + lane_index() * 4;
       if (scales[0]) {
 #pragma unroll
         for (int i = 0; i < kWordsPerLane; ++i) {
-          copy_word_async(to + i * kWarpSize * 4, from[i], kAreMx ? min(left, 4) : 4);
+          copy_word_async(to + i * kWarpSize * 4, from[i]);
           from[i] += layouts[tensor(i)].step_stride;
         }
         stage.full.arrive_after_copies();

@@ -25,6 +25,10 @@ NK_DEVICE void prefetch_to_l2(const TensorMap& map, BoxOrigin at) {
                : "memory");
 }
 
+NK_DEVICE void prefetch_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 NK_DEVICE void tma_load(uint32_t to, const TensorMap& map, BoxOrigin at, Barrier landed) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -64,7 +64,11 @@ class CollectiveGemm(GemmKernel):
     @classmethod
     def tuning_extras(cls, spec: GemmFields, operands: Operands) -> list["CollectiveGemm"]:
         one_scale_each = spec._converts_to or {spec.scale_a, spec.scale_b} <= {None, "tensor"}
-        if operands.is_skinny or not (one_scale_each and spec._may_split and _takes(operands)):
+        if (
+            operands.is_skinny
+            or operands.converts
+            or not (one_scale_each and spec._may_split and _takes(operands))
+        ):
             return []
         return [_configure(operands, GemmConfig(schedule=x)) for x in ("cooperative", "pingpong")]
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nvrtc_kernels.core.dtypes import BF16
-from nvrtc_kernels.core.formats import MXFP8
 from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.converting import on_load_path
+from nvrtc_kernels.ops.gemm.families.hopper import converting
 from nvrtc_kernels.ops.gemm.families.hopper.geometry import (
     SKINNY_WIDTHS,
     allows_runtime_width,
@@ -14,7 +14,7 @@ from nvrtc_kernels.ops.gemm.families.hopper.geometry import (
 )
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.interleaved import INTERLEAVED
-from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB, direct_path, require_path
+from nvrtc_kernels.ops.gemm.paths import Operands, SwapAB, direct_path, require_path
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 from nvrtc_kernels.ops.gemm.shapes import Groups
 
@@ -48,7 +48,6 @@ _FP64: Entries = (
 )
 _PINGPONG: Entries = ((128, 128, _DOWN),)
 _SKINNY = ((64, 16), (64, 32))
-_CONVERTING = ((128, 128), (128, 64), (128, 16), (64, 16))
 CLUSTERS = (_DOWN, _ALONE)  # for a tile that is not listed
 RUNTIME_CLUSTERS = (_ALONE, _DOWN, _ACROSS, (4, 1), (4, 2), (2, 4))
 
@@ -60,22 +59,18 @@ TUNING_EXTRAS: Entries = (
     (64, 256, _ALONE),
 )
 
-# On load, the weights are converted again for every 128 rows. Ahead, they move 5x the bytes.
-_MOST_ROWS_ON_LOAD = 512
 # From here on, little is lost by rounding the rows up to whole tiles.
 _SWAP_AB_ROWS = 4096
 
 
 def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
     may_swap, is_free = spec._groups is Groups.NONE, not config.tile and not config.cluster
-    can_convert = may_swap and spec._formats[1] in MXFP8 and spec.layout_b == "col"
-    when = "on_load" if can_convert and is_free and shape.m <= _MOST_ROWS_ON_LOAD else "ahead"
+    if on_load := on_load_path(spec, config, shape, converting.MOST_ROWS):
+        require_path(spec, config, can_convert=True)
+        return [on_load]
     usual = direct_path(spec, transposed=spec._result_layout == "col")
     skinny = replace(direct_path(spec, transposed=True), b_is_k_major=True, swap_ab=SwapAB.SKINNY)
-    if (config.dequantize or when) == "on_load":
-        dtypes, scales = (spec._dtypes[1], BF16), (Scaling.EACH_STEP, 0)
-        found = [Operands(*dtypes, True, True, skinny.epilogue, *scales, swap_ab=SwapAB.SKINNY)]
-    elif may_swap and config.tile and config.tile[1] in SKINNY_WIDTHS:
+    if may_swap and config.tile and config.tile[1] in SKINNY_WIDTHS:
         found = [skinny]
     elif spec.layout_b == INTERLEAVED:
         found = [replace(direct_path(spec, transposed=False), interleaved=True)]
@@ -85,7 +80,7 @@ def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Ope
 
     can_swap, swapped = _can_swap_ab(found[0]), replace(usual, swap_ab=SwapAB.AT_LAUNCH)
     can_pingpong = _can_pingpong(found[0]) and not config.turned and (config.split_k or 1) == 1
-    require_path(spec, config, can_convert, can_swap, can_pingpong)
+    require_path(spec, config, can_swap=can_swap, can_pingpong=can_pingpong)
     if config.turned or config.pingpong:
         return [swapped if config.turned else replace(found[0], pingpong=True)]
     # Whole inputs would hold up the other warpgroup's operands until they were read.
@@ -114,8 +109,7 @@ def tiles(operands: Operands) -> Entries:
     if operands.pingpong:
         return _PINGPONG
     if operands.is_skinny:
-        shapes = _CONVERTING if operands.converts else _SKINNY
-        return [(m * operands.tensor_counts[0], n, _ALONE) for m, n in shapes]
+        return [(m * operands.tensor_counts[0], n, _ALONE) for m, n in _SKINNY]
     if operands.is_full_precision:
         return _FP64
     if operands.grouped:

@@ -1,6 +1,6 @@
 """The `hopper` family's side of the protocol: which kernels exist, and which a config picks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,15 +16,15 @@ from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.cost import slowest
 from nvrtc_kernels.ops.gemm.families.hopper import defaults, launch
+from nvrtc_kernels.ops.gemm.families.hopper.converting import HopperConverting
 from nvrtc_kernels.ops.gemm.families.hopper.geometry import SKINNY_WIDTHS, Geometry
 from nvrtc_kernels.ops.gemm.fields import GemmFields
-from nvrtc_kernels.ops.gemm.kernel import Views, require_known_cluster
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views, require_known_cluster
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
 _WIDEST = {64: 256, 128: 256, 192: 192, 256: 128}  # by height, whose accumulators fit in registers
 TILES = [(m, n) for m, widest in _WIDEST.items() for n in range(64, widest + 1, 64)]
-_CONVERTING_WIDTHS = (*SKINNY_WIDTHS, 64, 128)
 _MOST_FP64_ACCUMULATORS = 64  # for each thread
 _MOST_DEFAULT_STAGES = 8
 _HALF_AN_SM_BYTES = 113 * 1024
@@ -34,7 +34,6 @@ _MMA_BYTES = 9e6  # multiply-adds, times the size of an operand's element
 _PROMOTED_MMA_BYTES = 8.6e6, 8.2e6  # if a step is one MMA wide, and if it is cut into slices
 _FP64_MULTIPLY_ADDS = 2.7e5
 _SHARED_BYTES = 2.3e5
-_CONVERTING_STEP = 0.24  # microseconds, for MXFP8 on load
 
 
 @dataclass(frozen=True)
@@ -46,13 +45,17 @@ class HopperGemm(Geometry):
         return defaults.paths(spec, config, shape)
 
     @classmethod
-    def kernels(cls, operands: Operands, config: GemmConfig, target: Target) -> list[Self]:
+    def kernels(
+        cls, operands: Operands, config: GemmConfig, target: Target
+    ) -> Sequence[GemmKernel]:
+        if operands.converts:
+            return HopperConverting.kernels(operands, config, target)
         shapes, depth = cls._tile_shapes(operands), operands.step_depth
         entries = [((m, n, depth), x) for m, n, x in defaults.tiles(operands) if (m, n) in shapes]
         if config.tile is not None:
             clusters = [cluster for tile, cluster in entries if tile == config.tile]
             entries = [(config.tile, cluster) for cluster in clusters or defaults.CLUSTERS]
-        kernels: list[Self] = []
+        kernels: list[GemmKernel] = []
         refusal = None
         for tile, cluster in entries:
             try:
@@ -67,10 +70,8 @@ class HopperGemm(Geometry):
 
     @classmethod
     def tuning_extras(cls, spec: GemmFields, operands: Operands) -> list[Self]:
-        extras = []
-        for m, n, cluster in (
-            () if operands.is_skinny or operands.pingpong else defaults.TUNING_EXTRAS
-        ):
+        extras, has_none = [], operands.is_skinny or operands.pingpong or operands.converts
+        for m, n, cluster in () if has_none else defaults.TUNING_EXTRAS:
             with suppress(SpecError):
                 extras.append(cls._configure(operands, (m, n, operands.step_depth), cluster, None))
         return extras
@@ -82,10 +83,9 @@ class HopperGemm(Geometry):
         # From shared memory, a strip of 64 rows reads all of B's tile, and its own for each slice.
         slices = tile_n // self.atom_columns
         reading = tile_m // MMA_ROWS * (slices * MMA_ROWS + tile_n) / _SHARED_BYTES
-        converting = operands.converts * operands.tensor_counts[0] * _CONVERTING_STEP
         rate = _PROMOTED_MMA_BYTES[slices > 1] if operands.promotes else _MMA_BYTES
         step = depth * operands.dtype_b.size * slowest(tile_m * tile_n / rate, reading)
-        return float(step) + converting
+        return float(step)
 
     @cached_property
     def variant(self) -> Variant:
@@ -123,8 +123,7 @@ class HopperGemm(Geometry):
     def _tile_shapes(cls, operands: Operands) -> list[tuple[int, int]]:
         shapes = [(128, 128)] if operands.pingpong else TILES  # which one warpgroup holds
         if operands.is_skinny:
-            widths = _CONVERTING_WIDTHS if operands.converts else SKINNY_WIDTHS
-            shapes = [(m, n) for m in (64, 128, 256) for n in widths]
+            shapes = [(m, n) for m in (64, 128, 256) for n in SKINNY_WIDTHS]
         # A thread must hold both products' accumulators for the same elements of the result.
         if operands.tensor_counts[0] > 1:
             shapes = [(m, n) for m, n in shapes if m in (128, 256) and n <= 128]

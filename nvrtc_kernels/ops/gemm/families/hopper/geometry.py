@@ -124,8 +124,6 @@ class Geometry(GemmKernel):
 
     @property
     def mainloop(self) -> str:
-        if self.operands.converts:
-            return "converting"
         if self.operands.is_full_precision:
             return "fp64"
         return "promoting" if self.operands.promotes else "chained"
@@ -147,8 +145,7 @@ class Geometry(GemmKernel):
         if operands.is_full_precision:
             return None
         majors = "K" if operands.a_is_k_major else "MN", "K" if operands.b_is_k_major else "MN"
-        a, source = (operands.dtype_b, "R") if operands.converts else (operands.dtype_a, "S")
-        return sm90.Atom(self.atom_columns, a, operands.dtype_b, source, majors)
+        return sm90.Atom(self.atom_columns, operands.dtype_a, operands.dtype_b, "S", majors)
 
     @property
     def narrower_atoms(self) -> list[sm90.Atom]:
@@ -290,8 +287,7 @@ class Geometry(GemmKernel):
 
     def _scale_bytes(self, when: Scaling) -> int:
         """Of a stage of the scales' pipeline, with its barriers."""
-        group = self.operands.column_group
-        words = self.tile[0] + round_up(ceil_div(self.tile[1], group) if group else 0, 2)
+        words = self.tile[0] + round_up(ceil_div(self.tile[1], self.operands.column_group), 2)
         return 4 * words + 2 * sm90.BARRIER_BYTES if self.operands.scaling is when else 0
 
     def _box(self, span: int, dtype: DType, k_major: bool) -> tuple[int, int]:

@@ -1,21 +1,24 @@
-"""The `portable` family: GEMMs on cp.async and mma.sync, for any GPU from Ampere on."""
+"""The `portable` family's side of the protocol, and its kernels for operands of one width."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import hypot, prod
-from typing import NamedTuple, Self
 
 from nvrtc_kernels.core.dtypes import FP16, FP32
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, ParamType, pointer_to
-from nvrtc_kernels.core.program import Argument, Program
+from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch import sm80
 from nvrtc_kernels.ops.arch.sm90 import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.ops.gemm.converting import on_load_path
 from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
+from nvrtc_kernels.ops.gemm.families.portable import converting
+from nvrtc_kernels.ops.gemm.families.portable.rates import RATES, enough_stages
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, direct_path, require_path
@@ -34,29 +37,6 @@ WARPS = {
 }
 # Accumulators a thread, where much else is in registers, and where a step's scales are too.
 _MOST_CROWDED, _MOST_RESCALED = 64, 32
-_MOST_DEFAULT_STAGES = 6
-_MOST_DEFAULT_BYTES = 160 * 1024  # a longer pipeline only takes from L1, and longer to start
-
-
-class _Rates(NamedTuple):
-    """What one SM does in a microsecond, as estimated from datasheets."""
-
-    mma_bytes: float
-    fp32_multiply_adds: float
-    fp64_multiply_adds: float
-    shared_bytes: float
-
-
-# By compute capability: an A100, RTX 3090, Jetson AGX Orin, RTX 4090, H100, B200 and RTX 5090.
-_RATES = {
-    80: _Rates(2.9e6, 9.0e4, 9.0e4, 1.8e5),
-    86: _Rates(8.7e5, 2.2e5, 3.4e3, 2.2e5),
-    87: _Rates(2.7e6, 1.7e5, 2.6e3, 1.7e5),
-    89: _Rates(1.3e6, 3.2e5, 5.0e3, 3.2e5),
-    90: _Rates(4.6e6, 2.2e5, 1.1e5, 2.3e5),
-    100: _Rates(4.6e6, 2.4e5, 1.2e5, 2.4e5),
-    120: _Rates(1.2e6, 3.1e5, 4.8e3, 3.1e5),
-}
 
 
 @dataclass(frozen=True)
@@ -68,7 +48,9 @@ class PortableGemm(GemmKernel):
 
     @classmethod
     def paths(cls, spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
-        require_path(spec, config)
+        require_path(spec, config, spec._can_convert_on_load)
+        if on_load := on_load_path(spec, config, shape, converting.MOST_ROWS):
+            return [on_load]
         operands = direct_path(spec, spec._result_layout == "col" and not spec._epilogue.paired)
         # Only values of 16 bits are quick to transpose as they are read.
         if operands.is_full_precision and not operands.groups_along_k:
@@ -76,8 +58,12 @@ class PortableGemm(GemmKernel):
         return [operands]
 
     @classmethod
-    def kernels(cls, operands: Operands, config: GemmConfig, target: Target) -> list[Self]:
+    def kernels(
+        cls, operands: Operands, config: GemmConfig, target: Target
+    ) -> Sequence[GemmKernel]:
         """They fill shared memory if the config's stages are unset."""
+        if operands.converts:
+            return converting.PortableConverting.kernels(operands, config, target)
         if config.cluster not in (None, (1, 1)):
             raise SpecError(f"cluster is {config.cluster}. Omit it: portable kernels have none.")
         widens, depth = operands.is_fp8 and not target.has_fp8_mma, operands.step_depth
@@ -104,7 +90,7 @@ class PortableGemm(GemmKernel):
 
     def mma_microseconds(self, target: Target) -> float:
         (tile_m, tile_n, _), (down, across) = self.tile, self.warps
-        rates = _RATES[target.capability]
+        rates = RATES[target.capability]
         rate = {
             "Tensor": rates.mma_bytes / self.operands.dtype_a.size / (1 + 3 * self.widens),
             "Fp32": rates.fp32_multiply_adds,
@@ -119,11 +105,8 @@ class PortableGemm(GemmKernel):
         return _variant(self)
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
-        own: dict[str, Argument] = {"depth": launch.depth(self, views)}
-        for name, factors in (("a", views.a), ("b", views.b)):
-            data = [each.data.broadcast_to(each.data.shape) for each in factors]
-            own[name] = list(data)
-            own[f"{name}_strides"] = tuple(x for each in data for x in each.byte_strides[:3])
+        own = launch.by_address("a", views.a) | launch.by_address("b", views.b)
+        own["depth"] = launch.depth(self, views)
         launch.add_steps(program, self, views, splits, target, own)
 
     @property
@@ -164,7 +147,7 @@ class PortableGemm(GemmKernel):
 
     @property
     def enough_stages(self) -> int:
-        return min(_MOST_DEFAULT_STAGES, _MOST_DEFAULT_BYTES // self.operand_tile_bytes)
+        return enough_stages(self.operand_tile_bytes)
 
     @property
     def can_be_built(self) -> bool:
@@ -178,9 +161,6 @@ class PortableGemm(GemmKernel):
         fits = not is_crowded or self.accumulators <= most
         fits &= all(majors) or operands.step_depth >= self.threads // 8
         return fits and all(span >= operands.step_depth for span in spans)
-
-
-FAMILY = PortableGemm
 
 
 @cache

@@ -3,15 +3,13 @@
 #pragma once
 
 #include "nk/gemm/common/vector_epilogue.cuh"
-#include "nk/gemm/sm80/accumulators.cuh"
 #include "nk/primitives/shared.cuh"
 
 namespace nk::gemm {
 
-template <class Traits>
-class PortableEpilogue {
+template <class Traits, class Accums>
+class WarpEpilogue {
   using Params = typename Traits::Params;
-  using Accums = WarpAccumulators<Traits>;
   using Accum = typename Traits::Functor::Accum;
   using Vectorized = VectorEpilogue<typename Traits::Functor>;
   template <class Element>
@@ -27,10 +25,18 @@ class PortableEpilogue {
   using Reducer =
       VectorReducer<typename Traits::Functor, Accums::kRows, kLanesPerRow, Vectorized::kWidth>;
   static constexpr bool kReduces = Vectorized::Reductions::kSize > 0;
-  using Pair = AlignedArray<Accum, 2>;
 
  public:
   static constexpr int kWarpBytes = kStagedRows * kRowBytes;
+
+  template <class Scheduler>
+  static NK_DEVICE Accum* find_partial(const Params& p, const Scheduler& work) {
+    if constexpr (Scheduler::kSplits) {
+      if (work.is_split())
+        return p.partials + int64_t{work.partial_index()} * Traits::kTileM * Traits::kTileN;
+    }
+    return nullptr;
+  }
 
   // `partial` is null, or else the row-major matrix that takes the accumulators as they are.
   static NK_DEVICE void store(const Params& p, const Accums& accums, const Tile& tile,
@@ -79,16 +85,9 @@ class PortableEpilogue {
 
   // Registers cannot be indexed, so each eight rows have stores of its own.
   static NK_DEVICE void spread(const Accums& accums, int pass_row, uint32_t buffer) {
-    const uint32_t own = buffer + lane_index() / 4 * kRowBytes + lane_index() % 4 * sizeof(Pair);
 #pragma unroll
     for (int each = 0; each < Accums::kRows / kStagedRows; ++each) {
-      if (each * kStagedRows != pass_row) continue;
-      const Accum* const values = accums.strips[each / 2].values + each % 2 * 2;
-#pragma unroll
-      for (int block = 0; block < Accums::kColumns / 8; ++block) {
-        shared_at<Pair>(own + block * 8 * sizeof(Accum)) = {values[4 * block],
-                                                            values[4 * block + 1]};
-      }
+      if (each * kStagedRows == pass_row) accums.write_rows(each, buffer, kRowBytes);
     }
     __syncwarp();
   }

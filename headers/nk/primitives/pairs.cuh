@@ -1,0 +1,41 @@
+// Arithmetic on two fp16 or bf16 values in one register.
+#pragma once
+
+#include "nk/primitives/numeric.cuh"
+
+namespace nk {
+
+template <class Wide>
+struct Pair {
+  uint32_t bits;
+
+  // Both halves are 2^exponent.
+  static NK_DEVICE constexpr Pair power_of_two(int exponent) {
+    return {(kSame<Wide, bf16> ? 127 + exponent << 7 : 15 + exponent << 10) * 0x10001u};
+  }
+
+  static NK_DEVICE Pair rounded(float2 values) { return {pack<Wide>(values.x, values.y)}; }
+
+  // One half, twice. Spelled so, this costs no instruction.
+  NK_DEVICE Pair repeat(int half) const {
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bits));
+    return {join_pairs(halves[half], halves[half])};
+  }
+
+  // Before Hopper, bf16 has no other instruction.
+  friend NK_DEVICE Pair fused(Pair a, Pair b, Pair c) {
+    Pair d;
+    if constexpr (kSame<Wide, bf16>) {
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d.bits) : "r"(a.bits), "r"(b.bits), "r"(c.bits));
+    } else {
+      asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d.bits) : "r"(a.bits), "r"(b.bits), "r"(c.bits));
+    }
+    return d;
+  }
+
+  NK_DEVICE Pair operator+(Pair other) const { return fused(*this, power_of_two(0), other); }
+  NK_DEVICE Pair operator*(Pair other) const { return fused(*this, other, {0x80008000}); }
+};
+
+}  // namespace nk

@@ -1,0 +1,110 @@
+"""The `hopper` family's kernels that convert their weights on load."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from nvrtc_kernels.core.kernel import Variant
+from nvrtc_kernels.core.params import INT, TENSOR_MAP
+from nvrtc_kernels.core.program import Argument, Program, TensorMap
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.ops.arch import sm80, sm90
+from nvrtc_kernels.ops.gemm import launch
+from nvrtc_kernels.ops.gemm.converting import TEMPLATE, ConvertingGemm, Tiles
+from nvrtc_kernels.ops.gemm.cost import slowest
+from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
+from nvrtc_kernels.ops.gemm.kernel import Views
+from nvrtc_kernels.ops.gemm.paths import Operands
+
+MOST_ROWS = 1024  # above which the weights are dequantised ahead
+
+_TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 128)]
+_DEFAULT_TILES = ((16, 128), (16, 256), (32, 256), (64, 128), (64, 256), (128, 128), (128, 256))
+_STRIP_BYTES, _BUFFER_PADDING = 8 * 16 * 4, 8 * 8 * 4  # of a warp's buffer in the epilogue
+_MOST_STAGES = 16
+_EARLY_STEPS = 8
+
+# What one SM does in a microsecond.
+_MULTIPLY_ADDS = 3.4e6
+_CONVERSIONS = 7e4
+
+
+@dataclass(frozen=True)
+class HopperConverting(ConvertingGemm):
+    family, stage_alignment = "hopper", 1024
+
+    @classmethod
+    def possible_tiles(cls, operands: Operands) -> Tiles:
+        if operands.epilogue.paired:
+            return [(rows, columns) for rows, columns in _TILES if columns % 128 == 0]
+        return [*_TILES, (256, 128)]
+
+    @classmethod
+    def default_tiles(cls, operands: Operands) -> Tiles:
+        return _DEFAULT_TILES
+
+    @property
+    def strips(self) -> int:
+        return 2 if self.operands.epilogue.paired or self.tile[1] == 256 else 1
+
+    @property
+    def enough_stages(self) -> int:
+        return _MOST_STAGES
+
+    @property
+    def bytes_per_stage(self) -> int:
+        return super().bytes_per_stage + 2 * sm90.BARRIER_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        return super().shared_bytes + self.warps * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
+
+    @property
+    def atom(self) -> sm90.Atom:
+        return sm90.Atom(self.tile[0], self.operands.dtype_a, self.operands.dtype_a, "R")
+
+    @property
+    def registers(self) -> sm90.Registers:
+        return sm90.REGISTERS[2]
+
+    @property
+    def moves_registers(self) -> bool:
+        """From the producer, which must then be a whole warpgroup."""
+        return self.warps == 8 and self.accumulators > 64
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1
+
+    def mma_microseconds(self, target: Target) -> float:
+        _, columns, depth = self.tile
+        return float(slowest(prod(self.tile) / _MULTIPLY_ADDS, columns * depth / _CONVERSIONS))
+
+    @cached_property
+    def variant(self) -> Variant:
+        own = {"a": TENSOR_MAP, "early_steps": INT}
+        if not self.operands.packed:
+            own["b"] = TENSOR_MAP.array(self.operands.tensor_counts[1])
+        return Variant(
+            name=f"nk_gemm_sm90_{self.label}_s{self.stages}",
+            template=TEMPLATE,
+            traits=self,
+            params=self.declare(own),
+            threads=(self.warps + (4 if self.moves_registers else 1)) * sm80.WARP_THREADS,
+            shared_bytes=self.shared_bytes,
+            build_seconds=0.6 + self.accumulators / 155,
+            family=self.family,
+            options=COMPILE_OPTIONS,
+            blocks_per_sm=self.blocks_per_sm,
+        )
+
+    def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
+        a, (rows, columns) = views.a[0].data, self.result_tile
+        own: dict[str, Argument] = launch.by_address("b", views.b)
+        own |= {"a": sm90.slab_map(a, (min(rows, a.shape[-2]),)), "depth": a.shape[-1]}
+        own["early_steps"] = _EARLY_STEPS
+        if not self.operands.packed:
+            own["b"] = [
+                TensorMap(x.data, (columns, self.tile[2]), is_streamed=True) for x in views.b
+            ]
+        launch.add_steps(program, self, views, splits, target, own)

@@ -1,0 +1,1 @@
+"""Low-bit weights: packing, unpacking, quantising and dequantising them."""
