@@ -56,6 +56,10 @@ class Scaled:
             settle(self, scale=np.asarray(self.scale))
 
     @property
+    def _layout(self) -> ScaleLayout:
+        return ScaleLayout(self.block, self.layout)
+
+    @property
     def mT(self) -> "Scaled":
         """Swaps the last two axes."""
         data, scale, layout = _transposed(self.data, "data"), self.scale, self.layout
@@ -100,7 +104,7 @@ def split_scaled(arrays: dict[str, Any]) -> ScaleLayouts:
     scaled = {name: each for name, each in arrays.items() if type(each) is Scaled}
     for name, each in scaled.items():
         arrays[name], arrays[scale_name(name)] = each.data, each.scale
-    return tuple([(name, ScaleLayout(each.block, each.layout)) for name, each in scaled.items()])
+    return tuple([(name, each._layout) for name, each in scaled.items()])
 
 
 def join_results(

@@ -52,7 +52,7 @@ def test_weights_that_were_not_transposed():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"a": A.astype(BF16)}, "Quantise both, or use bf16 with MXFP8"),
+        ({"b": B.astype(BF16)}, "Quantise both, or give a in fp16 or bf16"),
         ({"a": scaled(A, (200, 10), (1, 32))}, "only one is MXFP8"),
         ({"a": scaled(A, A.shape)}, "a scale for every element"),
         ({"out": scaled(np.zeros((200, 140), E4M3), (200, 2), (1, 128))}, "out has a scale per"),

@@ -74,9 +74,9 @@ def test_every_candidate_is_portable_and_fits(spec, target):
         (SPECS[2], {"tile": (128, 64), "stages": 5}, nk.SpecError, "at most 4"),
         (
             nk.GemmSpec(dtype_b="e4m3", scale_b="32x1"),
-            {"dequantize": "on_load"},
+            {"dequantize": "on_load", "tile": (256, 128, 128)},
             nk.SpecError,
-            "in the hopper family",
+            "too small for 2 stages",
         ),
     ],
 )

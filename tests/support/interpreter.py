@@ -106,7 +106,8 @@ class Interpreter(WeightKernels):
         storage, offset = self.buffers[tensor.buffer]
         assert np.all((offset + byte_offsets) % dtype.size == 0)
         assert np.all(offset + byte_offsets >= 0)
-        return storage.view(dtype.numpy), (offset + byte_offsets) // dtype.size
+        whole = storage.view(np.uint8)[: storage.nbytes // dtype.size * dtype.size]
+        return whole.view(dtype.numpy), (offset + byte_offsets) // dtype.size
 
     def gather(self, tensor, dtype, byte_offsets):
         buffer, indices = self.locate(tensor, dtype, byte_offsets)

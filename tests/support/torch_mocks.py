@@ -264,6 +264,7 @@ BACKEND = "nvrtc_kernels.interop.torch.backend"
 MOCKED = {
     "gemm": ("linear_call",),
     "quantize": (),
+    "weights": (),
     "attention": ("attention", "attention_varlen"),
     "attention.backward": ("attention_backward", "attention_varlen_backward"),
     "merge": ("merge_attention", "merge_attention_backward"),
@@ -278,6 +279,13 @@ def install(replace=setattr):
         for each in vars(api).values():
             if isinstance(each, Dispatcher):
                 replace(each, "call", calling(each))
+    unpacker = import_module("nvrtc_kernels.ops.weights.packed")._unpacker()
+    replace(unpacker, "call", calling(unpacker))
+    inspection = import_module("nvrtc_kernels.runtime.arrays.inspection")
+    replace(inspection, "describe", described)
+    replace(inspection, "read_back", lambda name, x, stream: x.numpy())
+    layers = import_module("nvrtc_kernels.interop.torch.quantized_linear")
+    replace(layers, "runs_on", lambda device: device.type == "cpu")
     replace(import_module(f"{BACKEND}.suitability"), "target_of", lambda device: HOPPER)
     replace(import_module(f"{BACKEND}.building"), "get_kernels", lambda units: ())
     replace(

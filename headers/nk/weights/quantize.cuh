@@ -85,7 +85,7 @@ class Quantizer {
     if constexpr (Layout::kEncoding == Encoding::kE2m1) {
       // The spacing doubles at 2, and again at 4.
       const float size = fabsf(steps);
-      const int code = rintf(size < 2 ? 2 * size : size < 4 ? size + 2 : size / 2 + 4);
+      const int code = size < 2 ? rintf(2 * size) : size < 4 ? rintf(size) + 2 : rintf(size / 2) + 4;
       return min(code, 7) | (steps < 0) << 3;
     } else {
       constexpr float kLeast = Layout::kEncoding == Encoding::kInt8 ? -128 : 0;

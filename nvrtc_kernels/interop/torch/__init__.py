@@ -13,9 +13,11 @@ from nvrtc_kernels.interop.torch.merge import merge_attention
 from nvrtc_kernels.interop.torch.modules import replace_linears
 from nvrtc_kernels.interop.torch.precompile import precompile
 from nvrtc_kernels.interop.torch.quantize import dequantize, quantize
+from nvrtc_kernels.interop.torch.quantized_linear import QuantizedLinear
 from nvrtc_kernels.interop.torch.sdpa import scaled_dot_product_attention
 
 __all__ = [
+    "QuantizedLinear",
     "attention",
     "attention_varlen",
     "dequantize",

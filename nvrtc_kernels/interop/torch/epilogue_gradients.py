@@ -10,7 +10,6 @@ from torch import Tensor
 from nvrtc_kernels.core.dtypes import BOOL, FP32, INT64
 from nvrtc_kernels.core.expressions.inputs import InputType
 from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply
-from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.autograd import Place, Tensors
 from nvrtc_kernels.interop.torch.factor_gradients import FactorGradients, Multiply
@@ -112,12 +111,12 @@ class Backward:
     ) -> None:
         self._multiply, self._c, self._offsets, self._options = multiply, c, offsets, options
         self._given_factors, self._inputs = [a, *b], options.get("inputs", {})
-        self._shapes = [tuple(_data(x).shape) for x in (a, b[0])]
+        self._shapes = [schema.shape_of(x) for x in (a, b[0])]
         self._ranks = len(self._shapes[0]), len(self._shapes[1])
         count = None if offsets is None else offsets.numel()
         groups, self._whole = matrix_shape(self._shapes[0], self._shapes[1], count)
         self._is_grouped = groups is Groups.ALONG_M
-        self._real = _real(_data(a).dtype)
+        self._real = _real(schema.data_of(a).dtype)
         described = describe_inputs(self._inputs)
         self._epilogue = _differentiated(options.get("epilogue"), described, self._is_grouped)
         self._values: dict[str, Any] = {"beta": options.get("beta", 1.0)}
@@ -138,7 +137,7 @@ class Backward:
         # All that is wanted of the epilogue comes from one pass.
         of_accs = [self._epilogue.gradient(acc, self._given) for acc in self._epilogue.accs]
         factors = [i for name, i in wanted if name == "factors" and i is not None]
-        dtype = _data(self._given_factors[factors[0]]).dtype if factors else None
+        dtype = schema.data_of(self._given_factors[factors[0]]).dtype if factors else None
         at_hand = [tree and self._upstream(tree, dtype) for tree in of_accs]
         pairs = list(zip(of_accs, at_hand, strict=True)) if factors else []
         requests = [(Term(tree), dtype) for tree, known in pairs if tree and known is None]
@@ -181,7 +180,7 @@ class Backward:
         needed = [each for each, known in zip(requests, found, strict=True) if known is None]
         terms, dtypes = tuple(term for term, _ in needed), [dtype for _, dtype in needed]
         # Only the shapes of these matter.
-        like, dtype = _data(self._given_factors[0]), self._real
+        like, dtype = schema.data_of(self._given_factors[0]), self._real
         dtype = dtype if dtype is torch.float64 else torch.bfloat16
         shape_a, shape_b = self._shapes
         a = like.new_empty((*shape_a[:-1], 0), dtype=dtype)
@@ -276,12 +275,8 @@ class Backward:
         return [(Term(tree), self._real), *indices], finish
 
     def _of_factors(self, of_accs: list[Any], wanted: list[int]) -> dict[Place, Tensor]:
-        dtype = _data(self._given_factors[wanted[0]]).dtype
-        wide = [dequantize(x, dtype) if isinstance(x, Scaled) else x for x in self._given_factors]
+        dtype = schema.data_of(self._given_factors[wanted[0]]).dtype
+        wide = [x if isinstance(x, Tensor) else dequantize(x, dtype) for x in self._given_factors]
         matrices = [None if each is None else self._as_matrix(each) for each in of_accs]
         rule = FactorGradients(self._multiply, self._offsets, self._options)
         return {("factors", i): x for i, x in rule.find(wide, matrices, wanted).items()}
-
-
-def _data(operand: Any) -> Tensor:
-    return operand.data if isinstance(operand, Scaled) else operand

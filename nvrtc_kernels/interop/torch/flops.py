@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from nvrtc_kernels.interop.torch import attention_operators
+from nvrtc_kernels.interop.torch import attention_operators, narrow_linear, schema
 from nvrtc_kernels.ops.gemm.shapes import matrix_shape
 
 _OPERATORS = torch.ops.nvrtc_kernels
@@ -19,9 +19,14 @@ def _linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
     return flops
 
 
-def _gemm(factors: Any, c: Any, offsets: Any, *_: Any, **__: Any) -> int:
+def _narrow_linear(x: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+    flops: int = 2 * prod(x) * out_shape[-1]
+    return flops
+
+
+def _gemm(factors: Any, c: Any, offsets: Any, *rest: Any, **__: Any) -> int:
     """Groups share the rows of a, or else K."""
-    a, b = map(tuple, factors[:2])
+    a, b = map(schema.shape_of, schema.restore_scaled(factors, *rest[: len(schema.SCALED)])[:2])
     results = prod(matrix_shape(a, b, None if offsets is None else 1)[1])
     flops: int = 2 * results * a[-1] * len(factors[1:])
     return flops
@@ -58,6 +63,7 @@ def _pairs(offsets_q: Tensor, offsets_kv: Tensor, of_all_tokens: int) -> int:
 
 def register() -> None:
     register_flop_formula(_OPERATORS.linear)(_linear)
-    register_flop_formula(_OPERATORS.gemm)(_gemm)
+    register_flop_formula(narrow_linear.operator.overloadpacket)(_narrow_linear)
+    register_flop_formula(_OPERATORS.gemm, get_raw=True)(_gemm)
     register_flop_formula(_OPERATORS.attention, get_raw=True)(_attention)
     register_flop_formula(_OPERATORS.attention_backward, get_raw=True)(_attention_backward)

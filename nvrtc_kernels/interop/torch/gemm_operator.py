@@ -105,9 +105,10 @@ def flat_arguments(
 
 
 def _allocate(factors: list[Tensor], offsets: Tensor | None, **flat: Any) -> list[Tensor]:
-    (a, b, *_), parts = factors, parts_of(flat["epilogue"])
+    a, parts = factors[0], parts_of(flat["epilogue"])
+    b = schema.restore_scaled(factors, *map(flat.__getitem__, schema.SCALED))[1]
     groups = None if offsets is None else offsets.numel()
-    shapes = result_shapes(tuple(a.shape), tuple(b.shape), groups, parts)
+    shapes = result_shapes(tuple(a.shape), schema.shape_of(b), groups, parts)
     out_dtype = _OPTIONS.restore(flat).get("out_dtype")
     dtypes = map(schema.torch_dtype, result_dtypes(out_dtype, parts, schema.our_dtype(a.dtype)))
     return [a.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]

@@ -9,18 +9,26 @@ from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled,
 from torch.compiler import is_dynamo_compiling
 
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
+from nvrtc_kernels.interop.torch.narrow_linear import Narrow, narrow_linear
 from nvrtc_kernels.interop.torch.shortcuts import Shortcuts
 from nvrtc_kernels.ops.gemm import api
+from nvrtc_kernels.ops.weights.packed import PackedWeights
 
 # The second are for operands that autocast has already seen.
 _shortcuts, _product_shortcuts = Shortcuts(api.dispatcher), Shortcuts(api.dispatcher)
 _unsafe_view = torch.ops.aten._unsafe_view.default
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A drop-in for `torch.nn.functional.linear`, with gradients. The bias is fused."""
+def linear(input: Tensor, weight: Tensor | Narrow, bias: Tensor | None = None) -> Tensor:
+    """A drop-in for `torch.nn.functional.linear`, with gradients. The bias is fused.
+
+    `weight` may also be `PackedWeights`, or a `Scaled`. Those are frozen.
+    """
+    if isinstance(weight, (PackedWeights, Scaled)):
+        return narrow_linear(input, weight, bias)
     tensors = (input, weight) if bias is None else (input, weight, bias)
     if not is_dynamo_compiling() and (result := _shortcuts.take(tensors)) is not None:
         return result

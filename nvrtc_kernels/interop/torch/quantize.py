@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.fields import parse_supported_dtype
 from nvrtc_kernels.core.scaled import Scaled
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.eager import is_plain_eager
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.quantize import api
-from nvrtc_kernels.ops.quantize.options import QUANTIZE, QuantizeOptions
-from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
+from nvrtc_kernels.ops.quantize.options import QUANTIZE, WIDE, QuantizeOptions
+from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
+from nvrtc_kernels.ops.weights.packed import PackedWeights
 
 _OPTIONS = OptionSchema("quantize", QUANTIZE)
 
@@ -31,14 +33,14 @@ def quantize(x: Tensor, dtype: Any = "e4m3", **options: Unpack[QuantizeOptions])
     return Scaled(data, scale, options.get("block"), options.get("layout", "plain"))
 
 
-def dequantize(scaled: Scaled, dtype: Any = None) -> Tensor:
+def dequantize(scaled: Scaled | PackedWeights, dtype: Any = None) -> Tensor:
     """`nk.dequantize`, likewise."""
-    if not isinstance(scaled, Scaled):
-        raise SpecError(f"scaled is a {type(scaled).__name__}. Give a Scaled(data, scale).")
-    schema.refuse_gradients("dequantize", [scaled.data, scaled.scale])
-    if is_plain_eager(scaled.data, scaled.scale):
-        return api.dequantize(scaled, dtype)
+    if not isinstance(scaled, (Scaled, PackedWeights)):
+        raise SpecError(f"scaled is a {type(scaled).__name__}. Give a Scaled, or PackedWeights.")
     data, flat = schema.flatten_scaled([scaled])
+    schema.refuse_gradients("dequantize", [*data, *flat[0]])
+    if is_plain_eager(*data, *flat[0]):
+        return api.dequantize(scaled, dtype)
     return _dequantize(data, *flat, "bf16" if dtype is None else schema.dtype_name(dtype))
 
 
@@ -60,9 +62,13 @@ def _run_quantize(out: tuple[Tensor, Tensor], x: Tensor, out_dtype: str, **optio
     api.quantize(x, out_dtype, out=Scaled(*out, options["block"], options["layout"]), **options)
 
 
-def _allocate_wide(data: list[Tensor], dtype: str, **_: Any) -> Tensor:
-    spec = DequantizeSpec._shared(dtype=data[0].dtype, out_dtype=dtype)
-    return torch.empty_like(data[0], dtype=schema.torch_dtype(spec.out_dtype))
+def _allocate_wide(data: list[Tensor], dtype: str, **scaled: Any) -> Tensor:
+    wide = schema.torch_dtype(parse_supported_dtype(dtype, "dtype", WIDE))
+    if not isinstance(weights := schema.restore_scaled(data, **scaled)[0], PackedWeights):
+        return torch.empty_like(data[0], dtype=wide)
+    if weights._transposed:
+        return data[0].new_empty(weights.mT.shape, dtype=wide).mT
+    return data[0].new_empty(weights.shape, dtype=wide)
 
 
 def _run_dequantize(out: Tensor, data: list[Tensor], dtype: str, **scaled: Any) -> None:

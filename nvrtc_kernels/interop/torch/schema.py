@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from nvrtc_kernels.core.dtypes import DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.ops.weights.packed import Origin, PackedWeights, Packing
 from nvrtc_kernels.runtime.arrays.pytorch_refusals import require_whole_and_dense
 
 SCALED = {"scales": "Tensor[]", "blocks": "int[]", "layouts": "str"}  # from `flatten_scaled`
@@ -48,22 +49,48 @@ def register(name: str, types: Mapping[str, str], results: str, real: Kernel, fa
 
 
 def flatten_scaled(operands: Sequence[Any]) -> tuple[list[Tensor], tuple[Any, ...]]:
-    """The operands' data, and the arguments that `SCALED` declares."""
+    """The operands' data, and the arguments that `SCALED` declares. Some may be packed weights."""
     scaled = [each for each in operands if isinstance(each, Scaled)]
     blocks = [size for each in scaled for size in each.block or (0, 0)]
-    layouts = ",".join([each.layout if isinstance(each, Scaled) else "" for each in operands])
-    data = [each.data if isinstance(each, Scaled) else each for each in operands]
-    return data, ([each.scale for each in scaled], blocks, layouts)
+    layouts = ",".join([_layout_of(each, operands[-1]) for each in operands])
+    return [data_of(each) for each in operands], ([x.scale for x in scaled], blocks, layouts)
 
 
 def restore_scaled(
     data: Sequence[Tensor], scales: Sequence[Tensor], blocks: Sequence[int], layouts: str
 ) -> list[Any]:
-    operands = list(data)
-    places = [(i, layout) for i, layout in enumerate(layouts.split(",")) if layout]
-    for (i, layout), scale, *block in zip(places, scales, blocks[::2], blocks[1::2], strict=True):
-        operands[i] = Scaled(data[i], scale, (block[0], block[1]) if any(block) else None, layout)
+    operands, scaled = list(data), zip(scales, blocks[::2], blocks[1::2], strict=True)
+    for i, layout in enumerate(layouts.split(",")):
+        if ":" in layout:
+            text, turn, order = layout.split(":")
+            operands[i] = PackedWeights(
+                data[i], Packing.parse(text), Origin(0, (), order), bool(turn)
+            )
+        elif layout:
+            scale, *block = next(scaled)
+            operands[i] = Scaled(
+                data[i], scale, (block[0], block[1]) if any(block) else None, layout
+            )
     return operands
+
+
+def _layout_of(operand: Any, last: Any) -> str:
+    if not isinstance(operand, PackedWeights):
+        return operand.layout if isinstance(operand, Scaled) else ""
+    # Naming the order itself would give each layer a graph of its own.
+    differs = isinstance(last, PackedWeights) and operand._origin.order != last._origin.order
+    turn, order = "mT" if operand._transposed else "", "own" if differs else ""
+    return f"{operand._packing.text}:{turn}:{order}"
+
+
+def data_of(operand: Any) -> Tensor:
+    if isinstance(operand, PackedWeights):
+        return operand._bytes
+    return operand.data if isinstance(operand, Scaled) else operand
+
+
+def shape_of(operand: Any) -> tuple[int, ...]:
+    return tuple((operand.data if isinstance(operand, Scaled) else operand).shape)
 
 
 @cache

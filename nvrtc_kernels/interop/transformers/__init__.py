@@ -9,8 +9,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from nvrtc_kernels.interop.transformers.attention import attend
 from nvrtc_kernels.interop.transformers.loading import admit_own_attention
 from nvrtc_kernels.interop.transformers.masks import make_mask
+from nvrtc_kernels.interop.transformers.quantized import load_quantized
 
-__all__ = ["IMPLEMENTATION"]
+__all__ = ["IMPLEMENTATION", "load_quantized"]
 
 IMPLEMENTATION = "nvrtc_kernels"
 

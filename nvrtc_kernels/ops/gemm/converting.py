@@ -80,8 +80,8 @@ class ConvertingGemm(GemmKernel):
         rooms = {x: (target.shared_bytes - x.shared_bytes) // x.bytes_per_stage for x in bare}
         if (config.stages or 2) > (most := max(rooms.values())):
             raise SpecError(
-                f"Shared memory on {target.name} holds {most} stages of that tile. Give fewer "
-                "stages, or a smaller tile."
+                f"Shared memory on {target.name} is too small for {config.stages or 2} stages of "
+                f"that tile, and holds {most}. Give fewer stages, or a smaller tile."
             )
         return [
             replace(each, stages=config.stages or min(room, each.enough_stages))

@@ -1,5 +1,6 @@
 """Packed weights as a GEMM's `b`: from the call, through its checks, to a kernel's operands."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from nvrtc_kernels.core.dtypes import UINT8
@@ -44,7 +45,7 @@ def split_packed(call: Call, names: tuple[str, ...]) -> Call:
                 "b is a pair, whose matrices differ in their format, group size, scales or shape. "
                 "Pack the two alike."
             )
-        orders_differ = _order(first) != _order(other)
+        orders_differ = first._origin.order != other._origin.order
     arrays.update({name: x._bytes for name, x in given.items()})
     packings = tuple([(name, x._packing) for name, x in given.items()])
     key = "packed", PackedB(packings, first._transposed, orders_differ)
@@ -55,7 +56,8 @@ def with_shapes(tensors: Tensors, packed: PackedB | None) -> Tensors:
     """Gives the bytes the shape of their weights. Only the batch axes' strides are then real."""
     views = dict(tensors)
     for name, packing in packed.packings if packed else ():
-        packing.require_fit(raw := tensors[name])
+        packing.require_fit(tensors[name])
+        raw = replace(tensors[name], dtype=UINT8)
         view = raw.with_axes((*raw.shape[:-2], packing.n, packing.k), (*raw.strides[:-2], 0, 1))
         views[name] = view.transposed() if packed and packed.transposed else view
     return views
@@ -64,14 +66,9 @@ def with_shapes(tensors: Tensors, packed: PackedB | None) -> Tensors:
 def as_bytes(view: Tensor, packing: Packing) -> Tensor:
     """The inverse."""
     row = packing.dense(view.buffer, ())
-    assert view.dtype is UINT8
     return view.with_axes((*view.shape[:-2], *row.shape), (*view.strides[:-2], *row.strides))
 
 
 def _kind(weights: PackedWeights) -> tuple[object, ...]:
     packing = weights._packing
     return packing.scheme._replace(ordered=False), packing.n, packing.k, weights._transposed
-
-
-def _order(weights: PackedWeights) -> bytes:
-    return weights._origin.order_digest if weights._origin else b""

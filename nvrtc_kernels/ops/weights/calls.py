@@ -1,6 +1,6 @@
 """Sorts the arguments of `pack_weights`, `quantize_weights` and `dequantize`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -19,6 +19,10 @@ WIDE = (FP16, BF16, FP32)
 
 def parse_format(name: object) -> WeightFormat:
     return WEIGHT_FORMATS[parse_choice(name, "format", list(WEIGHT_FORMATS))]
+
+
+def default_group(sizes: Sequence[int], k: int) -> int:
+    return next((size for size in sizes if k % size == 0), sizes[-1])
 
 
 def pack_call(name: object, given: Mapping[str, Any], out: Any, stream: Any = None) -> Call:
@@ -43,8 +47,7 @@ def quantize_call(w: Any, name: object, group: Any, out: Any, like: Scheme | Non
         raise SpecError(f"w has shape {tensor.shape}. Give (..., N, K), as a linear layer has.")
     *lead, n, k = tensor.shape
     if group is None:
-        sizes = [like.group_size] if like else own.group_sizes
-        group = next((size for size in sizes if k % size == 0), sizes[-1])
+        group = like.group_size if like else default_group(own.group_sizes, k)
     checkpoint.require_shape(own, n, k, group := parse_count(group, "group"))
     scale = dtype if own.is_integer else own.scale.dtypes[0]
     scheme = like or Scheme(own.name, group, scale.name, own.needs_zero, False)

@@ -22,9 +22,13 @@ MX_BLOCK_BYTES = 16  # gpt-oss gives these an axis of their own
 
 
 def read_checkpoint(
-    own: WeightFormat, tensors: Tensors, read_order: Callable[[], NDArray[Any]], has_number: bool
+    own: WeightFormat,
+    tensors: Tensors,
+    read_order: Callable[[], NDArray[Any]] | None,
+    has_number: bool,
 ) -> Wrapper:
-    """`has_number` says that the global scale is a Python number."""
+    """`has_number` says that the global scale is a Python number. With no `read_order`, only the
+    shapes are checked."""
     data, scale = tensors["data"], tensors["scale"]
     _require_parts(own, [*tensors, *["global_scale"] * has_number])
     _require_dtype(own, data, own.data.dtypes)
@@ -52,12 +56,12 @@ def read_checkpoint(
                 f"global_scale has shape {overall.shape}, but {context}. Give one number, or one "
                 "for each matrix."
             )
-    digest = b""
+    digest = ""
     if order := tensors.get("order"):
         _require_dtype(own, order, (INT32, INT64))
         if order.shape not in ((k,), (*lead, k)):
             raise SpecError(f"order has shape {order.shape}, but {context}. Give {(k,)}.")
-        digest = _digest_of_order(read_order(), group)
+        digest = _digest_of_order(read_order(), group) if read_order else ""
 
     parts = [Part(name, x.dtype.name, x.shape) for name, x in tensors.items()]
     parts += [Part("global_scale", FP32.name, ())] * has_number
@@ -131,7 +135,7 @@ def _shape_of_weights(own: WeightFormat, data: Tensor, scale: Tensor) -> Shape:
     return *shape[:-2], rows * down, columns * across
 
 
-def _digest_of_order(order: NDArray[Any], group: int) -> bytes:
+def _digest_of_order(order: NDArray[Any], group: int) -> str:
     """It is empty if the columns are in order, as most checkpoints' are."""
     in_order = np.arange(order.shape[-1]) // group
     if (np.sort(order) != in_order).any():
@@ -140,4 +144,4 @@ def _digest_of_order(order: NDArray[Any], group: int) -> bytes:
             "Give the checkpoint's g_idx."
         )
     is_in_order = (order == in_order).all()
-    return b"" if is_in_order else hashlib.sha256(order.astype(np.int64).tobytes()).digest()
+    return "" if is_in_order else hashlib.sha256(order.astype(np.int64).tobytes()).hexdigest()

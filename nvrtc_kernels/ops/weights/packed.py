@@ -42,7 +42,7 @@ class Packing:
         return Tensor.dense(name, UINT8, (*lead, 1, size))
 
     def require_fit(self, given: Tensor) -> None:
-        is_whole = given.dtype is UINT8 and given.shape[-2:] == self.dense("", ()).shape
+        is_whole = given.dtype.bits == 8 and given.shape[-2:] == self.dense("", ()).shape
         if not (is_whole and tma_can_read(given)):
             raise SpecError(
                 f"{given.buffer} does not hold packed weights. Make it with pack_weights or "
@@ -63,7 +63,7 @@ class Origin(NamedTuple):
 
     group: int
     parts: tuple[Part, ...]
-    order_digest: bytes = b""
+    order: str = ""  # a digest of it, unless the columns are in order
 
 
 class Wrapper(NamedTuple):
@@ -86,7 +86,7 @@ class PackedWeights:
 
     _bytes: Any
     _packing: Packing
-    _origin: Origin | None = None
+    _origin: Origin
     _transposed: bool = False
 
     @property
@@ -105,7 +105,6 @@ class PackedWeights:
 
     def unpack(self, *, stream: Any = None) -> dict[str, Any]:
         """The checkpoint's tensors, bit for bit, by their names as arguments of `pack_weights`."""
-        assert self._origin
         tensors = _unpacker().call(unpack_call(self, None), None, stream)
         return {part.name: each for part, each in zip(self._origin.parts, tensors, strict=True)}
 
@@ -131,7 +130,6 @@ def require_packed(given: object, name: str) -> None:
 
 def unpack_call(weights: PackedWeights, out: Any) -> Call:
     require_packed(weights, "weights")
-    assert weights._origin
     names = result_names(weights._origin)
     if out is not None and (type(out) is not tuple or len(out) != len(names)):
         raise SpecError(f"out must be a tuple of {len(names)} arrays, as unpack() gives.")

@@ -111,8 +111,8 @@ def _words(nibbles: Array, dtype: Any, columns: list[int] | None = None) -> Arra
     if columns:
         eights = nibbles.reshape(*nibbles.shape[:-1], nibbles.shape[-1] // 8, 8)
         nibbles = eights[..., columns].reshape(nibbles.shape)
-    raw: Array = np.ascontiguousarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
-    return raw.view(dtype)
+    words: Array = np.ascontiguousarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4).view(dtype)
+    return words
 
 
 # Our layout. N is cut into (block, half, row), and K into (step, unit, word, ...) or (step, group).
@@ -155,7 +155,7 @@ def pack_on_host(fields: Fields, packing: Packing, origin: Origin | None = None)
     runs = [body.reshape(count, int(np.prod(body.shape[1:]))), *(x.view(np.uint8) for x in trailer)]
     joined = np.concatenate(runs, -1)
     whole = np.pad(joined, [(0, 0), (0, -joined.shape[1] % 128)])
-    return PackedWeights(whole.reshape(*lead, 1, whole.shape[1]), packing, origin)
+    return PackedWeights(whole.reshape(*lead, 1, whole.shape[1]), packing, origin or Origin(0, ()))
 
 
 def unpack_on_host(raw: Array, packing: Packing) -> Fields:

@@ -1,5 +1,6 @@
 """Random low-bit weights, for every operator's samples."""
 
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -74,5 +75,5 @@ def random_weights(
     )
     origin = usual_origin(packing, shape[:-2], group_of(scheme, shape[-1]))
     if fields.order is not None:
-        origin = origin._replace(order_digest=fields.order.tobytes())
+        origin = origin._replace(order=sha256(fields.order.tobytes()).hexdigest())
     return pack_on_host(fields, packing, origin)

@@ -60,6 +60,11 @@ GROUPS = {
     "gemm-fp8": Group("cuBLASLt", "scaled_gemm", "per_tensor"),
     "gemm-blockwise": Group("cuBLASLt", "scaled_gemm", "blockwise"),
     "gemm-mxfp8": Group("cuBLAS in bf16", "scaled_gemm", "mx"),
+    "gemm-w4": Group("cuBLAS in bf16", "low_bit", "few_rows"),
+    "gemm-w4-more": Group("cuBLAS in bf16", "low_bit", "more_rows"),
+    "gemm-w4-humming": Group("Humming", "low_bit", "against_humming", optional_peer="humming"),
+    "gemm-w8": Group("cuBLAS in bf16", "low_bit", "eight_bits"),
+    "quantize": Group("a copy", "low_bit", "quantizing", is_rival=False),
     "attention-fp8": Group("cuDNN", "scaled_attention", "per_tensor", needs=_CUDNN),
     "attention-mxfp8": Group("cuDNN in bf16", "scaled_attention", "mx", needs=_CUDNN),
     "gemm-collective": Group("cuBLAS", "gemm", "collective"),
@@ -69,6 +74,9 @@ GROUPS = {
     "host-new-shapes": Group("PyTorch's host time", "host", "new_shapes"),
     "model-eager": Group("stock Transformers", "models", "eager", _TRANSFORMERS),
     "model-decode": Group("Inductor with a CUDA graph", "models", "graphed", _TRANSFORMERS),
+    "model-decode-w4": Group(
+        "Inductor in bf16 with a CUDA graph", "models", "in_four_bits", _TRANSFORMERS
+    ),
     "model-train": Group("the fastest stock PyTorch", "compiled", "train", _TRANSFORMERS),
     "model-prefill": Group("the fastest stock PyTorch", "compiled", "prefill", _TRANSFORMERS),
     "model-decode-backend": Group(

@@ -3,15 +3,17 @@
 import copy
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
-from nvrtc_kernels.interop.torch import replace_linears
+from nvrtc_kernels.interop.torch import QuantizedLinear, replace_linears
 from nvrtc_kernels.interop.torch.backend import backend
 from nvrtc_kernels.interop.transformers import IMPLEMENTATION
+from nvrtc_kernels.ops.quantize.api import dequantize
 from nvrtc_kernels.testbed.bench.race import paired_row, timed_pairs
 from nvrtc_kernels.testbed.bench.results import Row
 
@@ -23,6 +25,12 @@ _LLAMA_1B = {
     "num_key_value_heads": 8,
     "vocab_size": 128_256,
     "tie_word_embeddings": True,
+}
+_LLAMA_8B = _LLAMA_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
 }
 _CASE = "a token of a 1B Llama, batch {}"
 _PROMPT, _TOKENS, _ROUNDS = 512, 32, 8
@@ -59,6 +67,16 @@ def on_our_backend() -> Iterator[Row]:
         yield _race_steps(torch.compile(stock, backend=backend), torch.compile(stock), batch)
 
 
+def in_four_bits() -> Iterator[Row]:
+    """Likewise, with int4 weights against the same values in bf16."""
+    ours, stock = _models(_LLAMA_8B, "int4")
+    for layer, twin in zip(ours.modules(), stock.modules(), strict=True):
+        if isinstance(layer, QuantizedLinear):
+            dequantize(layer.weights, out=twin.weight.detach())
+    row = _race_steps(torch.compile(ours), torch.compile(stock), batch=1)
+    yield replace(row, case="a token of an 8B Llama, batch 1")
+
+
 def _race_steps(our_model: Any, stock_model: Any, batch: int) -> Row:
     prompt = torch.randint(our_model.config.vocab_size, (batch, _PROMPT), device="cuda")
     ours, stock = (_CapturedStep(model, prompt) for model in (our_model, stock_model))
@@ -67,12 +85,12 @@ def _race_steps(our_model: Any, stock_model: Any, batch: int) -> Row:
     return paired_row(_CASE.format(batch), pairs, correct=_agree(ours.logits, stock.logits))
 
 
-def _models() -> tuple[Any, Any]:
+def _models(sizes: dict[str, Any] = _LLAMA_1B, weights: str | None = None) -> tuple[Any, Any]:
     """Ours and stock, with the same weights."""
     torch.manual_seed(0)
     with torch.device("cuda"):
-        stock = AutoModelForCausalLM.from_config(LlamaConfig(**_LLAMA_1B), dtype=torch.bfloat16)
-    ours = replace_linears(copy.deepcopy(stock.eval()))
+        stock = AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=torch.bfloat16)
+    ours = replace_linears(copy.deepcopy(stock.eval()), weights=weights)
     ours.set_attn_implementation(IMPLEMENTATION)
     return ours, stock
 

@@ -1,4 +1,4 @@
-// Passes a warp's accumulators through shared memory, eight rows at a time, so that lanes hold
+// Passes a warp's accumulators through shared memory, a few rows at a time, so that lanes hold
 // whole vectors and the functor is compiled only a few times.
 #pragma once
 
@@ -14,7 +14,7 @@ class WarpEpilogue {
   using Vectorized = VectorEpilogue<typename Traits::Functor>;
   template <class Element>
   using Vector = typename Vectorized::template Vector<Element>;
-  static constexpr int kStagedRows = 8, kProducts = Accums::kProducts;
+  static constexpr int kStagedRows = Accums::kStagedRows, kProducts = Accums::kProducts;
   static constexpr int kRowBytes = (Accums::kColumns + 8) * sizeof(Accum);  // no bank conflicts
   static constexpr int kLanesPerRow = Accums::kResultColumns / Vectorized::kWidth;
   static constexpr int kPassRows = kWarpSize / kLanesPerRow, kPasses = kStagedRows / kPassRows;
@@ -50,6 +50,7 @@ class WarpEpilogue {
 #pragma unroll 1
     for (int pass_row = 0; pass_row < rows; pass_row += kStagedRows) {
       spread(accums, pass_row, buffer);
+      __syncwarp();
       Vector<Accum> vectors[kPasses][kProducts];
 #pragma unroll
       for (int i = 0; i < kPasses * kProducts; ++i) {
@@ -83,13 +84,19 @@ class WarpEpilogue {
     return is_aligned;
   }
 
-  // Registers cannot be indexed, so each eight rows have stores of its own.
+  // Registers cannot be indexed, so each pass has stores of its own. A binary search finds them.
+  template <int First = 0, int Rows = Accums::kRows>
   static NK_DEVICE void spread(const Accums& accums, int pass_row, uint32_t buffer) {
+    if constexpr (Rows > kStagedRows) {
+      constexpr int kHalf = Rows / kStagedRows / 2 * kStagedRows;
+      pass_row < First + kHalf ? spread<First, kHalf>(accums, pass_row, buffer)
+                               : spread<First + kHalf, Rows - kHalf>(accums, pass_row, buffer);
+    } else {
 #pragma unroll
-    for (int each = 0; each < Accums::kRows / kStagedRows; ++each) {
-      if (each * kStagedRows == pass_row) accums.write_rows(each, buffer, kRowBytes);
+      for (int row = 0; row < Rows; row += 8) {
+        accums.write_rows((First + row) / 8, buffer + row * kRowBytes, kRowBytes);
+      }
     }
-    __syncwarp();
   }
 
   static NK_DEVICE void store_partial(const Vector<Accum> (&vectors)[kPasses][kProducts],
@@ -123,10 +130,10 @@ class WarpEpilogue {
       }
     };
     if (is_aligned) {
-      store_each([&](int down, const Finished& finished) {
-        for_each_index<Matrices::kSize>([&](auto matrix) {
+      for_each_index<Matrices::kSize>([&](auto matrix) {
+        auto* const first = Op::locate(p, matrix, tile, first_row, column);
+        store_each([&](int down, const Finished& finished) {
           auto vector = finished.matrices[matrix];
-          auto* const first = Op::locate(p, matrix, tile, first_row, column);
           *reinterpret_cast<decltype(vector)*>(first + down * Op::strides(p, matrix).row) = vector;
         });
       });

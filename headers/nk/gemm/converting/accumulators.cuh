@@ -12,7 +12,7 @@ template <class Traits>
 struct TransposedAccumulators {
   static constexpr int kProducts = Traits::Functor::kPaired ? 2 : 1, kStrips = Traits::kStrips;
   static constexpr int kRows = Traits::kTileM, kColumns = kStrips * kWarpRows;
-  static constexpr int kResultColumns = kColumns / kProducts;
+  static constexpr int kResultColumns = kColumns / kProducts, kStagedRows = 16;
   static constexpr int kWarps = Traits::kTileN / kColumns;
   using Strip = Accumulator<kRows>;
 
@@ -28,11 +28,10 @@ struct TransposedAccumulators {
 
   // Writes the eight rows of block `eighth` to shared memory, as a row-major matrix.
   NK_DEVICE void write_rows(int eighth, uint32_t buffer, int row_bytes) const {
+    float* const own = &shared_at<float>(buffer) + Strip::column(0) * row_bytes / 4 + Strip::row(0);
 #pragma unroll
     for (int i = 0; i < 4 * kStrips; ++i) {
-      const int row = Strip::column(i % 4), column = i / 4 * kWarpRows + Strip::row(i % 4);
-      shared_at<float>(buffer + row * row_bytes + column * sizeof(float)) =
-          strips[i / 4][4 * eighth + i % 4];
+      own[i % 2 * row_bytes / 4 + i / 2 * 8] = strips[i / 4][4 * eighth + i % 4];
     }
   }
 };

@@ -12,7 +12,7 @@ struct WarpAccumulators {
   static constexpr int kProducts = Traits::Functor::kPaired ? 2 : 1;
   static constexpr int kRows = Traits::kTileM / Traits::kWarpsDown, kStrips = kRows / kWarpRows;
   static constexpr int kColumns = Traits::kTileN / Traits::kWarpsAcross;
-  static constexpr int kResultColumns = kColumns / kProducts;
+  static constexpr int kResultColumns = kColumns / kProducts, kStagedRows = 8;
   using Strip = Accumulator<kColumns, typename Traits::Functor::Accum>;
 
   Strip strips[kStrips];

@@ -20,7 +20,7 @@ MOST_ROWS = 1024  # above which the weights are dequantised ahead
 
 _TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 128)]
 _DEFAULT_TILES = ((16, 128), (16, 256), (32, 256), (64, 128), (64, 256), (128, 128), (128, 256))
-_STRIP_BYTES, _BUFFER_PADDING = 8 * 16 * 4, 8 * 8 * 4  # of a warp's buffer in the epilogue
+_STRIP_BYTES, _BUFFER_PADDING = 16 * 16 * 4, 16 * 8 * 4  # of a warp's buffer in the epilogue
 _MOST_STAGES = 16
 _EARLY_STEPS = 8
 
