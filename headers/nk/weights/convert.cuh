@@ -21,6 +21,13 @@ NK_DEVICE float2 widen_scales(uint2 bits) {
   }
 }
 
+// From an e8m0 in each half. The exponent field alone would be 0 for 2^-127, and infinite for NaN.
+NK_DEVICE Pair<bf16> mx_scales(uint32_t exponents) {
+  Pair<bf16> scales;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(scales.bits) : "r"(exponents << 7), "r"(0x00400040));
+  return fused(scales, {0}, scales);
+}
+
 template <class Wide, class Layout, Encoding = Layout::kEncoding>
 class Converter;
 
@@ -68,11 +75,7 @@ class Converter<Wide, Layout, Encoding::kE2m1> {
 
   NK_DEVICE Converter(uint2 scales, uint32_t) {
     if constexpr (kIsMx && kIsBf16) {
-      // The exponent field alone is 0 for 2^-127, and infinite for NaN.
-      asm("max.bf16x2 %0, %1, %2;"
-          : "=r"(scale_.bits)
-          : "r"(__byte_perm(scales.x, 0, 0x4140) << 7), "r"(0x00400040));
-      scale_ = fused(scale_, {0}, scale_);
+      scale_ = mx_scales(__byte_perm(scales.x, 0, 0x4140));
     } else {
       constexpr float kFactor = kIsMx ? 0.5f : (kIsBf16 ? 0x1p126f : 0x1p14f) / kShrinkage;
       const float2 exact = widen_scales<typename Layout::Scale>(scales);

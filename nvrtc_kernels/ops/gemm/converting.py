@@ -20,6 +20,8 @@ from nvrtc_kernels.ops.weights.layout import BLOCK_DEPTH, BLOCK_ROWS
 
 TEMPLATE = "gemm/converting.cu.jinja"
 
+_INSTRUCTIONS = 3, 4.5  # about, for a weight of 4 bits and for one of 8
+
 Tiles = Sequence[tuple[int, int]]  # rows of a, and columns of b
 
 
@@ -135,6 +137,11 @@ class ConvertingGemm(GemmKernel):
     @property
     def accumulators(self) -> int:
         return self.strips * self.tile[0] // 2
+
+    @property
+    def conversion_instructions(self) -> float:
+        """Of one step, counted for each lane."""
+        return self.tile[1] * self.tile[2] * _INSTRUCTIONS[self.operands.b_size >= 1]
 
     def declare(self, own: dict[str, ParamType]) -> Params:
         """Unless `own` says otherwise, `b` is pointers and strides."""

@@ -56,12 +56,16 @@ struct ByteWeights {
     }
 
     NK_DEVICE void convert(uint32_t (&operand)[4], int slice) const {
+      const int block = slice * weights::kSliceDepth / kMxBlock;
 #pragma unroll
       for (int reg = 0; reg < 4; ++reg) {
         const uint16_t bytes = shared_at<uint16_t>((at_ ^ slice * kUnitBytes) +
                                                    reg % 2 * 8 * kSlabRowBytes + reg / 2 * 8);
-        if constexpr (kEachStep || kSame<Narrow, int8_t>) {
-          operand[reg] = weights::scaled_pair<Wide, Narrow>(bytes, scale(reg % 2, slice));
+        if constexpr (Traits::kIsMx && kSame<Wide, bf16>) {
+          const auto both = weights::mx_scales(__byte_perm(scales_[0], scales_[1], 0x400 + 0x101 * block) & 0xff00ff);
+          operand[reg] = (Pair<bf16>{widen_pair<bf16, Narrow>(bytes)} * both.repeat(reg % 2)).bits;
+        } else if constexpr (kEachStep || kSame<Narrow, int8_t>) {
+          operand[reg] = weights::scaled_pair<Wide, Narrow>(bytes, scale(reg % 2, block));
         } else {
           operand[reg] = widen_pair<Wide, Narrow>(bytes);
         }
@@ -84,10 +88,10 @@ struct ByteWeights {
       }
     }
 
-    NK_DEVICE float scale(int half, int slice) const {
+    NK_DEVICE float scale(int half, int block) const {
       if constexpr (!kEachStep) return 1;
       if constexpr (!Traits::kIsMx) return __uint_as_float(scales_[half]);
-      return to_float(e8m0{uint8_t(scales_[half] >> slice * weights::kSliceDepth / kMxBlock * 8)});
+      return to_float(e8m0{uint8_t(scales_[half] >> 8 * block)});
     }
 
     uint32_t own_, at_, scales_[2], next_[2];

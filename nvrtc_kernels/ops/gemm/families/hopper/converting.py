@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from math import hypot, prod
 
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, TENSOR_MAP
@@ -11,7 +11,6 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch import sm80, sm90
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.converting import TEMPLATE, ConvertingGemm, Tiles
-from nvrtc_kernels.ops.gemm.cost import slowest
 from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
 from nvrtc_kernels.ops.gemm.kernel import Views
 from nvrtc_kernels.ops.gemm.paths import Operands
@@ -21,12 +20,13 @@ MOST_ROWS = 1024  # above which the weights are dequantised ahead
 _TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 128)]
 _DEFAULT_TILES = ((16, 128), (16, 256), (32, 256), (64, 128), (64, 256), (128, 128), (128, 256))
 _STRIP_BYTES, _BUFFER_PADDING = 16 * 16 * 4, 16 * 8 * 4  # of a warp's buffer in the epilogue
+_MOST_UNMOVED = 768  # accumulators, over a lane of each warp
 _MOST_STAGES = 16
-_EARLY_STEPS = 8
+_EARLY_STEPS = 2
 
 # What one SM does in a microsecond.
-_MULTIPLY_ADDS = 3.4e6
-_CONVERSIONS = 7e4
+_MULTIPLY_ADDS = 4.2e6
+_INSTRUCTIONS = 2e5
 
 
 @dataclass(frozen=True)
@@ -65,20 +65,19 @@ class HopperConverting(ConvertingGemm):
 
     @property
     def registers(self) -> sm90.Registers:
-        return sm90.REGISTERS[2]
+        return sm90.REGISTERS[self.warps // 4]
 
     @property
     def moves_registers(self) -> bool:
         """From the producer, which must then be a whole warpgroup."""
-        return self.warps == 8 and self.accumulators > 64
+        return self.warps > 4 and self.accumulators * self.warps >= _MOST_UNMOVED
 
     @property
     def blocks_per_sm(self) -> int:
         return 1
 
     def mma_microseconds(self, target: Target) -> float:
-        _, columns, depth = self.tile
-        return float(slowest(prod(self.tile) / _MULTIPLY_ADDS, columns * depth / _CONVERSIONS))
+        return hypot(prod(self.tile) / _MULTIPLY_ADDS, self.conversion_instructions / _INSTRUCTIONS)
 
     @cached_property
     def variant(self) -> Variant:

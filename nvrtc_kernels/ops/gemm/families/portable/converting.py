@@ -20,7 +20,6 @@ MOST_ROWS = 512  # above which the weights are dequantised ahead
 
 _TILES = [(rows, columns) for columns in (128, 256) for rows in (16, 32, 64, 128)]
 _DEFAULT_TILES = ((16, 128), (16, 256), (32, 256), (64, 128), (64, 256))
-_INSTRUCTIONS = 3  # for a weight, about
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ class PortableConverting(ConvertingGemm):
         return sm80.atom(self.operands.dtype_a, self.operands.dtype_a)
 
     def mma_microseconds(self, target: Target) -> float:
-        (_, columns, depth), rates = self.tile, RATES[target.capability]
-        converting = columns * depth * _INSTRUCTIONS / rates.fp32_multiply_adds
+        rates = RATES[target.capability]
+        converting = self.conversion_instructions / rates.fp32_multiply_adds
         return hypot(prod(self.tile) * self.operands.dtype_a.size / rates.mma_bytes, converting)
 
     @cached_property
