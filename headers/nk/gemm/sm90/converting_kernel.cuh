@@ -27,6 +27,7 @@ class HopperConvertingKernel {
 
   // Of a batch of four MMAs. One batch is converted while the one before it runs.
   static constexpr int kBatchSlices = 4 / kStrips;
+  static constexpr int kEarlySteps = 2;  // more would hold up the first loads
 
  public:
   static constexpr int kSharedBytes = kBarriersAt + Stages::kBarrierBytes;
@@ -57,7 +58,7 @@ class HopperConvertingKernel {
       const Steps steps = work.steps();
       if (elect_one()) {
         // L2 may fetch what the kernel before is still writing, and memory is often idle meanwhile.
-        if (is_first) prefetch_weights(p, tile, steps.first, min(steps.count, p.early_steps));
+        if (is_first) prefetch_weights(p, tile, steps.first, min(steps.count, kEarlySteps));
         wait_for_previous_kernel();
         load(p, stages, tile, steps);
       }

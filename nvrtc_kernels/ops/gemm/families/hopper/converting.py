@@ -5,7 +5,7 @@ from functools import cached_property
 from math import hypot, prod
 
 from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.params import INT, TENSOR_MAP
+from nvrtc_kernels.core.params import TENSOR_MAP
 from nvrtc_kernels.core.program import Argument, Program, TensorMap
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch import sm80, sm90
@@ -17,16 +17,16 @@ from nvrtc_kernels.ops.gemm.paths import Operands
 
 MOST_ROWS = 1024  # above which the weights are dequantised ahead
 
-_TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 128)]
-_DEFAULT_TILES = ((16, 128), (16, 256), (32, 256), (64, 128), (64, 256), (128, 128), (128, 256))
+_TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 96, 128)]
+_DEFAULT_TILES = [(rows, columns) for rows in (16, 64, 128) for columns in (128, 192, 256)]
+_DEFAULT_TILES += [(32, 256), (96, 192), (96, 256)]
 _STRIP_BYTES, _BUFFER_PADDING = 16 * 16 * 4, 16 * 8 * 4  # of a warp's buffer in the epilogue
 _MOST_UNMOVED = 768  # accumulators, over a lane of each warp
 _MOST_STAGES = 16
-_EARLY_STEPS = 2
 
 # What one SM does in a microsecond.
-_MULTIPLY_ADDS = 4.2e6
-_INSTRUCTIONS = 2e5
+_MULTIPLY_ADDS = 3.8e6
+_INSTRUCTIONS = 1.6e5
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class HopperConverting(ConvertingGemm):
 
     @classmethod
     def default_tiles(cls, operands: Operands) -> Tiles:
-        return _DEFAULT_TILES
+        return [tile for tile in _DEFAULT_TILES if tile in cls.possible_tiles(operands)]
 
     @property
     def strips(self) -> int:
@@ -72,16 +72,12 @@ class HopperConverting(ConvertingGemm):
         """From the producer, which must then be a whole warpgroup."""
         return self.warps > 4 and self.accumulators * self.warps >= _MOST_UNMOVED
 
-    @property
-    def blocks_per_sm(self) -> int:
-        return 1
-
     def mma_microseconds(self, target: Target) -> float:
         return hypot(prod(self.tile) / _MULTIPLY_ADDS, self.conversion_instructions / _INSTRUCTIONS)
 
     @cached_property
     def variant(self) -> Variant:
-        own = {"a": TENSOR_MAP, "early_steps": INT}
+        own = {"a": TENSOR_MAP}
         if not self.operands.packed:
             own["b"] = TENSOR_MAP.array(self.operands.tensor_counts[1])
         return Variant(
@@ -94,14 +90,12 @@ class HopperConverting(ConvertingGemm):
             build_seconds=0.6 + self.accumulators / 155,
             family=self.family,
             options=COMPILE_OPTIONS,
-            blocks_per_sm=self.blocks_per_sm,
         )
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
         a, (rows, columns) = views.a[0].data, self.result_tile
         own: dict[str, Argument] = launch.by_address("b", views.b)
         own |= {"a": sm90.slab_map(a, (min(rows, a.shape[-2]),)), "depth": a.shape[-1]}
-        own["early_steps"] = _EARLY_STEPS
         if not self.operands.packed:
             own["b"] = [
                 TensorMap(x.data, (columns, self.tile[2]), is_streamed=True) for x in views.b
