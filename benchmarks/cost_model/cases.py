@@ -15,7 +15,7 @@ from nvrtc_kernels.ops.gemm.selection import heuristic_for
 # As each card's driver reports them. A card's timings are in <name>.csv.gz.
 CARDS = {"h100": HOPPER, "h200": replace(HOPPER, memory_rate=4.81e6, l2_bytes=60 * 2**20)}
 
-# The spec's fields for each kind of GEMM, and how many of 102 cases are of that kind.
+# The spec's fields for each kind of GEMM, and how many of 99 cases are of that kind.
 KINDS: dict[str, tuple[dict[str, Any], int]] = {
     "bf16": ({}, 40),
     "row-b": ({"layout_b": "row"}, 10),
@@ -24,7 +24,6 @@ KINDS: dict[str, tuple[dict[str, Any], int]] = {
     "swiglu": ({"epilogue": "silu(acc0) * acc1"}, 7),
     "fp8": ({"dtype": "e4m3", "scale_a": "tensor", "scale_b": "tensor"}, 8),
     "blockwise": ({"dtype": "e4m3", "scale_a": "1x128", "scale_b": "128x128"}, 4),
-    "mxfp8": ({"dtype_b": "e4m3", "scale_b": "32x1"}, 3),
     "int8": ({"dtype": "int8"}, 2),
     "tf32": ({"dtype": "fp32", "precision": "tf32"}, 2),
     "fp64": ({"dtype": "fp64"}, 1),
@@ -85,8 +84,6 @@ def layers(seed: int) -> Iterator[Case]:
         elif kind == "grouped":
             batch = rng.choice((8, 32, 64))
             m, n, k = batch * between(1, 9), min(n, 4096), min(k, 4096)
-        elif kind == "mxfp8":
-            m = min(m, 512)
         repeats = batch if kind == "batched" else _SLOWER.get(kind, 1)
         if 2 * m * n * k * repeats < _MOST_FLOPS:
             yield Case(kind, m, n, k, batch)

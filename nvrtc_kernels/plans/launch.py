@@ -94,7 +94,7 @@ class DeviceLaunch(Launch):
                 if not current and (enqueue := self._enqueue) and not enqueue()[0]:
                     return self._results
                 if int(current_context()[1]) == self._context and (
-                    not current or int(stream_context(current)[1]) == self._context
+                    not current or int(stream_context(current)[1] or 0) == self._context
                 ):
                     self._run(self._values, current, self._workspace)
                     if self._is_lone and not current and not self._enqueue:

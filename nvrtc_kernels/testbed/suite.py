@@ -9,6 +9,7 @@ from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
 from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
+from nvrtc_kernels.ops.weights.spec import PackWeightsSpec
 
 _SHORT: Any = dict.fromkeys(("seq_q", "seq_kv"), range(1, 401))
 WHOLE_COLLECTIVE_FAMILY = GemmConfig(family="collective")
@@ -65,6 +66,8 @@ def built_in_suite() -> list[Problem]:
         (QuantizeSpec(block=(1, 32), layout="128x4"), {}),
         (GemmSpec(520, 776, 1000, dtype="e4m3", scale_a="1x128", scale_b="128x128"), {}),
         (GemmSpec(16, 776, 1000, dtype_b="e4m3", scale_b="32x1"), {}),
+        (PackWeightsSpec(weights="gptq", ordered=True), {}),
+        (GemmSpec(range(1, 65), 776, 1024, dtype="fp16", weights="awq"), {}),
         (AttentionSpec(128, dtype="e4m3", causal=True), {"padded": True}),
         (AttentionSpec(128, dtype="e4m3", mx=True, causal=True), {"padded": True}),
     ]

@@ -1,11 +1,16 @@
 """What ptxas and the PTX say of the kernels."""
 
+import re
+
 import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.targets import HOPPER
 from tests.support.cards import likeliest
 from tests.support.processes import run_script
+
+FEW_ROWS = range(1, 513)
+WGMMA_FROM_REGISTERS = re.compile(r"wgmma\.mma_async[^;]*\},\s*\{")
 
 
 def assert_fast_hopper_kernel(kernel, most_spill_bytes=0):
@@ -71,6 +76,26 @@ def test_other_kernels_use_the_right_wgmma_and_do_not_spill(fields, instruction,
 def test_grouped_kernels_do_not_spill(fields, sweep):
     for kernel in list(sweep(nk.GroupedGemmSpec(**fields), HOPPER).values())[:4]:
         assert_fast_hopper_kernel(kernel)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        nk.GemmSpec(FEW_ROWS, weights="int4"),
+        nk.GemmSpec(FEW_ROWS, weights="awq", dtype="fp16", epilogue="silu(acc0) * acc1"),
+        nk.GemmSpec(FEW_ROWS, weights="int8", epilogue="gelu(acc + b)", inputs={"b": "bf16[n]"}),
+        nk.GemmSpec(weights="nvfp4", dtype="fp16"),
+        nk.GemmSpec(dtype_b="e4m3", scale_b="column"),
+        nk.GroupedGemmSpec(weights="mxfp4", epilogue="silu(acc0) * acc1"),
+    ],
+    ids=lambda spec: spec._summary(),
+)
+def test_narrow_weights_are_converted_in_registers_and_do_not_spill(spec, sweep):
+    for kernel in sweep(spec, HOPPER).values():
+        assert kernel.spill_bytes == 0
+        if kernel.name.startswith("nk_gemm"):
+            assert_fast_hopper_kernel(kernel)
+            assert WGMMA_FROM_REGISTERS.search(kernel.ptx)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp64"])

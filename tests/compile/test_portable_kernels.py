@@ -41,6 +41,12 @@ def main_ptx(spec, target):
 
 
 SPECS = [nk.GemmSpec(), nk.AttentionSpec(128, causal=True), nk.QuantizeSpec(), nk.DequantizeSpec()]
+SPECS += [
+    nk.PackWeightsSpec(weights="gptq", ordered=True),
+    nk.UnpackWeightsSpec(weights="awq"),
+    nk.QuantizeWeightsSpec(weights="nvfp4"),
+    nk.DequantizeWeightsSpec(weights="int8", ordered=True),
+]
 
 
 @pytest.mark.parametrize(("spec", "target"), list(on_every_target(zip(SPECS))))
@@ -58,6 +64,11 @@ OTHERS = [
     (nk.GemmSpec(dtype="fp32"), "fma.rn.f32"),
     (nk.GemmSpec(dtype="fp64"), "m8n8k4.row.col.f64.f64.f64.f64"),
     (nk.GroupedGemmSpec(), BF16_MMA),
+    (nk.GemmSpec(16, weights="int4"), BF16_MMA),
+    (nk.GemmSpec(256, weights="gptq", dtype="fp16", epilogue="silu(acc0) * acc1"), FP16_MMA),
+    (nk.GemmSpec(256, weights="nvfp4"), BF16_MMA),
+    (nk.GemmSpec(64, dtype_b="e4m3", scale_b="128x128"), BF16_MMA),
+    (nk.GroupedGemmSpec(weights="mxfp4"), BF16_MMA),
     (nk.AttentionSpec(64, dtype="fp16", window=True, bias="fp16"), FP16_MMA),
     (nk.AttentionSpec(128, causal=True, softcap=True, **DOCUMENTS), BF16_MMA),
     (nk.AttentionSpec(128, causal=True, packed=True, page_size=16), BF16_MMA),

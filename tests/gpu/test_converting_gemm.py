@@ -43,7 +43,7 @@ def test_every_tile_over_several_waves(device, tile, family):
     [
         nk.GemmSpec(range(1, 40), 64, 2880, weights="awq", group_size=32, dtype="fp16"),
         nk.GemmSpec(3, 4096, 2880, weights="mxfp4", **BIAS),
-        nk.GemmSpec(1500, 776, 1024, weights="int4", **BIAS),
+        nk.GemmSpec(1700, 776, 1024, weights="int4", **BIAS),
         nk.GemmSpec(
             range(1, 200), 776, 1024, weights="gptq", ordered=True, epilogue="silu(acc0) * acc1"
         ),

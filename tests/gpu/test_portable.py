@@ -6,7 +6,7 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.ops.attention.forward.families.portable import TILE_KEYS, TILE_QUERIES
-from nvrtc_kernels.ops.gemm.families.portable import WARPS
+from nvrtc_kernels.ops.gemm.families.portable.family import WARPS
 from tests.gpu.test_gemm import LAYOUTS, assert_passes
 from tests.support.gemm_calls import DTYPE_PAIRS
 

@@ -38,4 +38,18 @@ struct Pair {
   NK_DEVICE Pair operator*(Pair other) const { return fused(*this, other, {0x80008000}); }
 };
 
+NK_DEVICE Pair<bf16> larger(Pair<bf16> a, Pair<bf16> b) {
+  Pair<bf16> d;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(d.bits) : "r"(a.bits), "r"(b.bits));
+  return d;
+}
+
+// (word & Mask) | Bits. With two constants, the compiler would take two instructions.
+template <uint32_t Mask, uint32_t Bits>
+NK_DEVICE uint32_t and_or(uint32_t word) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(word), "n"(Mask), "n"(Bits));
+  return d;
+}
+
 }  // namespace nk

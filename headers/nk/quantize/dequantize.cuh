@@ -31,7 +31,8 @@ NK_DEVICE void dequantize(const typename Traits::Params& p) {
 #pragma unroll
       for (int j = 0; j < kFragmentSide; ++j) {
         float& value = fragment.values[i][j];
-        value = saturated_product<typename Traits::To, kSame<typename Traits::From, e5m2>>(value, by_column ? scales[j] : scales[i]);
+        value = saturated_product<typename Traits::To, kSame<typename Traits::From, e5m2>>(
+            value, by_column ? scales[j] : scales[i]);
       }
     }
     fragment.store();

@@ -26,7 +26,8 @@ NK_DEVICE void for_each_place(uint32_t matrices, uint32_t rows, uint32_t columns
   const uint64_t count = uint64_t{matrices} * rows * columns;
   const uint64_t step = uint64_t{gridDim.x} * blockDim.x / Lanes;
 #pragma unroll 1
-  for (uint64_t i = (uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) / Lanes; i < count; i += step) {
+  for (uint64_t i = (uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) / Lanes; i < count;
+       i += step) {
     const uint64_t line = i / columns;
     visit(Place{uint32_t(line / rows), uint32_t(line % rows), uint32_t(i - line * columns)});
   }

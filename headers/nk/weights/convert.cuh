@@ -1,4 +1,5 @@
-// Turns packed weights into an MMA's operand, in registers. There is one converter for each encoding.
+// Turns packed weights into an MMA's operand, in registers. There is one converter for each
+// encoding.
 //
 // A converter serves one group of a lane's two rows. It is made from their scales and zero points,
 // and gives one register at a time. Each weight is rounded once, to `Wide`.
@@ -23,8 +24,7 @@ NK_DEVICE float2 widen_scales(uint2 bits) {
 
 // From an e8m0 in each half. The exponent field alone would be 0 for 2^-127, and infinite for NaN.
 NK_DEVICE Pair<bf16> mx_scales(uint32_t exponents) {
-  Pair<bf16> scales;
-  asm("max.bf16x2 %0, %1, %2;" : "=r"(scales.bits) : "r"(exponents << 7), "r"(0x00400040));
+  const Pair<bf16> scales = larger({exponents << 7}, {0x00400040});
   return fused(scales, {0}, scales);
 }
 
@@ -51,10 +51,7 @@ class Converter<Wide, Layout, Encoding::kUint4> {
   }
 
   NK_DEVICE uint32_t operator()(uint32_t word, int reg) const {
-    Pair<Wide> raised;  // (shifted & nibbles) | base, which the compiler would take two steps for
-    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
-        : "=r"(raised.bits)
-        : "r"(word >> Layout::shift(reg, 0)), "n"(kBase));
+    const Pair<Wide> raised = {and_or<0x000f000f, kBase>(word >> Layout::shift(reg, 0))};
     const Pair<Wide> steps = raised + offset_.repeat(reg % 2), scale = scale_.repeat(reg % 2);
     return (kHasRest ? fused(steps, scale, steps * rest_.repeat(reg % 2)) : steps * scale).bits;
   }
@@ -120,7 +117,8 @@ class Converter<Wide, Layout, Encoding::kInt8> {
       : scales_(widen_scales<typename Layout::Scale>(scales)) {}
 
   NK_DEVICE uint32_t operator()(uint32_t word, int reg) const {
-    return scaled_pair<Wide, int8_t>(word >> Layout::shift(reg, 0), reg % 2 ? scales_.y : scales_.x);
+    return scaled_pair<Wide, int8_t>(word >> Layout::shift(reg, 0),
+                                     reg % 2 ? scales_.y : scales_.x);
   }
 
  private:

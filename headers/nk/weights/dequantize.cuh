@@ -1,4 +1,5 @@
-// Gives packed weights their values, in fp32, and rounds those. The columns stay in their packed order.
+// Gives packed weights their values, in fp32, and rounds those. The columns stay in their packed
+// order.
 #pragma once
 
 #include "nk/primitives/grid.cuh"
@@ -27,7 +28,8 @@ class Dequantizer {
     for (uint32_t tile = blockIdx.x; tile < p.matrices * down * across; tile += gridDim.x) {
       const uint32_t index = tile / across / down;
       const uint32_t row = tile / across % down * kBlockRows + threadIdx.x / kThreadsAcross;
-      const uint32_t first = tile % across * kRuns * kBlockDepth + threadIdx.x % kThreadsAcross * kRun;
+      const uint32_t first =
+          tile % across * kRuns * kBlockDepth + threadIdx.x % kThreadsAcross * kRun;
       const Matrix<Layout> matrix(p.packed + index * p.packed_stride, p.rows, p.depth);
       Run runs[kRuns];
 #pragma unroll

@@ -28,14 +28,15 @@ class Quantizer {
   static NK_DEVICE void quantize(const Params& p, Place at) {
     const uint32_t size = p.depth / p.groups, first = at.column * size;
     const auto weight = [&](uint32_t k) {
-      return to_float(
-          p.from[at.matrix * p.from_strides[0] + at.row * p.from_strides[1] + k * p.from_strides[2]]);
+      return to_float(p.from[at.matrix * p.from_strides[0] + at.row * p.from_strides[1] +
+                             k * p.from_strides[2]]);
     };
     // The largest magnitudes above and below 0. As integers, NaN's is above all others.
     uint32_t above = 0, below = 0;
     for (uint32_t k = first + lane_index(); k < first + size; k += kWarpSize) {
       const uint32_t bits = __float_as_uint(weight(k));
-      above = max(above, bits >> 31 ? 0 : bits), below = max(below, bits >> 31 ? bits << 1 >> 1 : 0);
+      above = max(above, bits >> 31 ? 0 : bits),
+      below = max(below, bits >> 31 ? bits << 1 >> 1 : 0);
     }
     above = join_lanes(above, Larger()), below = join_lanes(below, Larger());
     if (p.only_measure) {
@@ -85,7 +86,9 @@ class Quantizer {
     if constexpr (Layout::kEncoding == Encoding::kE2m1) {
       // The spacing doubles at 2, and again at 4.
       const float size = fabsf(steps);
-      const int code = size < 2 ? rintf(2 * size) : size < 4 ? rintf(size) + 2 : rintf(size / 2) + 4;
+      const int code = size < 2   ? rintf(2 * size)
+                       : size < 4 ? rintf(size) + 2
+                                  : rintf(size / 2) + 4;
       return min(code, 7) | (steps < 0) << 3;
     } else {
       constexpr float kLeast = Layout::kEncoding == Encoding::kInt8 ? -128 : 0;

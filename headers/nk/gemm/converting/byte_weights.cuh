@@ -62,7 +62,8 @@ struct ByteWeights {
         const uint16_t bytes = shared_at<uint16_t>((at_ ^ slice * kUnitBytes) +
                                                    reg % 2 * 8 * kSlabRowBytes + reg / 2 * 8);
         if constexpr (Traits::kIsMx && kSame<Wide, bf16>) {
-          const auto both = weights::mx_scales(__byte_perm(scales_[0], scales_[1], 0x400 + 0x101 * block) & 0xff00ff);
+          const auto both = weights::mx_scales(
+              __byte_perm(scales_[0], scales_[1], 0x400 + 0x101 * block) & 0xff00ff);
           operand[reg] = (Pair<bf16>{widen_pair<bf16, Narrow>(bytes)} * both.repeat(reg % 2)).bits;
         } else if constexpr (kEachStep || kSame<Narrow, int8_t>) {
           operand[reg] = weights::scaled_pair<Wide, Narrow>(bytes, scale(reg % 2, block));

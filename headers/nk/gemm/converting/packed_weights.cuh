@@ -14,7 +14,8 @@ struct PackedWeights {
   using Converter = weights::Converter<typename Traits::ElementA, Layout>;
   static constexpr bool kIsPacked = true, kHasFactor = Layout::kHasGlobalScale;
   static constexpr int kColumns = Traits::tile_shape().tile_columns;
-  static constexpr int kBytes = kColumns / weights::kBlockRows * Layout::kBlockBytes;  // a product's
+  static constexpr int kBytes =
+      kColumns / weights::kBlockRows * Layout::kBlockBytes;  // a product's
 
   static NK_DEVICE weights::Matrix<Layout> matrix(const Params& p, const Tile& tile, int product) {
     const int64_t* const strides = p.b_strides + 3 * product;

@@ -14,7 +14,8 @@ template <class Traits, class Weights>
 class ConvertingOperands {
   using Params = typename Traits::Params;
   static constexpr int kProducts = Traits::Functor::kPaired ? 2 : 1, kThreads = Traits::kThreads;
-  static constexpr int kTokenThreads = 8 * Traits::kTileM < kThreads ? 8 * Traits::kTileM : kThreads;
+  static constexpr int kTokenThreads =
+      8 * Traits::kTileM < kThreads ? 8 * Traits::kTileM : kThreads;
   using TokenCopier =
       OperandCopier<typename Traits::ElementA, true, Traits::kTileM, kTokenThreads, Traits::kTileK>;
   using ByteCopier = OperandCopier<char, true, Weights::kColumns, kThreads>;
@@ -34,7 +35,8 @@ class ConvertingOperands {
       if (steps_left_-- <= 0) return;
 #pragma unroll
       for (int at = 0; at < Weights::kBytes; at += kThreads * kUnitBytes) {
-        if (at < bytes_) copy_unit_async(to + at + threadIdx.x * kUnitBytes, from_ + at, kUnitBytes);
+        if (at < bytes_)
+          copy_unit_async(to + at + threadIdx.x * kUnitBytes, from_ + at, kUnitBytes);
       }
       from_ += step_bytes_;
     }
@@ -61,7 +63,8 @@ class ConvertingOperands {
       if constexpr (Weights::kIsPacked) {
         weights_[i].start(p, tile, i, steps);
       } else {
-        weights_[i].start(p.b[i], p.b_strides + 3 * i, tile, tile.column, p.columns, first_k, end_k);
+        weights_[i].start(p.b[i], p.b_strides + 3 * i, tile, tile.column, p.columns, first_k,
+                          end_k);
       }
     }
 #pragma unroll 1

@@ -158,8 +158,7 @@ class HopperConvertingKernel {
 #pragma unroll
     for (int i = 0; i < kBatchSlices * kStrips; ++i) {
       strips[i % kStrips].convert(operands[i], first_slice + i / kStrips);
-#pragma unroll
-      for (uint32_t& word : operands[i]) asm volatile("" : "+r"(word));  // done before the fence
+      pin(operands[i]);
     }
     mma_begin();
 #pragma unroll

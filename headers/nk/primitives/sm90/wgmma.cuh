@@ -49,6 +49,12 @@ NK_DEVICE void mma(Accumulator<Columns>& sum, const uint32_t* a, uint64_t b, boo
   detail::mma<Atom>(sum, accumulate, IndicesBelow<Columns / 2>{}, a[0], a[1], a[2], a[3], b);
 }
 
+// Has an A operand computed here, and so before the fence in `mma_begin`.
+NK_DEVICE void pin(uint32_t (&operand)[4]) {
+#pragma unroll
+  for (uint32_t& word : operand) asm volatile("" : "+r"(word));
+}
+
 NK_DEVICE void mma_begin() { cute::warpgroup_arrive(); }
 NK_DEVICE void mma_commit() { cute::warpgroup_commit_batch(); }
 

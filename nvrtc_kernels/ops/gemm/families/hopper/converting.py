@@ -15,7 +15,7 @@ from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
 from nvrtc_kernels.ops.gemm.kernel import Views
 from nvrtc_kernels.ops.gemm.paths import Operands
 
-MOST_ROWS = 1024  # above which the weights are dequantised ahead
+MOST_ROWS = 1536  # above which the weights are dequantised ahead
 
 _TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 96, 128)]
 _DEFAULT_TILES = [(rows, columns) for rows in (16, 64, 128) for columns in (128, 192, 256)]
