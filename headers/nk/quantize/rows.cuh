@@ -29,7 +29,11 @@ class RowQuantizer {
       const uint32_t team = tile * (blockDim.x >> p.team_log2) + (threadIdx.x >> p.team_log2);
       const uint32_t line = team / p.teams_across;
       RowQuantizer row(p, line / p.rows, line % p.rows);
-      kBlock ? row.quantize_blocks(team % p.teams_across * row.stretch()) : row.quantize_whole();
+      if constexpr (kBlock > 0) {
+        row.quantize_blocks(team % p.teams_across * row.stretch());
+      } else {
+        row.quantize_whole();
+      }
     }
   }
 
@@ -54,7 +58,7 @@ class RowQuantizer {
       const uint32_t amax = join_lanes<kBlock / kWidth>(largest(held_[i]), Larger());
       const uint32_t at = column(first, i);
       const Scale scale = scale_for<Scale, To>(amax);
-      if (at < columns_ && at % (kBlock | !kBlock) == 0) {
+      if (at < columns_ && at % kBlock == 0) {
         *reinterpret_cast<Scale*>(scales_ + p_.scale_columns.offset(at)) = scale;
       }
       store(held_[i], at, Divisor<Scale>(scale));

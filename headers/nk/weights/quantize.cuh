@@ -35,10 +35,11 @@ class Quantizer {
     uint32_t above = 0, below = 0;
     for (uint32_t k = first + lane_index(); k < first + size; k += kWarpSize) {
       const uint32_t bits = __float_as_uint(weight(k));
-      above = max(above, bits >> 31 ? 0 : bits),
+      above = max(above, bits >> 31 ? 0 : bits);
       below = max(below, bits >> 31 ? bits << 1 >> 1 : 0);
     }
-    above = join_lanes(above, Larger()), below = join_lanes(below, Larger());
+    above = join_lanes(above, Larger());
+    below = join_lanes(below, Larger());
     if (p.only_measure) {
       if (lane_index() == 0 && max(above, below) > p.amaxes[at.matrix]) {
         atomicMax(p.amaxes + at.matrix, max(above, below));

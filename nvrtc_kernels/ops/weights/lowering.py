@@ -137,7 +137,8 @@ def add_quantize(
     scheme, n, k = packing.scheme, packing.n, packing.k
     count, layout = prod(packed.shape[:-2]), scheme.layout
     if source.size == 0:
-        return _add_pack(program, {}, packed, packing, group)
+        _add_pack(program, {}, packed, packing, group)
+        return
 
     def scratch(name: str, dtype: DType, *shape: int) -> Tensor:
         program.add_scratch(name, dtype, (count * prod(shape),))
@@ -163,7 +164,6 @@ def add_quantize(
         variant = quantize_variant(layout, source.dtype)
         program.add_kernel(variant, blocks, arguments | {"only_measure": only_measure})
     _add_pack(program, {x: (parts[x], _PLAIN) for x in parts}, packed, packing, group)
-    return None
 
 
 def add_dequantize(program: Program, packed: Tensor, packing: Packing, result: Tensor) -> None:
