@@ -89,7 +89,7 @@ class Dispatcher:
             if prepared and int(current_context()[1]) == prepared.context:
                 current = library.current_stream(forms[0][4])
                 if (stream is None or streams.stream_handle(stream) == current) and (
-                    not current or int(stream_context(current)[1]) == prepared.context
+                    not current or int(stream_context(current)[1] or 0) == prepared.context
                 ):
                     results = prepared.complete(arrays, values, scalars)
                     if given := prepared.results.given:

@@ -142,6 +142,7 @@ def current_device() -> Device:
     return get_device(int(check(cu.cuCtxGetDevice())) if has_context else 0)
 
 
-# These return (status, context). Warm paths call them with no wrapper between.
+# These return (status, context). Warm paths call them with no wrapper between. A stream whose
+# capture has failed gives None, and the cold path then reports why.
 stream_context: Callable[[int], tuple[Any, Any]] = cu.cuStreamGetCtx
 current_context: Callable[[], tuple[Any, Any]] = cu.cuCtxGetCurrent

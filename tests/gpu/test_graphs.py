@@ -267,3 +267,21 @@ def test_the_very_first_call_may_be_inside_a_capture(torch, empty_cache):
         print(result.unique().item(), nk.stats().compiles)
     """
     assert run_script(script) == "63.0 2"
+
+
+def test_a_call_in_a_ruined_capture_says_so(torch):
+    script = """
+        import contextlib, os, torch, nvrtc_kernels as nk
+        a, out = torch.zeros(2, 64, 64, device="cuda").half()
+        torch.cuda.set_stream(stream := torch.cuda.Stream())
+        nk.gemm(a, a, out=out)
+        (graph := torch.cuda.CUDAGraph()).capture_begin()
+        with contextlib.suppress(RuntimeError):
+            stream.synchronize()
+        try:
+            nk.gemm(a, a, out=out)
+        except nk.DeviceError as error:
+            print(error, flush=True)
+        os._exit(0)  # the capture cannot be ended cleanly
+    """
+    assert "CAPTURE_INVALIDATED" in run_script(script)

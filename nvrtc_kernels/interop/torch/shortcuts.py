@@ -116,7 +116,7 @@ class _Shortcut:
     def run(self, values: list[Any]) -> Any:
         stream = _PYTORCH.current_stream(self._ordinal)
         if int(current_context()[1]) != self._context or (
-            stream and int(stream_context(stream)[1]) != self._context
+            stream and int(stream_context(stream)[1] or 0) != self._context
         ):
             return None
         result = self._complete(values)
