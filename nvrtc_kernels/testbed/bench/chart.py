@@ -38,7 +38,8 @@ def draw(report: Report, path: Path) -> None:
         axes = figure.add_subplot()
         _draw_races(axes, races)
         where = report.machine.get("gpu", "this machine")
-        axes.set_xlabel(f"The peer's time over ours, on {where}. Bars are means, and dots cases.")
+        caption = f"The peer's time over ours, on {where}. Bars are means, and dots cases."
+        figure.supxlabel(caption, fontsize="medium")
         figure.savefig(image, format=suffix[1:], dpi=150, metadata={_DATES[suffix]: None})
     try:
         path.write_bytes(image.getvalue())
