@@ -13,7 +13,7 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.fields import GemmFields
-from nvrtc_kernels.ops.gemm.kernel import GemmKernel
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel, with_stages
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 from nvrtc_kernels.ops.weights.layout import BLOCK_DEPTH, BLOCK_ROWS
@@ -85,11 +85,7 @@ class ConvertingGemm(GemmKernel):
                 f"Shared memory on {target.name} is too small for {config.stages or 2} stages of "
                 f"that tile, and holds {most}. Give fewer stages, or a smaller tile."
             )
-        return [
-            replace(each, stages=config.stages or min(room, each.enough_stages))
-            for each, room in rooms.items()
-            if room >= (config.stages or 2)
-        ]
+        return with_stages(rooms, config.stages)
 
     @classmethod
     @abstractmethod

@@ -16,12 +16,10 @@ from nvrtc_kernels.ops.gemm.problem import Problem
 def input_arguments(
     program: Program, formula: Formula, kernel: GemmKernel, problem: Problem, shape: Shape
 ) -> dict[str, Argument]:
-    epilogue = kernel.operands.epilogue
-    staged = [each.param for each in epilogue.whole_inputs if kernel.stages_inputs]
     arguments: dict[str, Argument] = {}
     tensors, result_scales = problem.tensors, problem.scales.get("out")
     uses, extents = {use.param: use for use in formula.uses}, extents_of(shape, COORDINATES)
-    for param, used in epilogue.inputs:
+    for param, used in kernel.operands.epilogue.inputs:
         value: Tensor | Scalar
         name = argument_name(uses[param].name) if param in uses else param
         if used.axes is None:
@@ -33,7 +31,7 @@ def input_arguments(
             value = value.broadcast_to(uses[param].broadcast_shape(value.shape, extents))
         else:
             value = _along_coordinates(program, param, tensors[name], used, shape, True)
-            if param in staged and not tma_can_read(value):
+            if param in kernel.staged_params and not tma_can_read(value):
                 value = add_repack(program, value)
         arguments |= bind_input(param, value)
     return arguments

@@ -1,8 +1,8 @@
 """The protocol that every family of GEMM kernels meets."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, NamedTuple, Self
@@ -126,6 +126,11 @@ class GemmKernel(Family):
         return False
 
     @property
+    def staged_params(self) -> list[str]:
+        """Of those inputs, if it does."""
+        return [each.param for each in self.operands.epilogue.whole_inputs if self.stages_inputs]
+
+    @property
     def reduced_block(self) -> tuple[int, int]:
         """The rows and columns that one warp reduces. A family with no epilogue need not say."""
         return self.result_tile
@@ -212,6 +217,15 @@ class GemmKernel(Family):
 def is_tall(down: Any, across: Any) -> Any:
     """Of counts of tiles, or arrays of those."""
     return (across < down) & (across < _MANY_TILES)
+
+
+def with_stages(rooms: Mapping[Any, int], stages: int | None) -> list[Any]:
+    """The kernels that have room for these stages, or else for two and then for enough."""
+    return [
+        replace(each, stages=stages or min(room, each.enough_stages))
+        for each, room in rooms.items()
+        if room >= (stages or 2)
+    ]
 
 
 def require_known_cluster(cluster: tuple[int, ...]) -> None:

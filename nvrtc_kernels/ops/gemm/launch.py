@@ -45,6 +45,10 @@ def by_address(name: str, factors: Sequence[Factor]) -> dict[str, Argument]:
     return {name: list(data), f"{name}_strides": tuple(x for y in data for x in y.byte_strides[:3])}
 
 
+def both_by_address(kernel: GemmKernel, views: Views) -> dict[str, Argument]:
+    return by_address("a", views.a) | by_address("b", views.b) | {"depth": depth(kernel, views)}
+
+
 def add_steps(
     program: Program,
     kernel: GemmKernel,

@@ -61,7 +61,7 @@ def read_checkpoint(
         _require_dtype(own, order, (INT32, INT64))
         if order.shape not in ((k,), (*lead, k)):
             raise SpecError(f"order has shape {order.shape}, but {context}. Give {(k,)}.")
-        digest = _digest_of_order(read_order(), group) if read_order else ""
+        digest = digest_of_order(read_order(), group) if read_order else ""
 
     parts = [Part(name, x.dtype.name, x.shape) for name, x in tensors.items()]
     parts += [Part("global_scale", FP32.name, ())] * has_number
@@ -135,7 +135,7 @@ def _shape_of_weights(own: WeightFormat, data: Tensor, scale: Tensor) -> Shape:
     return *shape[:-2], rows * down, columns * across
 
 
-def _digest_of_order(order: NDArray[Any], group: int) -> str:
+def digest_of_order(order: NDArray[Any], group: int) -> str:
     """It is empty if the columns are in order, as most checkpoints' are."""
     in_order = np.arange(order.shape[-1]) // group
     if (np.sort(order) != in_order).any():

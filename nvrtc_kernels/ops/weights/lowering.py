@@ -22,6 +22,7 @@ from nvrtc_kernels.ops.weights.scheme import Scheme
 PARTS = ("data", "scale", "zero", "order", "global_scale")  # as nk::weights::Part
 
 _THREADS, _PERMUTING_THREADS = 256, 512
+_BLOCKS_ACROSS = 4  # that a thread block dequantises side by side
 _STORAGE = ParamType("nk::weights::Storage", "qqqiiiII4x", 8)
 _EXTENTS = dict.fromkeys(("matrices", "rows", "depth"), UINT)
 _PLAIN = Storage((UINT8,))
@@ -31,7 +32,7 @@ class _Traits(NamedTuple):
     layout: Layout
     dtype: DType | None = None
     direction: str | None = None
-    blocks_across: int = 4
+    blocks_across: int = _BLOCKS_ACROSS
 
 
 @cache
@@ -178,7 +179,7 @@ def add_dequantize(program: Program, packed: Tensor, packing: Packing, result: T
     arguments: dict[str, Argument] = {"to": to, "to_strides": to.strides}
     arguments |= {"packed": packed, "packed_stride": packed.strides[0]}
     arguments |= _extents(prod(lead), packing) | {"to_is_aligned": tma_can_read(to)}
-    across = ceil_div(packing.k, _Traits._field_defaults["blocks_across"] * BLOCK_DEPTH)
+    across = ceil_div(packing.k, _BLOCKS_ACROSS * BLOCK_DEPTH)
     tiles = prod(lead) * ceil_div(packing.n, BLOCK_ROWS) * across
     program.add_kernel(_dequantize_variant(packing.scheme.layout, result.dtype), tiles, arguments)
     if to is not final:

@@ -1,6 +1,5 @@
 """Random low-bit weights, for every operator's samples."""
 
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,12 @@ from numpy.typing import NDArray
 from nvrtc_kernels.core.dtypes import E8M0, parse_dtype
 from nvrtc_kernels.core.extents import Extent, clamp, round_up
 from nvrtc_kernels.core.tensor import Shape
-from nvrtc_kernels.ops.weights.checkpoint import N_MULTIPLE, require_shape, usual_origin
+from nvrtc_kernels.ops.weights.checkpoint import (
+    N_MULTIPLE,
+    digest_of_order,
+    require_shape,
+    usual_origin,
+)
 from nvrtc_kernels.ops.weights.layout import BLOCK_DEPTH
 from nvrtc_kernels.ops.weights.packed import PackedWeights, Packing
 from nvrtc_kernels.ops.weights.reference import Fields, pack_on_host
@@ -75,5 +79,5 @@ def random_weights(
     )
     origin = usual_origin(packing, shape[:-2], group_of(scheme, shape[-1]))
     if fields.order is not None:
-        origin = origin._replace(order=sha256(fields.order.tobytes()).hexdigest())
+        origin = origin._replace(order=digest_of_order(fields.order, origin.group))
     return pack_on_host(fields, packing, origin)

@@ -275,9 +275,8 @@ class Geometry(GemmKernel):
     @property
     def _reads_much(self) -> bool:
         """More than one vector from global memory, all of which the compiler loads at once."""
-        epilogue = self.operands.epilogue
-        staged = [each.param for each in epilogue.whole_inputs if self.stages_inputs]
-        read = (used.axes or () for param, used in epilogue.inputs if param not in staged)
+        inputs, staged = self.operands.epilogue.inputs, self.staged_params
+        read = (used.axes or () for param, used in inputs if param not in staged)
         return sum(len(set(axes) - {"g"}) for axes in read) > 1
 
     @property

@@ -67,6 +67,4 @@ class PortableConverting(ConvertingGemm):
         )
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
-        own = launch.by_address("a", views.a) | launch.by_address("b", views.b)
-        own["depth"] = launch.depth(self, views)
-        launch.add_steps(program, self, views, splits, target, own)
+        launch.add_steps(program, self, views, splits, target, launch.both_by_address(self, views))

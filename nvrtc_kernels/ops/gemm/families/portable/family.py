@@ -20,7 +20,7 @@ from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
 from nvrtc_kernels.ops.gemm.families.portable import converting
 from nvrtc_kernels.ops.gemm.families.portable.rates import RATES, enough_stages
 from nvrtc_kernels.ops.gemm.fields import GemmFields
-from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel, Views, with_stages
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, direct_path, require_path
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
@@ -82,11 +82,7 @@ class PortableGemm(GemmKernel):
                 f"stages is {config.stages}, too many for shared memory on {target.name}. "
                 f"Use at most {most}."
             )
-        return [
-            replace(each, stages=config.stages or min(room, each.enough_stages))
-            for each, room in rooms.items()
-            if room >= (config.stages or 2)
-        ]
+        return with_stages(rooms, config.stages)
 
     def mma_microseconds(self, target: Target) -> float:
         (tile_m, tile_n, _), (down, across) = self.tile, self.warps
@@ -105,9 +101,7 @@ class PortableGemm(GemmKernel):
         return _variant(self)
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
-        own = launch.by_address("a", views.a) | launch.by_address("b", views.b)
-        own["depth"] = launch.depth(self, views)
-        launch.add_steps(program, self, views, splits, target, own)
+        launch.add_steps(program, self, views, splits, target, launch.both_by_address(self, views))
 
     @property
     def stores_directly(self) -> bool:
