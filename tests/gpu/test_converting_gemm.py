@@ -37,6 +37,15 @@ def test_every_tile_over_several_waves(device, tile, family):
     assert_passes(spec, config, alpha=0.5, beta=index % 2)
 
 
+@pytest.mark.parametrize("tile", [x for x in TILES if x[1] in (16, 128, 256)], ids=str)
+def test_a_cluster_joins_the_halves_of_a_tile(device, tile):
+    if not device.target.is_hopper:
+        pytest.skip("only Hopper has clusters")
+    epilogue = {"epilogue": "acc, sum_n(acc), max_m(acc)"} if tile[0] == 192 else {}
+    spec = nk.GemmSpec(tile[1] + 3, 3 * tile[0] + 8, 1408, weights="int4", **epilogue)
+    assert_passes(spec, nk.GemmConfig(tile=tile, dequantize="on_load", split_k=2), alpha=0.5)
+
+
 @FAMILIES
 @pytest.mark.parametrize(
     "spec",

@@ -65,9 +65,11 @@ class Interpreter(WeightKernels):
     def check_launch(self, step):
         assert set(step.arguments) == {field.name for field in step.variant.params.fields}
         assert 1 in (prod(step.cluster), step.variant.cluster_size)
-        assert prod(step.cluster) * step.variant.cluster_size == prod(
-            step.arguments.get("cluster", step.variant.cluster)
-        )
+        cluster = step.arguments.get("cluster", step.variant.cluster)
+        if step.arguments.get("split_tiles") and not step.arguments["partials"]:
+            assert step.blocks == (step.arguments["units"], 1, 1)
+            cluster = (step.arguments["units"] / step.arguments["split_tiles"],)
+        assert prod(step.cluster) * step.variant.cluster_size == prod(cluster)
         sizes = max(step.cluster, step.variant.cluster)
         for blocks, cluster in zip(dim3(step.blocks), sizes, strict=True):
             assert blocks > 0
@@ -193,7 +195,7 @@ class Interpreter(WeightKernels):
             return self.store(operands, values, traits.reduced_block, p)
         splits = -(-p["k_steps"] // p["split_steps"])
         assert p["units"] == p["whole_tiles"] + splits * p["split_tiles"]
-        if not p["split_tiles"]:
+        if not p["partials"]:
             return self.store(operands, values, traits.reduced_block, p)
         assert not (p["whole_tiles"] and operands.epilogue.reductions)
         self.unfinished = operands, values, splits * p["split_tiles"]

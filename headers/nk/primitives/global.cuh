@@ -31,6 +31,18 @@ NK_DEVICE void store_16_bytes(void* to, const uint32_t (&words)[4]) {
                "r"(words[2]), "r"(words[3]));
 }
 
+// So it does with any other vector, down to single elements.
+template <class Vector>
+NK_DEVICE void store_vector(void* to, Vector vector) {
+  if constexpr (sizeof(Vector) == 8) {
+    asm volatile("st.global.b64 [%0], %1;" ::"l"(to), "l"(__builtin_bit_cast(uint64_t, vector)));
+  } else if constexpr (sizeof(Vector) == 16) {
+    store_16_bytes(to, __builtin_bit_cast(AlignedArray<uint32_t, 4>, vector).values);
+  } else {
+    *static_cast<Vector*>(to) = vector;
+  }
+}
+
 // Whoever reads this value with `load_acquire` also sees what this thread wrote before it.
 NK_DEVICE void store_release(uint32_t* to, uint32_t value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");

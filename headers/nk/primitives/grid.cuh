@@ -26,7 +26,7 @@ NK_DEVICE int cluster_size() {
   return size;
 }
 
-// Every thread of the cluster meets here, and then sees the barriers that any of them set up.
+// Every live thread of the cluster meets here, and then sees the barriers that any of them set up.
 template <int ClusterSize>
 NK_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -36,6 +36,13 @@ NK_DEVICE void publish_barriers() {
   } else {
     __syncthreads();
   }
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+NK_DEVICE uint32_t in_block(uint32_t address, int rank) {
+  uint32_t twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address), "r"(rank));
+  return twin;
 }
 
 // True in one lane of a converged warp, and always the same lane.

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import ClassVar, Self
 
 from nvrtc_kernels.core.errors import SpecError
@@ -10,6 +11,7 @@ from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.formats import MXFP8
 from nvrtc_kernels.core.params import INT, LONG, Params, ParamType, pointer_to
 from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.weight_formats import Encoding
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.fields import GemmFields
@@ -20,7 +22,7 @@ from nvrtc_kernels.ops.weights.layout import BLOCK_DEPTH, BLOCK_ROWS
 
 TEMPLATE = "gemm/converting.cu.jinja"
 
-_INSTRUCTIONS = 3, 4.5  # about, for a weight of 4 bits and for one of 8
+_INSTRUCTIONS = {Encoding.UINT4: 2.6, Encoding.E2M1: 3.5, Encoding.INT8: 4.5}  # for a weight
 
 Tiles = Sequence[tuple[int, int]]  # rows of a, and columns of b
 
@@ -137,7 +139,8 @@ class ConvertingGemm(GemmKernel):
     @property
     def conversion_instructions(self) -> float:
         """Of one step, counted for each lane."""
-        return self.tile[1] * self.tile[2] * _INSTRUCTIONS[self.operands.b_size >= 1]
+        packed = self.operands.packed  # any other weights take as many as int8
+        return prod(self.tile[1:]) * _INSTRUCTIONS[packed.encoding if packed else Encoding.INT8]
 
     def declare(self, own: dict[str, ParamType]) -> Params:
         """Unless `own` says otherwise, `b` is pointers and strides."""

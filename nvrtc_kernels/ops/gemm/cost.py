@@ -77,6 +77,7 @@ class Model:
         self._is_pingpong = each(lambda x: x.operands.pingpong)
         special = kernels[0].operands.epilogue.has_special_functions
         self._special_functions = special * self._rows * self._columns / _SPECIAL_FUNCTION_RATE
+        self._joins_halves = each(lambda x: x.joins_halves) > 0
         self._can_split = each(lambda x: x.can_split)
 
     def times(
@@ -149,7 +150,8 @@ class Model:
 
         partials = last_wave * blocks * results * self._partial_size
         each_split = partials / fit.reduce_rate + self._is_swap_ab * fit.swap_ab_split
-        reduce = is_split * (fit.reduce_start + splits * each_split)
+        is_joined = self._joins_halves & (splits == 2) & (2 * tiles <= target.sm_count)
+        reduce = (is_split & ~is_joined) * (fit.reduce_start + splits * each_split)
         start = np.where(self._is_skinny, fit.skinny_start, fit.start)
         return start + (blocks - 1) * fit.cluster_start + slowest(sm, l2, memory) + reduce, splits
 

@@ -63,6 +63,7 @@ class GemmKernel(Family):
 
     batch_axes: ClassVar[int] = 2  # that it can address
     has_split_k: ClassVar[bool] = True
+    joins_halves: ClassVar[bool] = False  # in a cluster, if one wave holds every tile's two splits
     tests_alpha: ClassVar[bool] = True  # and leaves the product out if that is 0
 
     # Which kernels there are.

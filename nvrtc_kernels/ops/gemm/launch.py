@@ -5,6 +5,7 @@ from math import prod
 
 from nvrtc_kernels.core.dtypes import INT32
 from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.kernel import Dim3
 from nvrtc_kernels.core.params import INT, LONG, UINT, Params, ParamType, declare_params, pointer_to
 from nvrtc_kernels.core.program import Argument, KernelStep, Program, Scalar
 from nvrtc_kernels.core.targets import Target
@@ -63,7 +64,9 @@ def add_steps(
     down, across = grid = kernel.tile_grid(rows, columns)
     tiles = outer_batches * inner_batches * down * across
     way = _split(kernel, tiles, depth(kernel, views), splits, target)
-    block = reduced_block(epilogue) if way.split_tiles else kernel.reduced_block
+    is_joined = kernel.joins_halves and way.splits == 2 and 2 * tiles <= target.sm_count
+    has_partials = way.split_tiles and not is_joined
+    block = reduced_block(epilogue) if has_partials else kernel.reduced_block
     reductions = add_partials(program, epilogue, views.shape, block, kernel.operands.grouped)
     known: dict[str, Argument] = {
         "c": c,
@@ -95,15 +98,17 @@ def add_steps(
             units = (down + groups) * across  # at the most
     else:
         partials = None
-        if way.split_tiles:
+        if has_partials:
             count = way.splits * way.split_tiles * prod(kernel.cluster)
             size = count * prod(kernel.compiled.tile[:2])
             partials = program.add_scratch("partials", epilogue.accumulator_dtype, (size,))
             later.append(reduce_step(kernel, way, partials, of_epilogue))
         arguments |= {"partials": partials, "split_steps": way.split_steps, "units": units}
         arguments |= {"whole_tiles": way.whole_tiles, "split_tiles": way.split_tiles}
-    blocks = min(units, kernel.resident_clusters(target)) * prod(kernel.cluster)
+    blocks: int | Dim3 = min(units, kernel.resident_clusters(target)) * prod(kernel.cluster)
     cluster = prod(kernel.cluster) // kernel.variant.cluster_size
+    if is_joined:
+        blocks, cluster = (units, 1, 1), 2
     program.steps += [KernelStep(kernel.variant, blocks, arguments, (cluster, 1, 1)), *later]
     for result, each, view in zip(epilogue.reductions, reductions, views.reduced, strict=True):
         add_join(program, join_variant(epilogue, result), each, view, offsets, rows)

@@ -16,6 +16,7 @@ class BatchScheduler {
   static constexpr bool kSplits = true;
 
   NK_DEVICE explicit BatchScheduler(const Params& p) : p_(p), unit_(blockIdx.x >> blocks_log2()) {}
+  NK_DEVICE BatchScheduler(const Params& p, uint32_t first_unit) : p_(p), unit_(first_unit) {}
 
   NK_DEVICE bool has_tile() const { return unit_ < p_.units; }
   NK_DEVICE void advance() { unit_ += gridDim.x >> blocks_log2(); }

@@ -54,8 +54,7 @@ struct VectorEpilogue {
       auto* const to = Op::locate(p, matrix, tile, row, column);
       const int64_t stride = Op::strides(p, matrix).column;
       if (left >= kWidth && stride == 1 && reinterpret_cast<uint64_t>(to) % sizeof(results) == 0) {
-        *reinterpret_cast<decltype(results)*>(to) = results;
-        return;
+        return store_vector(to, results);
       }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {

@@ -22,6 +22,9 @@ class WarpEpilogue {
   using Op = typename Vectorized::Op;
   using Finished = typename Vectorized::Finished;
   using Matrices = typename Vectorized::Matrices;
+  template <class Element>
+  using Pointer = Element*;
+  using Places = typename Matrices::template Each<Pointer>;  // of a lane's next vector in each
   using Reducer =
       VectorReducer<typename Traits::Functor, Accums::kRows, kLanesPerRow, Vectorized::kWidth>;
   static constexpr bool kReduces = Vectorized::Reductions::kSize > 0;
@@ -32,7 +35,7 @@ class WarpEpilogue {
   template <class Scheduler>
   static NK_DEVICE Accum* find_partial(const Params& p, const Scheduler& work) {
     if constexpr (Scheduler::kSplits) {
-      if (work.is_split())
+      if (work.is_split() && p.partials)
         return p.partials + int64_t{work.partial_index()} * Traits::kTileM * Traits::kTileN;
     }
     return nullptr;
@@ -45,7 +48,11 @@ class WarpEpilogue {
     const int across = lane_index() % kLanesPerRow * Vectorized::kWidth;
     const int first_row = Accums::first_row(warp), column = Accums::first_column(warp) + across;
     const int rows = min(Accums::kRows, tile.end_row - tile.row - first_row);
-    const bool is_aligned = all_aligned(p, tile, tile.row + first_row + down, tile.column + column);
+    Places to;
+    for_each_index<Matrices::kSize>([&](auto matrix) {
+      to[matrix] = Op::locate(p, matrix, tile, tile.row + first_row + down, tile.column + column);
+    });
+    const bool is_aligned = all_aligned(p, to, tile.column + column);
     Reducer reducer;
 #pragma unroll 1
     for (int pass_row = 0; pass_row < rows; pass_row += kStagedRows) {
@@ -64,7 +71,7 @@ class WarpEpilogue {
       if (partial) {
         store_partial(vectors, partial + (first_row + pass_row + down) * Traits::kTileN + column);
       } else {
-        finish(p, vectors, tile, tile.row + first_row + pass_row + down, tile.column + column,
+        finish(p, vectors, tile, tile.row + first_row + pass_row + down, tile.column + column, to,
                is_aligned, reducer);
       }
     }
@@ -73,10 +80,10 @@ class WarpEpilogue {
 
  private:
   // Whether a lane's first vector, and those below it, can each be stored at once.
-  static NK_DEVICE bool all_aligned(const Params& p, const Tile& tile, int row, int column) {
+  static NK_DEVICE bool all_aligned(const Params& p, const Places& to, int column) {
     bool is_aligned = column + Vectorized::kWidth <= p.columns;
     for_each_index<Matrices::kSize>([&](auto matrix) {
-      const auto* const first = Op::locate(p, matrix, tile, row, column);
+      const auto* const first = to[matrix];
       const Strides& strides = Op::strides(p, matrix);
       const uint64_t steps = reinterpret_cast<uint64_t>(first) | strides.row * sizeof(*first);
       is_aligned &= strides.column == 1 && steps % (Vectorized::kWidth * sizeof(*first)) == 0;
@@ -111,8 +118,8 @@ class WarpEpilogue {
 
   // All results are made first, since a load of c or of an input cannot pass a store.
   static NK_DEVICE void finish(const Params& p, const Vector<Accum> (&vectors)[kPasses][kProducts],
-                               const Tile& tile, int first_row, int column, bool is_aligned,
-                               Reducer& reducer) {
+                               const Tile& tile, int first_row, int column, Places& to,
+                               bool is_aligned, Reducer& reducer) {
     Finished results[kPasses] = {};
     const auto make_results = [&](bool has_c) {
 #pragma unroll
@@ -123,25 +130,23 @@ class WarpEpilogue {
     };
     // In one piece of code, c's addresses would be worked out even where there is none.
     if (!tile.is_padding) p.has_c ? make_results(true) : make_results(false);
-    const auto store_each = [&](auto store) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (first_row + pass * kPassRows < tile.end_row) store(pass * kPassRows, results[pass]);
-      }
-    };
-    if (is_aligned) {
+    if (is_aligned && first_row + (kPasses - 1) * kPassRows < tile.end_row) {
       for_each_index<Matrices::kSize>([&](auto matrix) {
-        auto* const first = Op::locate(p, matrix, tile, first_row, column);
-        store_each([&](int down, const Finished& finished) {
-          auto vector = finished.matrices[matrix];
-          *reinterpret_cast<decltype(vector)*>(first + down * Op::strides(p, matrix).row) = vector;
-        });
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          store_vector(to[matrix] + pass * kPassRows * Op::strides(p, matrix).row,
+                       results[pass].matrices[matrix]);
+        }
       });
     } else {
-      store_each([&](int down, const Finished& finished) {
-        Vectorized::store(p, tile, first_row + down, column, finished);
-      });
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = first_row + pass * kPassRows;
+        if (row < tile.end_row) Vectorized::store(p, tile, row, column, results[pass]);
+      }
     }
+    for_each_index<Matrices::kSize>(
+        [&](auto matrix) { to[matrix] += kStagedRows * Op::strides(p, matrix).row; });
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       reducer.add(p, tile, first_row + pass * kPassRows, column, results[pass].terms);

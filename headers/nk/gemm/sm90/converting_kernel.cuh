@@ -4,6 +4,7 @@
 
 #include "nk/gemm/common/warp_epilogue.cuh"
 #include "nk/gemm/converting/accumulators.cuh"
+#include "nk/gemm/sm90/cluster_join.cuh"
 #include "nk/primitives/sm90/pipeline.cuh"
 #include "nk/primitives/sm90/tile.cuh"
 #include "nk/weights/layout.cuh"
@@ -24,13 +25,14 @@ class HopperConvertingKernel {
   using Stages = Pipeline<Traits::kStages, (kUsedBytes + kSwizzleBytes - 1) & -kSwizzleBytes>;
   static constexpr int kBuffersAt = Stages::kDataBytes;
   static constexpr int kBarriersAt = kBuffersAt + kWarps * Epilogue::kWarpBytes;
+  static constexpr int kJoinBarriersAt = kBarriersAt + Stages::kBarrierBytes;
 
   // Of a batch of four MMAs. One batch is converted while the one before it runs.
   static constexpr int kBatchSlices = 4 / kStrips;
   static constexpr int kEarlySteps = 2;  // more would hold up the first loads
 
  public:
-  static constexpr int kSharedBytes = kBarriersAt + Stages::kBarrierBytes;
+  static constexpr int kSharedBytes = kJoinBarriersAt + kWarps * Barrier::kBytes;
 
   static NK_DEVICE void run(const Params& p) {
     const int warp = warp_index();
@@ -51,9 +53,22 @@ class HopperConvertingKernel {
   }
 
  private:
+  // It is launched in clusters only so that each joins the two halves of a tile.
+  static NK_DEVICE bool is_joined() {
+    return Scheduler::kSplits && cluster_size<kAsLaunched>() > 1;
+  }
+
+  static NK_DEVICE Scheduler first_work(const Params& p) {
+    if constexpr (Scheduler::kSplits) {
+      return {p, is_joined() ? blockIdx.x % 2 * p.split_tiles + blockIdx.x / 2 : blockIdx.x};
+    } else {
+      return Scheduler(p);
+    }
+  }
+
   static NK_DEVICE void produce(const Params& p, Stages& stages) {
     bool is_first = true;
-    for (Scheduler work(p); work.has_tile(); work.advance(), is_first = false) {
+    for (Scheduler work = first_work(p); work.has_tile(); work.advance(), is_first = false) {
       const Tile tile = work.tile();
       const Steps steps = work.steps();
       if (elect_one()) {
@@ -110,10 +125,12 @@ class HopperConvertingKernel {
 
   static NK_DEVICE void consume(const Params& p, Stages& stages, int warp) {
     const uint32_t buffer = shared_memory() + kBuffersAt + warp * Epilogue::kWarpBytes;
+    const Barrier landed = {shared_memory() + kJoinBarriersAt + warp * Barrier::kBytes};
     wait_for_previous_kernel();
-    for (Scheduler work(p); work.has_tile(); work.advance()) {
+    for (Scheduler work = first_work(p); work.has_tile(); work.advance()) {
       const Tile tile = work.tile();
-      const Accums accums = multiply(p, stages, tile, work.steps(), warp);
+      Accums accums = multiply(p, stages, tile, work.steps(), warp);
+      if (is_joined() && !join_halves<Stages::kDataBytes>(accums, landed, warp)) return;
       Epilogue::store(p, accums, tile, Epilogue::find_partial(p, work), buffer, warp);
     }
   }

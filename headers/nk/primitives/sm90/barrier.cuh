@@ -1,7 +1,7 @@
 // Barriers in shared memory.
 #pragma once
 
-#include "nk/primitives/base.cuh"
+#include "nk/primitives/grid.cuh"
 
 namespace nk {
 
@@ -31,9 +31,17 @@ struct Barrier {
 
   // Arrives at this barrier's twin in the cluster's block `rank`.
   NK_DEVICE void arrive_in_block(int rank) const {
-    uint32_t twin;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address), "r"(rank));
+    const uint32_t twin = in_block(address, rank);
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
+  }
+
+  // Stores four floats in the block that has this barrier, and counts their bytes there.
+  NK_DEVICE void send_unit(uint32_t to, const float* values) const {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+        " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+        "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(address)
+        : "memory");
   }
 
   NK_DEVICE bool has_ended(uint32_t parity) const {

@@ -19,8 +19,8 @@ MOST_ROWS = 1536  # above which the weights are dequantised ahead
 
 _TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 96, 128)]
 _DEFAULT_TILES = [(rows, columns) for rows in (16, 64, 128) for columns in (128, 192, 256)]
-_DEFAULT_TILES += [(32, 256), (96, 192), (96, 256)]
-_STRIP_BYTES, _BUFFER_PADDING = 16 * 16 * 4, 16 * 8 * 4  # of a warp's buffer in the epilogue
+_DEFAULT_TILES += [(32, 256), (96, 192), (96, 256), (256, 128)]
+_STRIP_BYTES, _BUFFER_PADDING = 16 * 4, 8 * 4  # of a row of a warp's buffer in the epilogue
 _MOST_UNMOVED = 768  # accumulators, over a lane of each warp
 _MOST_STAGES = 16
 
@@ -31,7 +31,7 @@ _INSTRUCTIONS = 1.6e5
 
 @dataclass(frozen=True)
 class HopperConverting(ConvertingGemm):
-    family, stage_alignment = "hopper", 1024
+    family, stage_alignment, joins_halves = "hopper", 1024, True
 
     @classmethod
     def possible_tiles(cls, operands: Operands) -> Tiles:
@@ -57,7 +57,8 @@ class HopperConverting(ConvertingGemm):
 
     @property
     def shared_bytes(self) -> int:
-        return super().shared_bytes + self.warps * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
+        buffer = (8 if self.tile[0] > 128 else 16) * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
+        return super().shared_bytes + self.warps * (buffer + sm90.BARRIER_BYTES)
 
     @property
     def atom(self) -> sm90.Atom:
