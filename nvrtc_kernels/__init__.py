@@ -32,6 +32,10 @@ from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
 from nvrtc_kernels.ops.merge.api import merge_attention, merge_attention_backward
 from nvrtc_kernels.ops.merge.backward import MergeAttentionBackwardSpec
 from nvrtc_kernels.ops.merge.spec import MergeAttentionSpec
+from nvrtc_kernels.ops.moe.api import moe, moe_backward
+from nvrtc_kernels.ops.moe.backward.spec import MoeBackwardSpec
+from nvrtc_kernels.ops.moe.config import MoeBackwardConfig, MoeConfig
+from nvrtc_kernels.ops.moe.spec import MoeSpec
 from nvrtc_kernels.ops.quantize.api import dequantize, quantize
 from nvrtc_kernels.ops.quantize.spec import DequantizeSpec, QuantizeSpec
 from nvrtc_kernels.ops.weights.api import pack_weights, quantize_weights
@@ -70,6 +74,10 @@ __all__ = [
     "Launch",
     "MergeAttentionBackwardSpec",
     "MergeAttentionSpec",
+    "MoeBackwardConfig",
+    "MoeBackwardSpec",
+    "MoeConfig",
+    "MoeSpec",
     "PackWeightsSpec",
     "PackedWeights",
     "Plan",
@@ -96,6 +104,8 @@ __all__ = [
     "grouped_gemm",
     "merge_attention",
     "merge_attention_backward",
+    "moe",
+    "moe_backward",
     "notes",
     "pack_weights",
     "precompile",

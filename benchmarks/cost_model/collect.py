@@ -17,9 +17,10 @@ import torch
 from cases import KINDS, Case, columns_of, layers
 
 from nvrtc_kernels.core.extents import round_up
+from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.gemm.heuristic import Choice
-from nvrtc_kernels.ops.gemm.lowering import lower
+from nvrtc_kernels.ops.gemm.lowering import add_gemm
 from nvrtc_kernels.plans.build import build_variants
 from nvrtc_kernels.runtime.arrays.plain import PLAIN
 from nvrtc_kernels.runtime.device import Device, get_device
@@ -70,7 +71,7 @@ class Timer:
         torch.cuda.synchronize()
 
         def call_of(choice: Choice) -> Any:
-            program = lower(problem, spec._formula, choice, target)
+            add_gemm(program := Program(), problem, spec._formula, choice, target)
             run = Executable.of(program, self._device, list(tensors), PLAIN).run
             pairs = list(zip(pools, sizes, strict=True))
             return lambda: run(

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from nvrtc_kernels.core.declare import TABLES
 from nvrtc_kernels.core.errors import SpecError
 
-_PYTHON_TYPES = {"bool": bool, "int": int, "float": float, "inputs": list[str]}
+_PYTHON_TYPES = {"bool": bool, "int": int, "float": float, **dict.fromkeys(TABLES, list[str])}
 
 
 def flag_of(name: str, field: Field[Any]) -> Parameter:
@@ -30,7 +31,9 @@ def flag_of(name: str, field: Field[Any]) -> Parameter:
 def read_flag(name: str, field: Field[Any], given: Any) -> Any:
     kind, flag = field.metadata["type"], f"--{name.replace('_', '-')}"
     if kind == "inputs":
-        return _declarations(given)
+        return _table(given, "--input", "bias=bf16[n]")
+    if kind == "fields":
+        return {name: _plain(x) for name, x in _table(given, flag, "weights=int4").items()}
     if kind not in ("count", "sizes") or given.lower() == "auto":
         return given
     if kind == "count":
@@ -42,11 +45,17 @@ def read_flag(name: str, field: Field[Any], given: Any) -> Any:
     return tuple(map(int, re.findall(r"[0-9]+", given)))
 
 
-def _declarations(flags: list[str]) -> dict[str, str]:
+def _table(flags: list[str], option: str, example: str) -> dict[str, str]:
     declared: dict[str, str] = {}
     for flag in flags:
         name, equals, kind = (part.strip() for part in flag.partition("="))
         if not equals or name in declared:
-            raise SpecError(f"--input is {flag!r}. Give each name once, as 'bias=bf16[n]'.")
+            raise SpecError(f"{option} is {flag!r}. Give each name once, as {example!r}.")
         declared[name] = kind
     return declared
+
+
+def _plain(text: str) -> Any:
+    if re.fullmatch(r"[0-9]{1,9}", text):
+        return int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -19,8 +19,9 @@ from nvrtc_kernels.core.fields import (
 # How a value is written, on a command line or in a framework's schema.
 ValueType = Literal[
     "bool", "int", "float", "str", "dtype", "dtypes", "extent", "count", "sizes", "inputs", "array",
-    "mask", "window", "seed",
+    "mask", "window", "seed", "fields",
 ]  # fmt: skip
+TABLES = ("inputs", "fields")  # which a spec holds as sorted pairs
 
 Parser = Callable[[Any, str], Any]  # from a value and its field's name, to its normal form
 

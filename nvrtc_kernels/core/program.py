@@ -3,8 +3,9 @@
 A program holds no address and no scalar's value, so one serves every call of the same form.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from nvrtc_kernels.core.dtypes import DType
 from nvrtc_kernels.core.extents import round_up
@@ -85,7 +86,14 @@ Step = KernelStep | MemsetStep
 class Program:
     steps: list[Step] = field(default_factory=list)
     scratch: dict[str, int] = field(default_factory=dict)  # each buffer's offset in the workspace
-    workspace_bytes: int = 0
+    views: dict[str, tuple[str, int]] = field(default_factory=dict)  # a buffer, and an offset in it
+    _used_bytes: int = 0
+    _most_bytes: int | None = None  # that were used before some were given back
+
+    @property
+    def workspace_bytes(self) -> int:
+        most = self._most_bytes
+        return self._used_bytes if most is None else max(most, self._used_bytes)
 
     def add_scratch(self, name: str, dtype: DType, shape: Shape) -> Tensor:
         """A new scratch tensor, whose rows are padded so that TMA can address them.
@@ -94,10 +102,28 @@ class Program:
         """
         is_long = shape and shape[-1] * dtype.size > 8 * _L2_LINE_BYTES
         unit = _L2_LINE_BYTES if is_long else ALIGNMENT
-        tensor = Tensor.dense(name, dtype, shape, row_multiple=unit // dtype.size)
-        self.scratch[name] = self.workspace_bytes
-        self.workspace_bytes += round_up(tensor.span[1], SCRATCH_ALIGNMENT)
+        tensor = Tensor.dense(self._unused(name), dtype, shape, row_multiple=unit // dtype.size)
+        self.scratch[tensor.buffer] = self._used_bytes
+        self._used_bytes += round_up(tensor.span[1], SCRATCH_ALIGNMENT)
         return tensor
+
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """Later steps reuse the scratch memory that is added meanwhile."""
+        before = self._used_bytes
+        yield
+        self._most_bytes, self._used_bytes = self.workspace_bytes, before
+
+    def add_view(self, name: str, tensor: Tensor, elements: int) -> Tensor:
+        """The same view, starting this many elements later."""
+        name, offset = self._unused(name), elements * tensor.dtype.size
+        self.views[name] = tensor.buffer, offset
+        follows = tensor.buffer if tensor.aligned and elements == 1 else None
+        is_aligned = tensor.aligned and offset % ALIGNMENT == 0
+        return replace(tensor, buffer=name, aligned=is_aligned, follows=follows)
+
+    def _unused(self, name: str) -> str:
+        return self._unused(f"{name}'") if name in self.scratch or name in self.views else name
 
     def add_kernel(self, variant: Variant, blocks: int, known: Mapping[str, Argument]) -> None:
         """One that loops over its work. It takes those of the known arguments that it declares."""
@@ -109,8 +135,8 @@ class Program:
 
     @property
     def workspace(self) -> tuple[int, ...]:
-        """Its size, and then each buffer's offset."""
-        return self.workspace_bytes, *self.scratch.values()
+        """Its size, and then the offset of each scratch buffer and of each view."""
+        return self.workspace_bytes, *self.scratch.values(), *(x for _, x in self.views.values())
 
     @property
     def variants(self) -> list[Variant]:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nvrtc_kernels.core.declare import parse_fields
+from nvrtc_kernels.core.declare import TABLES, parse_fields
 from nvrtc_kernels.core.errors import SpecError, suggest
 from nvrtc_kernels.core.extents import Extent, clamp, format_extent
 from nvrtc_kernels.core.kernel import Variant
@@ -164,7 +164,7 @@ class Spec(ABC):
         """This spec as a manifest's table, without the fields that have their default."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {
-            field.name: dict(value) if field.name == "inputs" else _in_table(value)
+            field.name: dict(value) if field.metadata["type"] in TABLES else _in_table(value)
             for field, value in values
             if value != field.default
         }

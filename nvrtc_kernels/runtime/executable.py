@@ -16,8 +16,8 @@ from nvrtc_kernels.runtime.packing import Packing
 class Executable:
     """A program whose kernels are loaded, at one shape. Its device's context must be current.
 
-    `workspace` holds the scratch memory's size, and then each buffer's offset in it. Unless the
-    caller supplies that memory, it comes from `library`.
+    `workspace` holds the scratch memory's size, and then the offsets of buffers and views.
+    Unless the caller supplies that memory, it comes from `library`.
     """
 
     def __init__(
@@ -44,14 +44,14 @@ class Executable:
     def commands(self, values: list[Any], workspace: int) -> list[Command]:
         """A set to keep, for a graph's nodes."""
         frame = Frame(self.packing, self._numbers)
-        frame.load(values + [workspace + offset for offset in self._offsets])
+        frame.load(self._with_own_buffers(values, workspace))
         return commands_of(frame)
 
     def run(self, values: list[Any], stream: int, workspace: int | None = None) -> None:
         if self._offsets:
             if workspace is None and self.workspace_bytes:
                 return self._run_in_scratch(values, stream)
-            values = values + [(workspace or 0) + offset for offset in self._offsets]
+            values = self._with_own_buffers(values, workspace or 0)
         try:
             frame = self._idle_frames.pop()
         except IndexError:
@@ -66,6 +66,13 @@ class Executable:
                 check(reply)
         self._idle_frames.append(frame)
         return None
+
+    def _with_own_buffers(self, values: list[Any], workspace: int) -> list[Any]:
+        values = values + [workspace + offset for offset in self._offsets]
+        if bases := self.packing.view_bases:
+            for i, base in enumerate(bases, len(values) - len(bases)):
+                values[i] += values[base] - workspace
+        return values
 
     def _find_frame(self) -> Frame:
         """A shape may never come again, as in decoding, so a new one takes the last new one's."""

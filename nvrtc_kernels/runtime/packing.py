@@ -45,7 +45,7 @@ class Uses:
 
 
 class Packing:
-    """`inputs` names the addresses and scalars of a call, and the scratch buffers follow those.
+    """`inputs` names the addresses and scalars of a call, and scratch buffers and views follow.
 
     `numbers` fill the block. They are the only part that depends on the program's sizes.
     """
@@ -58,7 +58,8 @@ class Packing:
         self.streams: list[int] = []
         self.newest_frames: list[Any] = []  # of the last shape that was new
         self._codes, self._size = ["<"], 0
-        self._uses = {name: Uses() for name in (*inputs, *program.scratch)}
+        self._uses = {name: Uses() for name in (*inputs, *program.scratch, *program.views)}
+        self.view_bases = [list(self._uses).index(name) for name, _ in program.views.values()]
         self.steps = [
             self._add_memset(step)
             if isinstance(step, MemsetStep)

@@ -8,10 +8,13 @@ from nvrtc_kernels.ops.attention.backward.spec import AttentionBackwardSpec
 from nvrtc_kernels.ops.attention.spec import AttentionSpec
 from nvrtc_kernels.ops.gemm.config import GemmConfig
 from nvrtc_kernels.ops.gemm.spec import GemmSpec, GroupedGemmSpec
+from nvrtc_kernels.ops.moe.backward.spec import MoeBackwardSpec
+from nvrtc_kernels.ops.moe.spec import MoeSpec
 from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
 from nvrtc_kernels.ops.weights.spec import PackWeightsSpec
 
 _SHORT: Any = dict.fromkeys(("seq_q", "seq_kv"), range(1, 401))
+_MXFP4 = {"weights": "mxfp4"}
 WHOLE_COLLECTIVE_FAMILY = GemmConfig(family="collective")
 COLLECTIVE_CONFIGS = [
     GemmConfig(
@@ -63,6 +66,9 @@ def built_in_suite() -> list[Problem]:
         (AttentionSpec(64, causal=True, dropout=True), {}),
         (AttentionBackwardSpec(128, causal=True, **_SHORT), {"padded": True}),
         (AttentionBackwardSpec(256, dropout=True, bias="bf16", wrt="q,k,v,bias", **_SHORT), {}),
+        (MoeSpec(fused="concatenated"), {}),
+        (MoeSpec(range(1, 65), 384, 256, 8, 2, w_in=_MXFP4, w_out=_MXFP4), {}),
+        (MoeBackwardSpec(300, 264, 136, 6, 2), {}),
         (QuantizeSpec(block=(1, 32), layout="128x4"), {}),
         (GemmSpec(520, 776, 1000, dtype="e4m3", scale_a="1x128", scale_b="128x128"), {}),
         (GemmSpec(16, 776, 1000, dtype_b="e4m3", scale_b="32x1"), {}),

@@ -12,6 +12,7 @@ from nvrtc_kernels.core.expressions.evaluate import Bounded, evaluate
 from nvrtc_kernels.core.expressions.tree import Element, walk
 from nvrtc_kernels.core.kernel import dim3
 from nvrtc_kernels.core.program import MemsetStep, Scalar, TensorMap
+from tests.support.moe_interpreter import MoeKernels
 from tests.support.views import cast
 from tests.support.weights_interpreter import WeightKernels
 
@@ -29,12 +30,14 @@ def outer_sum(offsets):
     return sum(np.ix_(*offsets))
 
 
-class Interpreter(WeightKernels):
+class Interpreter(WeightKernels, MoeKernels):
     def __init__(self, program, operands, scalars):
         self.program, self.scalars = program, scalars
         workspace = np.full(program.workspace_bytes, 0xFF, np.uint8)
         self.buffers = {name: (p.storage, p.byte_offset) for name, p in operands.items()}
         self.buffers |= {name: (workspace, offset) for name, offset in program.scratch.items()}
+        for name, (base, offset) in program.views.items():
+            self.buffers[name] = self.buffers[base][0], self.buffers[base][1] + offset
 
     def run(self):
         kernels = {
@@ -48,6 +51,7 @@ class Interpreter(WeightKernels):
             "quantize/rows.cu.jinja": self.quantize_rows,
             "quantize/dequantize.cu.jinja": self.dequantize,
             **self.weight_kernels(),
+            **self.moe_kernels(),
         }
         for step in self.program.steps:
             if isinstance(step, MemsetStep):
@@ -123,6 +127,8 @@ class Interpreter(WeightKernels):
         self.view(destination, shape, p["destination_strides"])[...] = values
 
     def hopper_gemm(self, traits, **p):
+        if traits.operands.gathers:
+            p["a"] = [self.gathered(p["gathered"], p["gathered_stride"], p)]
         for name, count in zip("ab", traits.operands.tensor_counts, strict=True):
             p[name] = [x for x in p[name] if x is not None][:count]
         if traits.operands.interleaved:
@@ -153,6 +159,9 @@ class Interpreter(WeightKernels):
 
     def portable_gemm(self, traits, **p):
         for name, span in (("a", p["rows"]), ("b", p["columns"])):
+            if name == "a" and traits.operands.gathers:
+                p["a"] = [self.gathered(p["a"][0], p["a_strides"][2], p)]
+                continue
             is_k_major = getattr(traits.operands, f"{name}_is_k_major")
             shape = (*self.batch_of(p), *(span, p["depth"])[:: 1 if is_k_major else -1])
             p[name] = self.by_address(p[name], p[f"{name}_strides"], shape)

@@ -265,6 +265,7 @@ MOCKED = {
     "gemm": ("linear_call",),
     "quantize": (),
     "weights": (),
+    "moe": (),
     "attention": ("attention", "attention_varlen"),
     "attention.backward": ("attention_backward", "attention_varlen_backward"),
     "merge": ("merge_attention", "merge_attention_backward"),

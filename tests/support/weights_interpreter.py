@@ -42,7 +42,14 @@ class WeightKernels:
 
     def converting_gemm(self, traits, **p):
         layout, batch = traits.operands.packed, self.batch_of(p)
-        if traits.family == "portable":
+        if traits.operands.gathers:
+            a, stride = (
+                (p["gathered"], p["gathered_stride"])
+                if "gathered" in p
+                else (p["a"][0], p["a_strides"][2])
+            )
+            p["a"] = [self.gathered(a, stride, p)]
+        elif traits.family == "portable":
             p["a"] = self.by_address(p["a"], p["a_strides"], (*batch, p["rows"], p["depth"]))
         else:
             p["a"] = [p["a"]]

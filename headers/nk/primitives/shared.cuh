@@ -30,6 +30,15 @@ NK_DEVICE void copy_unit_async(uint32_t to, const void* from, int bytes) {
                : "memory");
 }
 
+// The same for all 16 or none, which takes far fewer instructions.
+NK_DEVICE void copy_unit_or_zeros(uint32_t to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(int{exists})
+      : "memory");
+}
+
 // Makes a group of this thread's copies since the last one.
 NK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

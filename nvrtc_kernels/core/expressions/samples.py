@@ -53,10 +53,11 @@ def input_shapes(
     """An axis that a coordinate indexes has that one's extent. Others are a little short."""
     extents, needed = extents_of(whole, coordinates), defaultdict[tuple[str, int], int](int)
     for name, axis, place in (each for formula in formulas for each in formula.plain_indices):
-        needed[name, axis] = max(needed[name, axis], extents.get(place.id, 0))
+        if place.id in extents:
+            needed[name, axis] = max(needed[name, axis], extents[place.id])
     shapes = {name: _shape(each, whole, coordinates) for name, each in declared.items()}
     return {
-        name: tuple(needed[name, axis] or size for axis, size in enumerate(shape))
+        name: tuple(needed.get((name, axis), size) for axis, size in enumerate(shape))
         for name, shape in shapes.items()
     }
 

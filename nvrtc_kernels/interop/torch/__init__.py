@@ -11,6 +11,7 @@ from nvrtc_kernels.interop.torch.gemm_operator import gemm, grouped_gemm
 from nvrtc_kernels.interop.torch.linear import linear
 from nvrtc_kernels.interop.torch.merge import merge_attention
 from nvrtc_kernels.interop.torch.modules import replace_linears
+from nvrtc_kernels.interop.torch.moe_operator import moe
 from nvrtc_kernels.interop.torch.precompile import precompile
 from nvrtc_kernels.interop.torch.quantize import dequantize, quantize
 from nvrtc_kernels.interop.torch.quantized_linear import QuantizedLinear
@@ -25,6 +26,7 @@ __all__ = [
     "grouped_gemm",
     "linear",
     "merge_attention",
+    "moe",
     "precompile",
     "quantize",
     "replace_linears",

@@ -24,7 +24,8 @@ DIFFERENTIABLES: dict[str, "Differentiable"] = {}
 
 class Differentiable:
     """It takes what `schema.define` does, and returns a tuple or a list. With no `rule`, it is
-    itself a gradient, and refuses to be differentiated again. All tensors are saved."""
+    itself a gradient, and refuses to be differentiated again. All tensors are saved, but for
+    the first `unsaved_results`."""
 
     def __init__(
         self,
@@ -34,10 +35,12 @@ class Differentiable:
         run: schema.Kernel,
         allocate: schema.Kernel,
         rule: Rule | None = None,
+        unsaved_results: int = 0,
     ) -> None:
         self.names, self.rule = list(types), rule or partial(_refuse_second_derivative, name)
         self.operator = schema.define(name, types, results, run, allocate)
         self.name, self._run, self.allocate = name, run, allocate
+        self.unsaved_results = unsaved_results
         DIFFERENTIABLES[name] = self
         torch.library.register_autograd(self.operator, self._backward, setup_context=self._save)
 
@@ -110,7 +113,8 @@ def places_of(named: Named) -> Iterator[tuple[Place, Any]]:
 def _save(ctx: Any, layout: Layout, tensors: Tensors, results: Tensors) -> None:
     ctx.layout = layout
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, *results)
+    unsaved = layout.function.unsaved_results
+    ctx.save_for_backward(*tensors, *[None] * unsaved, *results[unsaved:])
 
 
 def _apply_rule(ctx: Any, gradients: Tensors, wanted: list[Place]) -> Mapping[Place, Tensor]:
@@ -127,9 +131,10 @@ def _flat_backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
 
 
 def _refuse_second_derivative(name: str, *_: Any) -> Mapping[Place, Tensor]:
+    other = "scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)"
     raise UnsupportedError(
         f"{name.removesuffix('_backward')} has no second derivative. For one, use PyTorch's "
-        "scaled_dot_product_attention under sdpa_kernel(SDPBackend.MATH)."
+        f"{other if 'attention' in name else 'own operators'}."
     )
 
 

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
 from nvrtc_kernels.interop.torch import attention_operators, narrow_linear, schema
+from nvrtc_kernels.interop.torch.moe_operator import backward, forward, sizes_of
 from nvrtc_kernels.ops.gemm.shapes import matrix_shape
 
 _OPERATORS = torch.ops.nvrtc_kernels
@@ -30,6 +31,23 @@ def _gemm(factors: Any, c: Any, offsets: Any, *rest: Any, **__: Any) -> int:
     results = prod(matrix_shape(a, b, None if offsets is None else 1)[1])
     flops: int = 2 * results * a[-1] * len(factors[1:])
     return flops
+
+
+def _moe(*arguments: Any, **_: Any) -> int:
+    """Every choice is taken to name an expert."""
+    return sum(_moe_products(dict(zip(forward.names, arguments, strict=True))))
+
+
+def _moe_backward(*arguments: Any, **_: Any) -> int:
+    named = dict(zip(backward.names, arguments, strict=True))
+    (by_in, by_out), wrt = _moe_products(named), set(named["wrt"].split(","))
+    return by_in * len(wrt & {"x", "w_in"}) + by_out * ((wrt != {"out_bias"}) + ("w_out" in wrt))
+
+
+def _moe_products(named: dict[str, Any]) -> tuple[int, int]:
+    sizes, is_paired = sizes_of(named)
+    flops = 2 * sizes.rows * sizes.hidden * sizes.intermediate
+    return flops * (1 + is_paired), flops
 
 
 def _attention(*arguments: Any, **_: Any) -> int:
@@ -65,5 +83,7 @@ def register() -> None:
     register_flop_formula(_OPERATORS.linear)(_linear)
     register_flop_formula(narrow_linear.operator.overloadpacket)(_narrow_linear)
     register_flop_formula(_OPERATORS.gemm, get_raw=True)(_gemm)
+    register_flop_formula(_OPERATORS.moe, get_raw=True)(_moe)
+    register_flop_formula(_OPERATORS.moe_backward, get_raw=True)(_moe_backward)
     register_flop_formula(_OPERATORS.attention, get_raw=True)(_attention)
     register_flop_formula(_OPERATORS.attention_backward, get_raw=True)(_attention_backward)

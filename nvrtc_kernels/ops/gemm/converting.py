@@ -54,6 +54,7 @@ def on_load_path(
         groups=spec._groups,
         packed=scheme and scheme.layout,
         is_mx=scales in MXFP8,
+        gathers=spec._gathers,
     )
 
 

@@ -93,10 +93,11 @@ class Model:
         n = np.where(self._is_transposed, shape.m, shape.n)
         down, across = np.ceil(m / self._rows), np.ceil(n / self._columns)
         if self._groups is Groups.ALONG_M:
-            # The groups share the rows, and each wastes half a tile on average.
+            # The groups share the rows. Each that has any wastes half a tile on average.
+            batch = np.minimum(batch, shape.m)
             m = m / batch
             down = np.maximum(1, m / self._rows + 0.5)
-            tiles = np.ceil(batch * np.maximum(1, down / self._down))
+            tiles = np.ceil(batch * np.maximum(1, m / (self._rows * self._down) + 0.5))
         else:
             tiles = batch * np.ceil(down / self._down)
         tiles, steps = tiles * np.ceil(across / self._across), np.ceil(k / self._depth)

@@ -53,6 +53,7 @@ class _OperandFields(Spec):
 class GemmFields(SHARED.spec_fields(), SchemeFields, _OperandFields):  # type: ignore[misc]
     _config_type = GemmConfig
     _typical_batch: ClassVar[int]
+    _gathers: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -53,7 +53,7 @@ class Differentiated:
         numbers = {name: f"x{i}" for i, (name, _) in enumerate(inputs)}
         names = {use.param: numbers[use.name] for use in formula.uses}
         trees = [_renamed(tree, names) for tree in formula.trees]
-        self._trees = [convert(tree, Kind.FLOAT) for tree in trees[:count]]
+        self.trees = [convert(tree, Kind.FLOAT) for tree in trees[:count]]
         self._saved: dict[Expression, Expression] = {
             tree: Variable(f"z{i}", Kind.FLOAT) for i, tree in enumerate(trees[count:])
         }
@@ -67,13 +67,13 @@ class Differentiated:
     @cached_property
     def results_to_save(self) -> list[int | None]:
         """For each pre-activation, the matrix among the results that is just that."""
-        results = zip(self._trees, self.parts.reductions, strict=True)
+        results = zip(self.trees, self.parts.reductions, strict=True)
         places = {tree: i for i, (tree, reduction) in enumerate(results) if not reduction}
         return [places.get(tree) for tree in self._saved]
 
     def _reads_of(self, name: str) -> list[Expression]:
         """The distinct ways in which the epilogue reads an input: bare, or at some indices."""
-        return [x for x in count_uses(self._trees) if _name_of(x) == name]
+        return [x for x in count_uses(self.trees) if _name_of(x) == name]
 
     def _gradient(self, leaf: Expression, given: Collection[int]) -> Expression | None:
         """Element by element, from the gradients of the results that are `given`.
@@ -87,7 +87,7 @@ class Differentiated:
             if self._is_maximum(i):
                 share = apply("/", share, self._of_line(f"ties{i}", i))
                 share = apply("where", self._is_top(i), share, 0.0)
-            terms.append((self._trees[i], share))
+            terms.append((self.trees[i], share))
         found = chain_rule(terms, leaf)
         return found and self.from_saved(found)
 
@@ -95,7 +95,7 @@ class Differentiated:
         """For each that is given, what computes its `top`, and then its `ties`."""
         return {
             i: (
-                Term(self.from_saved(self._trees[i]), reduction),
+                Term(self.from_saved(self.trees[i]), reduction),
                 Term(self.from_saved(self._is_top(i)), reduction._replace(operation="sum")),
             )
             for i, reduction in enumerate(self.parts.reductions)
@@ -110,7 +110,7 @@ class Differentiated:
         return reduction is not None and reduction.operation == "max"
 
     def _is_top(self, i: int) -> Expression:
-        return apply("==", self._trees[i], self._of_line(f"top{i}", i))
+        return apply("==", self.trees[i], self._of_line(f"top{i}", i))
 
     def _of_line(self, name: str, i: int) -> Expression:
         """An input with the shape of a result. A group's own must be indexed."""

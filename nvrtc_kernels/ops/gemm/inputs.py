@@ -23,7 +23,7 @@ def input_arguments(
         value: Tensor | Scalar
         name = argument_name(uses[param].name) if param in uses else param
         if used.axes is None:
-            value = Scalar(name)
+            value = Scalar(problem.options.get("scalar_names", {}).get(name, name))
         elif result_scales and param == RESULT_SCALE:
             value = _along_coordinates(program, param, result_scales.view, used, shape, False)
         elif INDEXED in used.axes:
@@ -46,6 +46,6 @@ def _along_coordinates(
     if view and (not dense_rows or view.strides[-1] == 1 or view.shape[-1] == 1):
         return view
     whole = spread_along(tensor, axes, shape, COORDINATES)
-    program.add_scratch(param, used.dtype, (whole.size,))
-    add_copy(program, whole, Tensor.dense(param, used.dtype, whole.shape))
-    return Tensor.dense(param, used.dtype, tuple(prod(shape[COORDINATES[x]]) for x in axes) or (1,))
+    name = program.add_scratch(param, used.dtype, (whole.size,)).buffer
+    add_copy(program, whole, Tensor.dense(name, used.dtype, whole.shape))
+    return Tensor.dense(name, used.dtype, tuple(prod(shape[COORDINATES[x]]) for x in axes) or (1,))

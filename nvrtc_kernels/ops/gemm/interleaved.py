@@ -3,8 +3,6 @@
 TMA cannot skip elements. So a kernel multiplies by `w` itself, and separates its accumulators.
 """
 
-from dataclasses import replace
-
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.copy.lowering import add_copy
@@ -18,10 +16,13 @@ def is_interleaved(first: Tensor, second: Tensor | None) -> bool:
     return first.broadcast_to(first.shape).strides == second.broadcast_to(first.shape).strides
 
 
-def halves(whole: Tensor, second_name: str) -> tuple[Tensor, Tensor]:
+def halves(program: Program, whole: Tensor) -> tuple[Tensor, Tensor]:
     """Its even columns, and its odd ones."""
-    first = whole.with_axes((*whole.shape[:-1], whole.shape[-1] // 2), (*whole.strides[:-1], 2))
-    return first, replace(first, buffer=second_name, aligned=False, follows=whole.buffer)
+    step = whole.strides[-1]
+    even = whole.with_axes(
+        (*whole.shape[:-1], whole.shape[-1] // 2), (*whole.strides[:-1], 2 * step)
+    )
+    return even, program.add_view(f"odd columns of {whole.buffer}", even, step)
 
 
 def joined(program: Program, first: Tensor, second: Tensor) -> Tensor:
@@ -30,8 +31,7 @@ def joined(program: Program, first: Tensor, second: Tensor) -> Tensor:
     if first.size == 0 or is_interleaved(first, second):
         return first.with_axes(shape, (*first.strides[:-1], 1))
     whole = program.add_scratch("even columns", first.dtype, shape)
-    even, odd = halves(whole, "odd columns")
-    program.scratch[odd.buffer] = program.scratch[even.buffer] + whole.dtype.size
+    even, odd = halves(program, whole)
     add_copy(program, first, even)
     add_copy(program, second, odd)
     return whole

@@ -50,6 +50,7 @@ class Views(NamedTuple):
     reduced: list[Tensor]  # the other results, with the caller's batch axes
     offsets: Tensor | None
     inputs: dict[str, Argument]
+    row_indices: Tensor | None  # if the rows of a are gathered
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class GemmKernel(Family):
 
     batch_axes: ClassVar[int] = 2  # that it can address
     has_split_k: ClassVar[bool] = True
+    has_groups: ClassVar[bool] = True
     joins_halves: ClassVar[bool] = False  # in a cluster, if one wave holds every tile's two splits
     tests_alpha: ClassVar[bool] = True  # and leaves the product out if that is 0
 
@@ -184,6 +186,7 @@ class GemmKernel(Family):
         return "_".join(
             words
             + ["grouped"] * operands.grouped
+            + ["gathering"] * operands.gathers
             + ["k_grouped"] * operands.groups_along_k
             + operands.epilogue.label
         )

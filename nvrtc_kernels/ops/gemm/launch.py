@@ -27,6 +27,8 @@ def declare(operands: Operands, own: dict[str, ParamType]) -> Params:
         for name, count in zip("ab", operands.tensor_counts, strict=True):
             fields[f"{name}_scales"] = pointer_to("const char").array(count)
             fields[f"{name}_scale_strides"] = _SCALE_STRIDES.array(count)
+    if operands.gathers:
+        fields["row_indices"] = pointer_to("const int")
     if operands.groups is not Groups.NONE:
         fields |= {"depth": INT} if operands.groups_along_k else {}
         fields |= {"offsets": pointer_to("const int"), "offsets_stride": LONG, "groups": UINT}
@@ -88,6 +90,8 @@ def add_steps(
     }
     of_epilogue = {name: known[name] for name in epilogue.params}
     arguments = own | of_epilogue | _scales(kernel, views) | {"k_steps": k_steps}
+    if views.row_indices:
+        arguments["row_indices"] = views.row_indices
     units, later = way.units, []
     if offsets:
         groups = offsets.shape[0]

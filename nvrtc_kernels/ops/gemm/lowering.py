@@ -26,16 +26,18 @@ from nvrtc_kernels.ops.weights import lowering as weights
 _WORD_BYTES = 4
 
 
-def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) -> Program:
+def add_gemm(
+    program: Program, problem: Problem, formula: Formula, choice: Choice, target: Target
+) -> None:
     """A grouped GEMM is a batch whose matrices all share `a` and `out`."""
-    program, kernel, tensors, grids = Program(), choice.kernel, problem.tensors, problem.scales
+    kernel, tensors, grids = choice.kernel, problem.tensors, problem.scales
     wanted, offsets, (m, n, _, count) = kernel.operands, tensors.get("offsets"), problem.shape
     batch = (max(count, 1),) if wanted.grouped else problem.result_shape[:-2]
     shape, reduced = (*batch, m, n), [_lines(tensors, x) for x in wanted.epilogue.reductions]
     if 0 in shape:
         for result, lines in zip(wanted.epilogue.reductions, reduced, strict=True):
             add_join(program, join_variant(wanted.epilogue, result), Partials(None), lines)
-        return program
+        return
     outs = [tensors[each.name].broadcast_to(shape) for each in wanted.epilogue.matrices]
     a = [Factor(tensors["a"], grids.get("a"))]
     b = [Factor(tensors[name], grids.get(name)).transposed() for name in WEIGHTS if name in tensors]
@@ -62,7 +64,7 @@ def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) ->
     b = [_for_kernel(program, each, wanted.dtype_b, wanted.b_is_k_major, batch) for each in b]
 
     # Batch axes that will not merge into the kernel's are all made dense, and then they do.
-    views = Views(a, b, c, outs, shape, reduced, offsets, inputs)
+    views = Views(a, b, c, outs, shape, reduced, offsets, inputs, tensors.get("row_indices"))
     tangled = len(_merge_batch(_batched(views))[0]) > kernel.batch_axes
     a, b = ([_readable(program, each, tangled) for each in side] for side in (a, b))
     d = [_writable(program, each, kernel, tangled, each is outs[0]) for each in outs]
@@ -73,7 +75,6 @@ def lower(problem: Problem, formula: Formula, choice: Choice, target: Target) ->
     for written, out in zip(d, outs, strict=True):
         if written is not out:
             add_copy(program, written, out)
-    return program
 
 
 def _with_packed(

@@ -31,8 +31,8 @@ class PackedB(NamedTuple):
         return "col" if self.transposed else "row"
 
 
-def split_packed(call: Call, names: tuple[str, ...]) -> Call:
-    """Replaces any packed weights by their bytes."""
+def split_packed(call: Call, names: tuple[str, ...], option: str = "packed") -> Call:
+    """Replaces any packed weights by their bytes, and describes them under `option`."""
     arrays = call.arrays
     given = {name: arrays[name] for name in names if name in arrays}
     if PackedWeights not in map(type, given.values()):
@@ -42,13 +42,13 @@ def split_packed(call: Call, names: tuple[str, ...]) -> Call:
     for other in others:
         if type(first) is not type(other) or _kind(first) != _kind(other):
             raise SpecError(
-                "b is a pair, whose matrices differ in their format, group size, scales or shape. "
-                "Pack the two alike."
+                f"{names[0]} is a pair, whose matrices differ in their format, group size, scales "
+                "or shape. Pack the two alike."
             )
         orders_differ = first._origin.order != other._origin.order
     arrays.update({name: x._bytes for name, x in given.items()})
     packings = tuple([(name, x._packing) for name, x in given.items()])
-    key = "packed", PackedB(packings, first._transposed, orders_differ)
+    key = option, PackedB(packings, first._transposed, orders_differ)
     return Call(arrays, call.scalars, Options((*call.options, key)))
 
 

@@ -47,6 +47,7 @@ class Operands:
     pingpong: bool = False  # two warpgroups take tiles in turn
     packed: Layout | None = None  # of B, whose dtype is then that of its bytes
     is_mx: bool = False  # B has four e8m0 scales for each step
+    gathers: bool = False  # the rows of A are picked from a matrix by index
 
     @property
     def out_dtype(self) -> DType:
@@ -142,6 +143,7 @@ def direct_path(spec: GemmFields, transposed: bool) -> Operands:
         column_group=1 if formats[1] and 1 in formats[1].block else 64,
         precision=spec.precision,
         groups=spec._groups,
+        gathers=spec._gathers,
     )
 
 

@@ -19,6 +19,7 @@ from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.results import Reduction
 from nvrtc_kernels.ops.gemm.shapes import Groups
 from nvrtc_kernels.ops.quantize.reference import data_of, values_of
+from nvrtc_kernels.ops.weights.packed import PackedWeights
 from nvrtc_kernels.ops.weights.reference import values_of_packed
 
 Rows = NDArray[np.int64]
@@ -65,7 +66,7 @@ def gemm_references(spec: GemmFields, sample: Sample) -> dict[str, Reference]:
                 tree = apply("/", tree, Variable("scale", Kind.FLOAT))
             places, (_, result) = rows, product.evaluate(tree, by_rows())
             result = _reduce(spec, reduction, result) if reduction else result
-        references[name] = Reference(places, *_cast(*result, dtype))
+        references[name] = Reference(places, *as_result(*result, dtype))
     return references
 
 
@@ -110,7 +111,7 @@ class _Product:
         alpha, beta = given.get("alpha", 1.0), given.get("beta", 1.0)
         a, b = (
             np.broadcast_to(x, (*self._batch, *x.shape[-2:]))
-            for x in (values_of(given["a"]), values_of_packed(b) if spec.weights else values_of(b))
+            for x in (values_of(given["a"]), values_of_weights(b))
         )
         values, magnitudes, rounding = np.zeros((3, len(rows), len(columns)))
         for matrix, own in rows_by_matrix(matrices, 1):
@@ -139,17 +140,33 @@ class _Product:
 
 
 def _rounding_of_weights(spec: GemmFields, a: NDArray[Any], b: NDArray[Any]) -> Any:
-    """How far a @ b may move if each weight is rounded to a's dtype. Under scales of MX, none is.
-
-    The errors are independent, so seven times their standard deviation bounds a long sum.
-    """
+    """How far a @ b may move if each weight is rounded to a's dtype. With MX scales, none is."""
     has_scales = spec.scale_b or spec.weights
     is_mx = spec._formats[1] in MXFP8 or spec.scale_dtype == E8M0.name
     if is_mx or not has_scales or spec._dtypes[0].bits != 16:
         return 0
     limits = finfo(spec._dtypes[0].numpy)
     errors = float(limits.eps) / 2 * np.maximum(np.abs(b), float(limits.smallest_normal))
-    return np.minimum(np.abs(a) @ errors, 3 * np.sqrt(a**2 @ errors**2))
+    return spread_of_sums(a, errors)
+
+
+def spread_of_sums(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    """Bounds a @ b, if one of them holds the largest sizes of independent errors.
+
+    Seven times their standard deviation bounds a long sum.
+    """
+    return np.minimum(np.abs(a) @ np.abs(b), 3 * np.sqrt(a**2 @ b**2))
+
+
+def error_of_sums(spec: GemmFields, a: NDArray[Any], b: NDArray[Any]) -> Any:
+    """How far a kernel's a @ b may lie from the exact one."""
+    return _SUM_ERRORS[_kind_of_sum(spec)] * (np.abs(a) @ np.abs(b)) + _rounding_of_weights(
+        spec, a, b
+    )
+
+
+def values_of_weights(b: Any) -> NDArray[Any]:
+    return values_of_packed(b) if isinstance(b, PackedWeights) else values_of(b)
 
 
 def _reduce(spec: GemmFields, reduction: Reduction, terms: Bounded) -> Bounded:
@@ -175,7 +192,7 @@ def _picked(tensor: NDArray[Any], shape: Shape, rows: Rows) -> NDArray[np.float6
     return whole[np.unravel_index(rows, shape[:-1])].astype(np.float64)
 
 
-def _cast(
+def as_result(
     values: NDArray[Any], error: NDArray[Any], dtype: DType
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The result and its tolerance. Where there is no error, it must be the rounded value."""

@@ -1,6 +1,7 @@
 """GEMM problems within a spec: random ones to check, and a typical one to take notes on."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.expressions.samples import LARGEST_INTEGER, random_inputs, random_values
 from nvrtc_kernels.core.fields import parse_choice, parse_fp32
 from nvrtc_kernels.core.options import Options
+from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.sampling import sample_extents
 from nvrtc_kernels.core.scaled import Scaled, scale_name
 from nvrtc_kernels.core.spec import Sample
@@ -61,7 +63,8 @@ def typical_call(spec: GemmFields) -> tuple[Tensors, Options]:
     if spec.layout_b == INTERLEAVED:
         *lead, columns = tensors["b"].shape
         whole = Tensor.dense("b", tensors["b"].dtype, (*lead, 2 * columns))
-        tensors |= zip(WEIGHTS, halves(whole, WEIGHTS[1]), strict=True)
+        even, odd = halves(Program(), whole)
+        tensors |= zip(WEIGHTS, (even, replace(odd, buffer=WEIGHTS[1])), strict=True)
     if spec._groups is not Groups.NONE:
         tensors["offsets"] = Tensor.dense("offsets", INT32, (sizes.batch,))
     for name, shape in spec._input_shapes(sizes).items():
@@ -111,7 +114,7 @@ def gemm_samples(
         for exact in kinds:
             octaves = _EXACT_OCTAVES if exact else _OCTAVES
             a = _matrix(rng, shape_a, dtype_a, spec.layout_a, exact)
-            b = _weights(rng, spec, shape_b, octaves, exact)
+            b = random_b(rng, spec, shape_b, octaves, exact)
             arguments: dict[str, Any] = {
                 "a": with_scales(rng, a, spec.scale_a, octaves, exact),
                 "b": tuple(b) if spec._epilogue.paired else b[0],
@@ -136,9 +139,15 @@ def _stored(spec: GemmFields, of_b: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*of_b[:-2], of_b[-1], of_b[-2]) if spec.layout_b == "col" else of_b
 
 
-def _weights(
-    rng: np.random.Generator, spec: GemmFields, shape: Shape, octaves: int, exact: bool
+def random_b(
+    rng: np.random.Generator,
+    spec: GemmFields,
+    shape: Shape,
+    octaves: int,
+    exact: bool = False,
+    scale_layout: str | None = None,
 ) -> list[Any]:
+    """One matrix, or a pair."""
     count = 1 + spec._epilogue.paired
     if scheme := spec._scheme:
         shape = _stored(spec, shape)
@@ -146,7 +155,7 @@ def _weights(
         packed = [random_weights(rng, scheme, shape, octaves, exact, order) for _ in range(count)]
         return [each.mT if spec.layout_b == "col" else each for each in packed]
     b: list[Any] = [
-        with_scales(rng, each, spec.scale_b, octaves, exact)
+        with_scales(rng, each, spec.scale_b, octaves, exact, scale_layout)
         for _ in range(count)
         for each in [_matrix(rng, shape, spec._dtypes[1], spec.layout_b, exact)]
     ]

@@ -140,10 +140,17 @@ class _AnyGemmSpec(GemmFields):
     def _lower(
         self, tensors: Tensors, options: Options, target: Target, config: GemmConfig | None
     ) -> Program:
-        problem = folded(self._problem(tensors, options), self)
+        program = Program()
+        self._add_steps(program, self._problem(tensors, options), target, config)
+        return program
+
+    def _add_steps(
+        self, program: Program, problem: Problem, target: Target, config: GemmConfig | None
+    ) -> None:
+        problem = folded(problem, self)
         config = selection.for_orders(config or GemmConfig(), problem.packed)
         choice = selection.choose(self, config, problem.shape, target)
-        return lowering.lower(problem, self._formula, choice, target)
+        lowering.add_gemm(program, problem, self._formula, choice, target)
 
     def _typical_call(self) -> tuple[Tensors, Options]:
         return samples.typical_call(self)
@@ -265,6 +272,15 @@ class GroupedGemmSpec(_AnyGemmSpec):
         if self._groups is Groups.ALONG_K:
             return (m, k), (k, n), (groups, m, n)
         return (m, k), (groups, k, n), (m, n)
+
+
+class GatheringGemmSpec(GroupedGemmSpec):
+    """For other operators: row r of a 16-bit `a` is row `row_indices[r]` of its buffer.
+
+    `a` has the shape of the gathered matrix, and that buffer's strides, which TMA must allow.
+    """
+
+    _gathers = True
 
 
 def _given_matrix(tensors: Tensors, parts: Parts) -> Tensor | None:

@@ -142,7 +142,7 @@ def add_quantize(
         return
 
     def scratch(name: str, dtype: DType, *shape: int) -> Tensor:
-        program.add_scratch(name, dtype, (count * prod(shape),))
+        name = program.add_scratch(name, dtype, (count * prod(shape),)).buffer
         return Tensor.dense(name, dtype, (count, *shape))
 
     parts = {

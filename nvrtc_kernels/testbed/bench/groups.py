@@ -45,6 +45,8 @@ GROUPS = {
     "gemm-swiglu": Group("cuBLAS, then PyTorch", "fused_gemm", "swiglu"),
     "gemm-interleaved": Group("cuBLAS, then PyTorch", "fused_gemm", "interleaved"),
     "gemm-grouped": Group("torch._grouped_mm", "fused_gemm", "grouped"),
+    "moe": Group("torch._grouped_mm under Inductor", "moe", "against_inductor"),
+    "moe-mxfp4": Group("our layer in bf16", "moe", "in_four_bits", is_rival=False),
     "attention": Group("cuDNN", "attention", "dense", needs=_CUDNN),
     "attention-padded": Group("cuDNN", "attention", "padded", needs=_CUDNN),
     "attention-custom": Group("FlexAttention", "custom_attention", "expressions"),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nk/gemm/common/rasterization.cuh"
+#include "nk/primitives/global.cuh"
 #include "nk/primitives/grid.cuh"
 #include "nk/primitives/warp.cuh"
 
@@ -22,6 +23,9 @@ class GroupScheduler {
 
   NK_DEVICE explicit GroupScheduler(const Params& p) : p_(p), index_(blockIdx.x / kBlocks) {
     wait_for_previous_kernel();
+    // Otherwise each window would wait for L2 in turn.
+    if (lane_index() * kWarpSize < p.groups)
+      prefetch_to_l1(p.offsets + lane_index() * kWarpSize * p.offsets_stride);
     read_window();
     find_window();
   }
@@ -78,6 +82,8 @@ class GroupScheduler {
     const int lane = lane_index();
     const int offset =
         is_padding(lane) ? p_.rows : p_.offsets[(first_group_ + lane) * p_.offsets_stride];
+    end_row_ = start_row_, end_tile_ = 0;
+    if (!__any_sync(kAllLanes, offset > start_row_)) return;  // as most are, with few rows
     end_row_ = scan_lanes(max(start_row_, min(offset, p_.rows)), Larger());
     const int start = from_lane_below(end_row_, start_row_);
     end_tile_ = scan_lanes(count_tile_rows(start, end_row_) * p_.cluster_tiles_n, Add());

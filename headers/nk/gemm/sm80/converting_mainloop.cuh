@@ -16,8 +16,8 @@ class ConvertingOperands {
   static constexpr int kProducts = Traits::Functor::kPaired ? 2 : 1, kThreads = Traits::kThreads;
   static constexpr int kTokenThreads =
       8 * Traits::kTileM < kThreads ? 8 * Traits::kTileM : kThreads;
-  using TokenCopier =
-      OperandCopier<typename Traits::ElementA, true, Traits::kTileM, kTokenThreads, Traits::kTileK>;
+  using TokenCopier = OperandCopier<typename Traits::ElementA, true, Traits::kTileM, kTokenThreads,
+                                    Traits::kGathers, Traits::kTileK>;
   using ByteCopier = OperandCopier<char, true, Weights::kColumns, kThreads>;
 
   // Packed weights are one run of bytes.
@@ -58,6 +58,7 @@ class ConvertingOperands {
     const int first_k = steps.first * Traits::kTileK;
     const int end_k = min(int64_t{steps.first + steps.count} * Traits::kTileK, int64_t{p.depth});
     tokens_.start(p.a, p.a_strides, tile, tile.row, tile.end_row, first_k, end_k);
+    tokens_.find_rows(p, tile);
 #pragma unroll
     for (int i = 0; i < kProducts; ++i) {
       if constexpr (Weights::kIsPacked) {

@@ -7,8 +7,9 @@
 
 namespace nk::gemm {
 
-// One tensor's tile: `Span` rows of A, or columns of B. Its own rows are as in global memory.
-template <class Element, bool IsKMajor, int Span, int Threads,
+// One tensor's tile: `Span` rows of A, or columns of B. Its own rows are as in global memory, or
+// else are gathered from there.
+template <class Element, bool IsKMajor, int Span, int Threads, bool Gathers = false,
           int Depth = kSlabRowBytes / sizeof(Element)>
 class OperandCopier {
   static constexpr int kSize = sizeof(Element), kDepth = Depth;
@@ -24,9 +25,22 @@ class OperandCopier {
     const int row = (IsKMajor ? first : first_k) + Slabs::own_row();
     const int column = (IsKMajor ? first_k : first) + Slabs::own_byte() / kSize;
     from_ = data + tile.outer_batch * strides[0] + tile.inner_batch * strides[1] +
-            row * strides[2] + int64_t{column} * kSize;
+            (Gathers ? 0 : row * strides[2]) + int64_t{column} * kSize;
     rows_left_ = (IsKMajor ? end : end_k) - row;
     columns_left_ = (IsKMajor ? end_k : end) - column;
+  }
+
+  // After `start`.
+  template <class Params>
+  NK_DEVICE void find_rows(const Params& p, const Tile& tile) {
+    if constexpr (Gathers) {
+      if (tile.is_padding) rows_left_ = 0;
+#pragma unroll
+      for (int pass = 0; pass < Slabs::kPasses; ++pass) {
+        const int down = pass * Slabs::kPassRows;
+        rows_[pass] = down < rows_left_ ? p.row_indices[tile.row + Slabs::own_row() + down] : 0;
+      }
+    }
   }
 
   // One of the step's `shares`.
@@ -36,7 +50,8 @@ class OperandCopier {
     for (int pass = 0; pass < Slabs::kPasses; ++pass) {
       if (pass % shares != share) continue;
       const int down = pass * Slabs::kPassRows;
-      Slabs::copy(tile, pass, {from_ + down * strides[2], bytes}, down < rows_left_);
+      const int row = Gathers ? rows_[pass] : down;
+      Slabs::copy(tile, pass, {from_ + row * strides[2], bytes}, down < rows_left_);
     }
   }
 
@@ -47,7 +62,7 @@ class OperandCopier {
 
  private:
   const char* from_;
-  int rows_left_, columns_left_;
+  int rows_left_, columns_left_, rows_[Slabs::kPasses];
 };
 
 // A stage holds A's tile, and then one of B's for each product. Steps past the last read nothing.
@@ -58,7 +73,7 @@ class PortableOperands {
 
  public:
   using A = OperandCopier<typename Traits::ElementA, Traits::kIsKMajorA, Traits::kTileM,
-                          Traits::kThreads>;
+                          Traits::kThreads, Traits::kGathers>;
   using B = OperandCopier<typename Traits::ElementB, Traits::kIsKMajorB, Traits::kTileN / kProducts,
                           Traits::kThreads>;
   static constexpr int kStageBytes = A::Slabs::kBytes + kProducts * B::Slabs::kBytes;
@@ -77,6 +92,7 @@ class PortableOperands {
       end_k = first_k + steps.group_depth;
     }
     a_.start(p.a[0], p.a_strides, tile, tile.row, tile.end_row, first_k, end_k);
+    a_.find_rows(p, tile);
 #pragma unroll
     for (int i = 0; i < kProducts; ++i) {
       b_[i].start(p.b[i], p.b_strides + 3 * i, tile, tile.column, p.columns, first_k, end_k);

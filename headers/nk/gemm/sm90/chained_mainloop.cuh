@@ -31,6 +31,7 @@ class ChainedMainloop {
 #pragma unroll 1
         do {
           const auto stage = stages.consumer_wait();
+          Operands::Gather::show_to_mmas();
           start_step<decltype(atom)>(stage, previous, step > 0, warp, accums);
           previous = stage;
           ++step;

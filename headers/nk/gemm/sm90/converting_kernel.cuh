@@ -1,10 +1,12 @@
 // A persistent GEMM on weights of 4 or 8 bits. They are the MMA's A, and become 16 bits wide on
-// their way from shared memory to registers. The warp after the consumers loads the operands.
+// their way from shared memory to registers. The warp after the consumers loads the operands,
+// and two more gather any rows of A that are picked by index.
 #pragma once
 
 #include "nk/gemm/common/warp_epilogue.cuh"
 #include "nk/gemm/converting/accumulators.cuh"
 #include "nk/gemm/sm90/cluster_join.cuh"
+#include "nk/gemm/sm90/row_gather.cuh"
 #include "nk/primitives/sm90/pipeline.cuh"
 #include "nk/primitives/sm90/tile.cuh"
 #include "nk/weights/layout.cuh"
@@ -17,6 +19,7 @@ class HopperConvertingKernel {
   using Accums = TransposedAccumulators<Traits>;
   using Epilogue = WarpEpilogue<Traits, Accums>;
   using Tokens = OperandTile<typename Traits::ElementA, Major::K, Traits::kTileM, Traits::kTileK>;
+  using Gather = RowGather<Traits, Tokens>;
   static constexpr int kWarps = Accums::kWarps, kStrips = Accums::kStrips;
   static constexpr int kProducts = Accums::kProducts;
 
@@ -38,14 +41,18 @@ class HopperConvertingKernel {
     const int warp = warp_index();
     Stages stages(shared_memory(), shared_memory() + kBarriersAt);
     if (warp == kWarps && elect_one()) {
-      prefetch(p.a);
-      stages.init(kWarps);
+      if constexpr (!Traits::kGathers) prefetch(p.a);
+      stages.init(kWarps, 1 + Gather::kArrivals);
     }
     publish_barriers<1>();
 
     if (warp >= kWarps) {
       if constexpr (Traits::kMovesRegisters) shrink_registers<Traits::kProducerRegisters>();
       if (warp == kWarps) produce(p, stages);
+      if constexpr (Traits::kGathers) {
+        if (warp > kWarps && warp <= kWarps + Gather::kWarps)
+          Gather::template run<Scheduler>(p, stages, warp - kWarps - 1);
+      }
     } else {
       if constexpr (Traits::kMovesRegisters) grow_registers<Traits::kConsumerRegisters>();
       consume(p, stages, warp);
@@ -108,7 +115,8 @@ class HopperConvertingKernel {
     const int of_tokens = min(p.rows, Traits::kTileM) * Tokens::kSlabs * kSlabRowBytes;
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
-      const auto stage = stages.producer_acquire(of_tokens + kProducts * bytes);
+      const auto stage =
+          stages.producer_acquire((Traits::kGathers ? 0 : of_tokens) + kProducts * bytes);
       const int k = step * Traits::kTileK;
 #pragma unroll
       for (int i = 0; i < kProducts; ++i) {
@@ -119,7 +127,8 @@ class HopperConvertingKernel {
           tma_load(to, p.b[i], box_of_weights(tile, step), stage.full);
         }
       }
-      Tokens::load(stage.data, p.a, tile.row, k, tile.inner_batch, tile.outer_batch, stage.full);
+      if constexpr (!Traits::kGathers)
+        Tokens::load(stage.data, p.a, tile.row, k, tile.inner_batch, tile.outer_batch, stage.full);
     }
   }
 
@@ -149,6 +158,7 @@ class HopperConvertingKernel {
 #pragma unroll 1
     do {
       const auto stage = stages.consumer_wait();
+      Gather::show_to_mmas();
 #pragma unroll
       for (auto& strip : strips) strip.read(p, stage.data + Tokens::kBytes);
 #pragma unroll

@@ -1,6 +1,6 @@
 // A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands and two their
-// scales; the other warpgroups multiply and store. They share each tile, or else take tiles in
-// ping-pong order.
+// scales, or else gathered rows of A; the other warpgroups multiply and store. They share each
+// tile, or else take tiles in ping-pong order.
 #pragma once
 
 #include "nk/gemm/sm90/operands.cuh"
@@ -15,6 +15,7 @@ class HopperKernel {
   using Params = typename Traits::Params;
   using Operands = HopperOperands<Traits>;
   using Stages = typename Operands::Stages;
+  using Gather = typename Operands::Gather;
   using Scales = HopperScales<Traits>;
   using ScaleStages = typename Scales::Stages;
   static constexpr int kOperandWarp = 0, kRowScaleWarp = 1, kColumnScaleWarp = 2;
@@ -42,7 +43,7 @@ class HopperKernel {
     if (warp == kOperandWarp && elect_one()) {
       Operands::prefetch_maps(p);
       Epilogue::prefetch_maps(p);
-      stages.init(Traits::kConsumers * kWarpsPerGroup);
+      stages.init(Traits::kConsumers * kWarpsPerGroup, 1 + Gather::kArrivals);
       Scales::init(scale_stages, Traits::kConsumers * kWarpsPerGroup);
     }
     publish_barriers<Operands::kClusterSize>();
@@ -50,6 +51,11 @@ class HopperKernel {
     if (warp < kWarpsPerGroup) {
       if constexpr (kMoveRegisters) shrink_registers<Traits::kProducerRegisters>();
       if (warp == kOperandWarp) load_operands(p, stages);
+      if constexpr (Traits::kGathers) {
+        static_assert(!kScaled && !Traits::kStagesInputs);
+        if (warp > kOperandWarp && warp <= Gather::kWarps)
+          Gather::template run<Scheduler>(p, stages, warp - 1);
+      }
       if constexpr (kScaled) {
         if (warp == kRowScaleWarp) load_scales<&Scales::load_for_rows>(p, Scales(scale_stages));
         if (warp == kColumnScaleWarp)
@@ -117,6 +123,15 @@ class HopperKernel {
       // The first MMA names the old accumulators as inputs, so the epilogue would free no register.
       if constexpr (Traits::kClearsAccums) accums = {};
       const int steps = work.steps().count, handover = min(Traits::kHeldChunks, steps - 1);
+      if constexpr (Traits::kSkipsEmptyRows) {
+        // Half of the groups end within a tile's first rows, which then get the tensor cores.
+        const Tile next = work.tile();
+        if (next.end_row - next.row <= warp / kWarpsPerGroup * kMmaRows) {
+          epilogue.store_held(tile, true);
+          pass_over(stages, steps + Epilogue::stages_of_inputs(p));
+          continue;
+        }
+      }
       const auto find_tile = [&] {
         tile = work.tile();
         epilogue.prefetch_vectors(tile);
@@ -142,6 +157,15 @@ class HopperKernel {
       epilogue.finish(accums, stages, tile);
     }
     epilogue.close(tile);
+  }
+
+  static NK_DEVICE void pass_over(Stages& stages, int count) {
+#pragma unroll 1
+    for (; count > 0; --count) {
+      const auto stage = stages.consumer_wait();
+      __syncwarp();
+      Stages::consumer_release(stage);
+    }
   }
 
   // Each of two warpgroups takes every other tile, so one's epilogue runs under the other's MMAs.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nk/gemm/sm90/accumulators.cuh"
+#include "nk/gemm/sm90/row_gather.cuh"
 #include "nk/gemm/sm90/tma_source.cuh"
 #include "nk/primitives/sm90/pipeline.cuh"
 
@@ -24,6 +25,7 @@ struct HopperOperands {
                             Traits::kTileK, kTensorsB>;
   using SourceA = TmaSource<TileA, Traits::kTrimsA>;
   using SourceB = TmaSource<TileB, Traits::kTrimsB>;
+  using Gather = RowGather<Traits, TileA>;
   using Stages = Pipeline<Traits::kMaxStages, TileA::kBytes + TileB::kBytes, kClusterSize>;
   static_assert(TileA::kBoxRows == Traits::kBoxRowsA && TileB::kBoxRows == Traits::kBoxRowsB);
   static constexpr int kDepth = kMmaDepth<typename Traits::ElementB>;
@@ -50,13 +52,15 @@ struct HopperOperands {
 
   static NK_DEVICE void prefetch_maps(const Params& p) {
     const TileShape shape = Traits::launched(p);
-    SourceA::prefetch_first_maps(p.a, shape.tile_rows, p.rows);
+    if constexpr (!Traits::kGathers) SourceA::prefetch_first_maps(p.a, shape.tile_rows, p.rows);
     SourceB::prefetch_first_maps(p.b, shape.tile_columns, p.columns);
   }
 
   static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, Steps steps) {
     const TileShape shape = Traits::launched(p);
-    const SourceA a(p.a, tile.row, shape.tile_rows, p.rows, sharers_of_a(shape));
+    // A group may start anywhere, so its last tile has no box of its own. None is taller than A.
+    const int box_rows = Traits::kGroupsAlongM ? min(shape.tile_rows, p.rows) : shape.tile_rows;
+    const SourceA a(p.a, tile.row, box_rows, p.rows, sharers_of_a(shape));
     const SourceB b(p.b, kStretchB * tile.column, kStretchB * shape.tile_columns,
                     kStretchB * p.columns, sharers_of_b(shape));
     if constexpr (!Traits::kRuntimeWidth) {
@@ -80,8 +84,9 @@ struct HopperOperands {
     if constexpr (Traits::kGroupsAlongK) tile.inner_batch = steps.group_start;
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
-      const auto stage = stages.producer_acquire(a.bytes() + b.bytes());
-      a.template load<SharesA>(stage.data, step, surplus, tile, stage.full);
+      const auto stage = stages.producer_acquire((Traits::kGathers ? 0 : a.bytes()) + b.bytes());
+      if constexpr (!Traits::kGathers)
+        a.template load<SharesA>(stage.data, step, surplus, tile, stage.full);
       b.template load<SharesB>(stage.data + TileA::kBytes, step, surplus, tile, stage.full);
     }
   }

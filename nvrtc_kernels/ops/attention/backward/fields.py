@@ -6,7 +6,7 @@ from functools import cached_property
 from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
 from nvrtc_kernels.core.expressions.inputs import argument_name
-from nvrtc_kernels.ops.attention.backward.options import wrt_field
+from nvrtc_kernels.ops.attention.backward.options import WRT
 from nvrtc_kernels.ops.attention.base import AttentionBase
 from nvrtc_kernels.ops.attention.problem import ARRAY_AXES
 
@@ -16,7 +16,7 @@ _DIFFERENTIABLE = (FP16, BF16, FP32, FP64)
 @dataclass(frozen=True)
 class BackwardFields(AttentionBase):
     _: KW_ONLY
-    wrt: str = wrt_field()
+    wrt: str = WRT.own_field()
 
     def __post_init__(self) -> None:
         super().__post_init__()

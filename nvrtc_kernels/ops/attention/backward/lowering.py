@@ -6,6 +6,7 @@ from typing import Any
 from nvrtc_kernels.core.dtypes import FP32, INT32, UINT8, parse_dtype
 from nvrtc_kernels.core.expressions.binding import bind_input
 from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.gradients import gradient_name
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.program import Argument, Program, Scalar, tma_can_read, tma_can_write
 from nvrtc_kernels.core.targets import Target
@@ -13,7 +14,6 @@ from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.attention.backward import terms, variants
 from nvrtc_kernels.ops.attention.backward.fields import BackwardFields
 from nvrtc_kernels.ops.attention.backward.kernel import BackwardKernel
-from nvrtc_kernels.ops.attention.backward.options import gradient_name
 from nvrtc_kernels.ops.attention.backward.problem import PADDED_QUERIES, BackwardProblem
 from nvrtc_kernels.ops.attention.backward.schedule import group_heads, schedule
 from nvrtc_kernels.ops.attention.backward.selection import Passes, operands_of

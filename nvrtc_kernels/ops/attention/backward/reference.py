@@ -17,9 +17,9 @@ from nvrtc_kernels.core.dtypes import FP32, FP64, finfo
 from nvrtc_kernels.core.expressions.evaluate import evaluate
 from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.expressions.tree import Applied, Element, Expression, apply, walk
+from nvrtc_kernels.core.gradients import gradient_name
 from nvrtc_kernels.core.sampling import sample_rows
 from nvrtc_kernels.core.spec import Reference
-from nvrtc_kernels.ops.attention.backward.options import gradient_name
 from nvrtc_kernels.ops.attention.expressions import SCORE
 from nvrtc_kernels.ops.attention.host_layout import Indices
 from nvrtc_kernels.ops.attention.host_scores import Floats, HostScores, Place, rounded

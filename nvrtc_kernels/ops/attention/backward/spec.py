@@ -8,6 +8,7 @@ import numpy as np
 
 from nvrtc_kernels.core.dtypes import FP32, parse_dtype
 from nvrtc_kernels.core.fields import require_same
+from nvrtc_kernels.core.gradients import gradient_name
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.program import Program
@@ -18,7 +19,7 @@ from nvrtc_kernels.ops.attention import samples as forward_samples
 from nvrtc_kernels.ops.attention.backward import lowering, reference, samples, selection
 from nvrtc_kernels.ops.attention.backward.config import AttentionBackwardConfig
 from nvrtc_kernels.ops.attention.backward.fields import BackwardFields
-from nvrtc_kernels.ops.attention.backward.options import BACKWARD, backward_call, gradient_name
+from nvrtc_kernels.ops.attention.backward.options import BACKWARD, backward_call
 from nvrtc_kernels.ops.attention.backward.problem import read_backward_problem
 from nvrtc_kernels.ops.attention.options import without_hints
 from nvrtc_kernels.ops.attention.problem import result_shapes

@@ -54,7 +54,7 @@ class CollectiveGemm(GemmKernel):
 
     family, only_on, priority = "collective", HOPPER, -1
     batch_axes = 1
-    has_split_k = tests_alpha = False
+    has_split_k = has_groups = tests_alpha = False
     params_bytes = 1536  # of shared memory, for CUTLASS's Params
 
     @classmethod

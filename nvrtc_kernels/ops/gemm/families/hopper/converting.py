@@ -12,6 +12,7 @@ from nvrtc_kernels.ops.arch import sm80, sm90
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.converting import TEMPLATE, ConvertingGemm, Tiles
 from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
+from nvrtc_kernels.ops.gemm.families.hopper import gather
 from nvrtc_kernels.ops.gemm.kernel import Views
 from nvrtc_kernels.ops.gemm.paths import Operands
 
@@ -20,6 +21,7 @@ MOST_ROWS = 1536  # above which the weights are dequantised ahead
 _TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 96, 128)]
 _DEFAULT_TILES = [(rows, columns) for rows in (16, 64, 128) for columns in (128, 192, 256)]
 _DEFAULT_TILES += [(32, 256), (96, 192), (96, 256), (256, 128)]
+_UNSPLIT_TILES = [(16, 64), (32, 128)]  # which fill the GPU with a few groups, whose K is whole
 _STRIP_BYTES, _BUFFER_PADDING = 16 * 4, 8 * 4  # of a row of a warp's buffer in the epilogue
 _MOST_UNMOVED = 768  # accumulators, over a lane of each warp
 _MOST_STAGES = 16
@@ -41,7 +43,8 @@ class HopperConverting(ConvertingGemm):
 
     @classmethod
     def default_tiles(cls, operands: Operands) -> Tiles:
-        return [tile for tile in _DEFAULT_TILES if tile in cls.possible_tiles(operands)]
+        tiles = _DEFAULT_TILES + _UNSPLIT_TILES * operands.grouped
+        return [tile for tile in tiles if tile in cls.possible_tiles(operands)]
 
     @property
     def strips(self) -> int:
@@ -66,7 +69,7 @@ class HopperConverting(ConvertingGemm):
 
     @property
     def registers(self) -> sm90.Registers:
-        return sm90.REGISTERS[self.warps // 4]
+        return gather.registers(self.warps // 4, self.operands.gathers)
 
     @property
     def moves_registers(self) -> bool:
@@ -78,7 +81,9 @@ class HopperConverting(ConvertingGemm):
 
     @cached_property
     def variant(self) -> Variant:
-        own = {"a": TENSOR_MAP}
+        gathers = self.operands.gathers
+        own = {"a": TENSOR_MAP} | (gather.PARAMS if gathers else {})
+        producers = 4 if self.moves_registers else 1 + gathers * gather.WARPS
         if not self.operands.packed:
             own["b"] = TENSOR_MAP.array(self.operands.tensor_counts[1])
         return Variant(
@@ -86,7 +91,7 @@ class HopperConverting(ConvertingGemm):
             template=TEMPLATE,
             traits=self,
             params=self.declare(own),
-            threads=(self.warps + (4 if self.moves_registers else 1)) * sm80.WARP_THREADS,
+            threads=(self.warps + producers) * sm80.WARP_THREADS,
             shared_bytes=self.shared_bytes,
             build_seconds=0.6 + self.accumulators / 155,
             family=self.family,
@@ -101,4 +106,4 @@ class HopperConverting(ConvertingGemm):
             own["b"] = [
                 TensorMap(x.data, (columns, self.tile[2]), is_streamed=True) for x in views.b
             ]
-        launch.add_steps(program, self, views, splits, target, own)
+        launch.add_steps(program, self, views, splits, target, own | gather.arguments(views))

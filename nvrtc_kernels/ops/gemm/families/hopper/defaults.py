@@ -38,7 +38,15 @@ _SWAPPING: Entries = (*_USUAL[:4], *_USUAL[5:])
 # At 192 columns, but not at 256, one MMA's result fits beside the accumulators.
 _PROMOTING: Entries = (_USUAL[0], (128, 192, _DOWN), *_USUAL[2:])
 _PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
-_GROUPED: Entries = ((128, 256, _ACROSS), (128, 128, _ALONE), (64, 256, _ALONE), (64, 128, _ALONE))
+_GROUPED: Entries = (
+    (128, 256, _ACROSS),
+    (128, 192, _ALONE),
+    (128, 128, _ALONE),
+    (64, 256, _ALONE),
+    (64, 128, _ALONE),
+    (64, 64, _ALONE),
+)
+_GATHERING: Entries = ((128, 256, _ALONE), *_GROUPED[1:])  # only TMA can multicast
 _FP64: Entries = (
     (256, 64, _ALONE),
     (128, 128, _ALONE),
@@ -113,7 +121,7 @@ def tiles(operands: Operands) -> Entries:
     if operands.is_full_precision:
         return _FP64
     if operands.grouped:
-        return _GROUPED
+        return _GATHERING if operands.gathers else _GROUPED
     if operands.tensor_counts[0] > 1:
         return _PAIRED_ROWS
     if _can_swap_ab(operands):

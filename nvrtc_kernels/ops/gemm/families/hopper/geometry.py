@@ -9,6 +9,7 @@ from nvrtc_kernels.core.dtypes import FP64, INT32, INT64, DType
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.ops.arch import sm90
+from nvrtc_kernels.ops.gemm.families.hopper import gather
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, TileGrid, is_tall
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling, SwapAB
 from nvrtc_kernels.ops.gemm.shapes import Groups
@@ -164,7 +165,7 @@ class Geometry(GemmKernel):
 
     @property
     def registers(self) -> sm90.Registers:
-        return sm90.REGISTERS[self.consumers_in_block]
+        return gather.registers(self.consumers_in_block, self.operands.gathers)
 
     @cached_property
     def stages_inputs(self) -> bool:
@@ -188,6 +189,12 @@ class Geometry(GemmKernel):
     def has_short_steps(self) -> bool:
         """Its loop must do nothing else, or one warp could not issue it as fast as it runs."""
         return self.mainloop == "chained" and self.consumers == 1 and self.tile[1] <= 192
+
+    @property
+    def skips_empty_rows(self) -> bool:
+        """Whether a warpgroup sits out a tile in which its rows lie past their group's end."""
+        is_plain = self.operands.scaling is Scaling.NONE and not self.stores_directly
+        return self.operands.grouped and is_plain and self.consumers > 1
 
     @property
     def held_chunks(self) -> int:

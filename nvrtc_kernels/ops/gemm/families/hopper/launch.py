@@ -11,6 +11,7 @@ from nvrtc_kernels.core.tensor import Shape, Tensor
 from nvrtc_kernels.ops.arch import sm90
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
+from nvrtc_kernels.ops.gemm.families.hopper import gather
 from nvrtc_kernels.ops.gemm.families.hopper.geometry import WARP_ROWS, Geometry, chunk_columns
 from nvrtc_kernels.ops.gemm.kernel import Views
 
@@ -47,6 +48,7 @@ def _params(kernel: Geometry) -> Params:
             fields["input_maps"] = TENSOR_MAP.array(len(operands.epilogue.whole_inputs))
         if count := len(operands.epilogue.matrices):
             fields |= {"d_maps": TENSOR_MAP.array(count), "has_d_map": INT}
+    fields |= gather.PARAMS if operands.gathers else {}
     fields |= {"k_steps": INT, "tile_columns": INT, "stages": INT}
     fields |= {"cluster": INT.array(2), "is_swap_ab": INT, "one_wave_stages": INT}
     return launch.declare(operands, fields)
@@ -60,7 +62,7 @@ def add_steps(
         d = views.d[0].transposed()
         views = views._replace(c=views.c and views.c.transposed(), d=[d], shape=d.shape)
     is_streamed = min(kernel.tile_grid(*views.shape[2:])) <= _FEW_TILES
-    own |= _loading(kernel, views, is_streamed)
+    own |= _loading(kernel, views, is_streamed) | gather.arguments(views)
     own |= {"tile_columns": kernel.result_tile[1], "stages": kernel.stages}
     own |= {"cluster": kernel.cluster, "is_swap_ab": is_swap_ab}
     own |= {"one_wave_stages": kernel.one_wave_stages}
@@ -74,6 +76,8 @@ def _loading(kernel: Geometry, views: Views, is_streamed: bool) -> dict[str, Arg
     for side, (name, factors) in enumerate((("a", views.a), ("b", views.b))):
         (full, columns), rows = kernel.boxes[side], factors[0].data.shape[-2]
         heights = [full * (rows >= full), rows % full] if kernel.trims[side] else [full]
+        if operands.grouped and name == "a":
+            heights = [min(full, rows)]
         tensors = [_from_any_row(x.data) if operands.groups_along_k else x.data for x in factors]
         arguments[name] = [
             TensorMap(x, (height, columns), **manner) if height else None

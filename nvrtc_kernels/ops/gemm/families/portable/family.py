@@ -154,6 +154,7 @@ class PortableGemm(GemmKernel):
         most = _MOST_RESCALED if operands.scaling is Scaling.EACH_STEP else _MOST_CROWDED
         fits = not is_crowded or self.accumulators <= most
         fits &= all(majors) or operands.step_depth >= self.threads // 8
+        fits &= not operands.gathers or self.tile[0] < 256  # whose indices would not fit registers
         return fits and all(span >= operands.step_depth for span in spans)
 
 

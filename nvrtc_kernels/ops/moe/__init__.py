@@ -1,0 +1,1 @@
+"""A mixture of experts: a sort, two grouped GEMMs and a weighted sum."""

@@ -1,0 +1,1 @@
+"""The gradients of a mixture of experts."""
