@@ -9,7 +9,7 @@ class MoeKernels:
     def moe_kernels(self):
         return {
             "moe/sort_choices.cu.jinja": self.sort_choices,
-            "moe/combine_rows.cu.jinja": self.combine_rows,
+            "moe/move_rows.cu.jinja": self.move_rows,
             "copy/sum.cu.jinja": self.sum,
         }
 
@@ -48,18 +48,23 @@ class MoeKernels:
         )
         self.vector(p["weight_of_row"], choices)[:] = np.where(is_chosen, weights, 0)[order]
 
-    def combine_rows(self, traits, to, rows, weights, to_rows, columns, terms, **p):
+    def move_rows(self, traits, to, rows, weights, tokens, columns, top, **p):
         assert traits.width * p["vectors"] << p["team_log2"] >= columns
         for tensor, stride in ((p["from"], p["from_stride"]), (to, p["to_stride"])):
             if traits.width > 1 and tensor.size:
                 assert self.buffers[tensor.buffer][1] % 16 == 0
                 assert stride % traits.width == 0 or tensor.shape[0] == 1
                 assert columns % traits.width == 0 or tensor.buffer in self.program.scratch
-        rows = self.vector(rows, to_rows * terms).reshape(to_rows, terms)
+        rows = self.vector(rows, tokens * top).reshape(tokens, top)
+        if traits.function == "dispatch":
+            source = self.view(p["from"], (tokens, columns), (p["from_stride"], 1))
+            result = self.view(to, (rows.size, columns), (p["to_stride"], 1))
+            result[rows[rows >= 0]] = source[np.nonzero(rows >= 0)[0]]
+            return
         found = self.rows_at(p["from"], p["from_stride"], rows, columns).astype(np.float64)
         if weights is not None:
             found *= self.rows_at(weights, 1, rows, 1)
-        result = self.view(to, (to_rows, columns), (p["to_stride"], 1))
+        result = self.view(to, (tokens, columns), (p["to_stride"], 1))
         result[...] = cast(found.sum(1), result.dtype)
 
     def sum(self, dtype, source, destination, shape, **p):

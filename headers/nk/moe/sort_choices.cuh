@@ -102,6 +102,7 @@ class ChoiceSort {
   // Turns each count into the row of that warp's first choice in that bin.
   static NK_DEVICE void find_first_rows(const Params& p, Counts& counts) {
     __shared__ uint32_t warp_totals[Warps];
+    const int own_warp = warp_index();
     uint32_t placed = 0;  // in the bins of earlier rounds
 #pragma unroll 1
     for (int first = 0; first <= p.experts; first += kThreads) {
@@ -116,12 +117,12 @@ class ChoiceSort {
         }
       }
       const uint32_t within_warp = scan_lanes(total, Add());
-      if (lane_index() == kWarpSize - 1) warp_totals[warp_index()] = within_warp;
+      if (lane_index() == kWarpSize - 1) warp_totals[own_warp] = within_warp;
       __syncthreads();
       uint32_t end = within_warp;
 #pragma unroll
       for (int warp = 0; warp < Warps; ++warp) {
-        if (warp == warp_index()) end += placed;
+        if (warp == own_warp) end += placed;
         placed += warp_totals[warp];
       }
       if (bin < p.experts && blockIdx.x == 0) p.offsets[bin] = end;

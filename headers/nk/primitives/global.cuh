@@ -43,12 +43,6 @@ NK_DEVICE void store_vector(void* to, Vector vector) {
   }
 }
 
-template <class Vector>
-NK_DEVICE Vector load_vector(const void* from) {
-  using Whole = Conditional<sizeof(Vector) == sizeof(uint4), uint4, Vector>;
-  return __builtin_bit_cast(Vector, Whole(*static_cast<const Whole*>(from)));
-}
-
 // Whoever reads this value with `load_acquire` also sees what this thread wrote before it.
 NK_DEVICE void store_release(uint32_t* to, uint32_t value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");

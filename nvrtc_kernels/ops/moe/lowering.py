@@ -14,7 +14,7 @@ from nvrtc_kernels.ops.gemm.results import RESULTS
 from nvrtc_kernels.ops.gemm.spec import GroupedGemmSpec
 from nvrtc_kernels.ops.moe.options import SAVED
 from nvrtc_kernels.ops.moe.problem import Problem
-from nvrtc_kernels.ops.moe.routing import Routing, add_combine, add_gathered, add_sort
+from nvrtc_kernels.ops.moe.routing import Routing, add_combine, add_dispatch, add_sort
 
 _MOST_GATHERED_STRIDE = 2**32 - 1  # in bytes
 
@@ -52,9 +52,7 @@ def lower(problem: Problem, fused: str | None, gemms: Sequence[Gemm], target: Ta
         operands[argument_name("bias")] = bias
     product = second.spec._problem(operands, Options(problem.w_out.keys))
     second.spec._add_steps(program, product, target, second.config)
-    add_combine(
-        program, outputs, routing.row_of_choice, tensors["out"], sizes.top, routing.weight_of_row
-    )
+    add_combine(program, outputs, routing, tensors["out"], weighs=True)
     return program
 
 
@@ -71,7 +69,7 @@ def _rows_of_x(
     program: Program, x: Tensor, routing: Routing, gemm: GroupedGemmSpec
 ) -> dict[str, Tensor]:
     if not gemm._gathers:
-        return {"a": add_gathered(program, x, routing)}
+        return {"a": add_dispatch(program, x, routing)}
     x = x.broadcast_to(x.shape)
     if x.size and not (tma_can_read(x) and x.byte_strides[0] <= _MOST_GATHERED_STRIDE):
         x = add_repack(program, x)

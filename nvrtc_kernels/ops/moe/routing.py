@@ -1,4 +1,4 @@
-"""The small kernels round the GEMMs: one sorts the choices by expert, and one combines rows."""
+"""The small kernels round the GEMMs: one sorts the choices by expert, and two move rows."""
 
 from functools import cache
 from typing import NamedTuple
@@ -16,7 +16,8 @@ from nvrtc_kernels.ops.moe.problem import MOST_EXPERTS, Problem
 _SORT_WARPS = 8
 _CHOICES_PER_BLOCK = 1024  # below which one block is faster than a second launch
 _MOST_SORT_BLOCKS = 64  # each reads the counts of all
-_COMBINE_THREADS = 128
+_MOVE_THREADS = 128
+COMBINE, DISPATCH = "combine", "dispatch"
 
 
 class Routing(NamedTuple):
@@ -29,6 +30,7 @@ class Routing(NamedTuple):
     row_of_choice: Tensor  # this and the next are -1 for those
     token_of_row: Tensor
     weight_of_row: Tensor
+    top: int
 
 
 @cache
@@ -53,6 +55,7 @@ def add_sort(program: Program, problem: Problem) -> Routing:
         program.add_scratch("row of each choice", INT32, (sizes.rows,)),
         program.add_scratch("token of each row", INT32, (sizes.rows,)),
         program.add_scratch("weight of each row", FP32, (sizes.rows,)),
+        sizes.top,
     )
     blocks = max(1, min(ceil_div(sizes.rows, _CHOICES_PER_BLOCK), _MOST_SORT_BLOCKS))
     arguments: dict[str, Argument] = {
@@ -66,7 +69,6 @@ def add_sort(program: Program, problem: Problem) -> Routing:
         "weight_bits": weights.dtype.bits,
         "weights_are_bf16": weights.dtype is BF16,
         "choices": sizes.rows,
-        "top": sizes.top,
         "experts": sizes.experts,
         "run": round_up(ceil_div(sizes.rows, blocks * _SORT_WARPS), WARP_THREADS),
     }
@@ -76,74 +78,76 @@ def add_sort(program: Program, problem: Problem) -> Routing:
     return routing
 
 
-class _Combine(NamedTuple):
+class Move(NamedTuple):
+    """One of the kernels that move rows between the tokens' order and the experts'."""
+
+    function: str
     source: DType
     result: DType
-    width: int  # of a vector
+
+    @property
+    def width(self) -> int:
+        """Of a vector. Rows of fp32 are single numbers."""
+        return 1 if self.source is FP32 else ALIGNMENT // self.source.size
 
 
 @cache
-def combine_variant(source: DType, result: DType) -> Variant:
-    """Rows of fp32 are single numbers."""
+def move_variant(move: Move) -> Variant:
     params = declare_params(
-        **{"from": pointer_to(f"const {source.cpp}")},
-        to=pointer_to(result.cpp),
+        **{"from": pointer_to(f"const {move.source.cpp}")},
+        to=pointer_to(move.result.cpp),
         rows=pointer_to("const int"),
         weights=pointer_to("const float"),
         **dict.fromkeys(("from_stride", "to_stride"), LONG),
-        **dict.fromkeys(("to_rows", "columns", "terms", "vectors", "team_log2"), INT),
+        **dict.fromkeys(("tokens", "columns", "top", "vectors", "team_log2"), INT),
     )
-    traits = _Combine(source, result, 1 if source is FP32 else ALIGNMENT // source.size)
-    name, template = f"nk_moe_combine_{source}_to_{result}", "moe/combine_rows.cu.jinja"
-    return Variant(name, template, traits, params, _COMBINE_THREADS, blocks_per_sm=5)
+    name, template = "nk_moe_{}_{}_to_{}".format(*move), "moe/move_rows.cu.jinja"
+    return Variant(name, template, move, params, _MOVE_THREADS, blocks_per_sm=6)
 
 
 def add_combine(
-    program: Program,
-    source: Tensor,
-    rows: Tensor,
-    result: Tensor,
-    terms: int = 1,
-    weights: Tensor | None = None,
+    program: Program, rows: Tensor, routing: Routing, result: Tensor, weighs: bool = False
 ) -> None:
-    """Each row of `result` is the sum of the `terms` rows of `source` that `rows` lists for it."""
+    """Each token's row of `result` is the sum of the rows of its choices."""
     if result.size == 0:
         return
-    variant = combine_variant(source.dtype, result.dtype)
-    width = variant.traits.width  # type: ignore[attr-defined]
-
-    def has_whole_vectors(tensor: Tensor) -> bool:
-        return width == 1 or tensor.buffer in program.scratch or tma_can_write(tensor)
-
-    if source.size and not has_whole_vectors(source):
-        source = add_repack(program, source)
-    to = result
-    if not has_whole_vectors(result):
+    move, to = Move(COMBINE, rows.dtype, result.dtype), result
+    if move.width > 1 and not tma_can_write(result):
         to = program.add_scratch(f"aligned {result.buffer}", result.dtype, result.shape)
-    vectors = 1 if terms > 2 or width == 1 else 4
-    team_log2 = (ceil_div(result.shape[1], width * vectors) - 1).bit_length()
-    arguments: dict[str, Argument] = {
-        "from": source,
-        "from_stride": source.strides[0],
-        "to": to,
-        "to_stride": to.strides[0],
-        "rows": rows,
-        "weights": weights,
-        "to_rows": result.shape[0],
-        "columns": result.shape[1],
-        "terms": terms,
-        "vectors": vectors,
-        "team_log2": team_log2,
-    }
-    blocks = ceil_div(result.shape[0] * 2**team_log2, _COMBINE_THREADS)
-    program.add_kernel(variant, blocks, arguments)
+    _add_move(program, move, rows, to, routing, weighs)
     if to is not result:
         add_copy(program, to, result)
 
 
-def add_gathered(program: Program, source: Tensor, routing: Routing) -> Tensor:
-    """A copy with the token's row for each row of the GEMMs."""
+def add_dispatch(program: Program, source: Tensor, routing: Routing) -> Tensor:
+    """A copy of a token's row for each of its choices. The rows past those are not written."""
     shape = routing.token_of_row.size, source.shape[1]
-    gathered = program.add_scratch(f"gathered {source.buffer}", source.dtype, shape)
-    add_combine(program, source, routing.token_of_row, gathered)
-    return gathered
+    rows = program.add_scratch(f"rows of {source.buffer}", source.dtype, shape)
+    if rows.size:
+        source = source if tma_can_write(source) else add_repack(program, source)
+        _add_move(program, Move(DISPATCH, source.dtype, source.dtype), source, rows, routing, False)
+    return rows
+
+
+def _add_move(
+    program: Program, move: Move, source: Tensor, result: Tensor, routing: Routing, weighs: bool
+) -> None:
+    tokens, columns = (result if move.function == COMBINE else source).shape
+    vectors = 1 if move.function == COMBINE and routing.top > 4 else 2
+    team_log2 = (ceil_div(columns, move.width * vectors) - 1).bit_length()
+    arguments: dict[str, Argument] = {
+        "top": routing.top,
+        "weights": routing.weight_of_row if weighs else None,
+        "from": source,
+        "from_stride": source.strides[0],
+        "to": result,
+        "to_stride": result.strides[0],
+        "rows": routing.row_of_choice,
+        "tokens": tokens,
+        "columns": columns,
+        "vectors": vectors,
+        "team_log2": team_log2,
+    }
+    program.add_kernel(
+        move_variant(move), ceil_div(tokens * 2**team_log2, _MOVE_THREADS), arguments
+    )

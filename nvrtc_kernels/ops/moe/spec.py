@@ -21,7 +21,7 @@ from nvrtc_kernels.ops.moe.config import MoeConfig
 from nvrtc_kernels.ops.moe.fields import MoeFields
 from nvrtc_kernels.ops.moe.options import MOE, SAVED, moe_call, operands
 from nvrtc_kernels.ops.moe.problem import read_problem
-from nvrtc_kernels.ops.moe.routing import combine_variant, sort_variant
+from nvrtc_kernels.ops.moe.routing import COMBINE, DISPATCH, Move, move_variant, sort_variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,11 @@ class MoeSpec(MOE.spec_fields(), MoeFields):  # type: ignore[misc]
     def _variants(self, target: Target, config: MoeConfig | None) -> list[Variant]:
         gemms, dtype = self._configured(config), parse_dtype(self.dtype)
         needed = [x for gemm in gemms for x in gemm.spec._variants(target, gemm.config)]
-        return list(dict.fromkeys([*needed, sort_variant(), combine_variant(dtype, dtype)]))
+        needed += [
+            move_variant(Move(x, dtype, dtype))
+            for x in (COMBINE, DISPATCH)[: 1 + self._first.ordered]
+        ]
+        return list(dict.fromkeys([*needed, sort_variant()]))
 
     def _lower(
         self, tensors: Tensors, options: Options, target: Target, config: MoeConfig | None

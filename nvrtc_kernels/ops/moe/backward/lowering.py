@@ -5,7 +5,7 @@
     dw_in                               <-  (the rows of x).mT  @  dz
     dx                                  <-  dz  @  w_in.mT, summed over each token's rows
 
-TMA reads dy and x from gathered copies. Those and the rows of dx take turns in one buffer.
+TMA reads dy and x from copies in the experts' order. Those and dx's rows share one buffer.
 """
 
 from nvrtc_kernels.core.dtypes import FP32
@@ -24,7 +24,7 @@ from nvrtc_kernels.ops.moe.backward.fields import DZ, ROW_SUMS, WEIGHTED, Backwa
 from nvrtc_kernels.ops.moe.lowering import matrices_of
 from nvrtc_kernels.ops.moe.options import SAVED, W_IN
 from nvrtc_kernels.ops.moe.problem import Problem
-from nvrtc_kernels.ops.moe.routing import add_combine, add_gathered, add_sort
+from nvrtc_kernels.ops.moe.routing import add_combine, add_dispatch, add_sort
 from nvrtc_kernels.ops.moe.weights import halves
 
 
@@ -48,7 +48,7 @@ class Lowering:
             self._add_from_dy(made)
         if "w_in" in gradients:
             with program.temporaries():
-                x = add_gathered(program, self._problem.tensors["x"], self._routing)
+                x = add_dispatch(program, self._problem.tensors["x"], self._routing)
                 for name, each in zip(W_IN, dz, strict=False):
                     self._add_weights_gradient(x, each, gradients[name])
         if "x" in gradients:
@@ -56,7 +56,7 @@ class Lowering:
             w_in = self._problem.w_in.widened(program, self._dtype)
             for gemm, each, weights in zip(spec._to_x, dz, w_in, strict=True):
                 self._multiply(gemm, each, weights.transposed(), [rows], {"earlier": rows})
-            add_combine(program, rows, self._routing.row_of_choice, gradients["x"], self._sizes.top)
+            add_combine(program, rows, self._routing, gradients["x"])
         return program
 
     def _add_dz(self) -> tuple[dict[str, Tensor], list[Tensor]]:
@@ -72,7 +72,7 @@ class Lowering:
 
     def _add_from_dy(self, made: dict[str, Tensor]) -> None:
         program, spec, sizes, gradients = self._program, self._spec, self._sizes, self._gradients
-        dy = add_gathered(program, self._problem.tensors["dy"], self._routing)
+        dy = add_dispatch(program, self._problem.tensors["dy"], self._routing)
         if "w_out" in gradients:
             made[WEIGHTED] = self._add_rows(WEIGHTED, sizes.intermediate)
         if "weights" in gradients:
@@ -128,7 +128,7 @@ class Lowering:
             flat = program.add_scratch("dense dweights", gradient.dtype, (gradient.size,))
             to = flat.with_axes(gradient.shape, (gradient.shape[1], 1))
         column = to.with_axes((to.size, 1), (sum(merge_axes(to.shape, [to.strides])[1][0]), 0))
-        add_combine(program, _as_column(row_sums), self._routing.row_of_choice, column)
+        add_combine(program, _as_column(row_sums), self._routing._replace(top=1), column)
         if to is not gradient:
             add_copy(program, to, gradient)
 

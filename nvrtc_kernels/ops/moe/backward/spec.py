@@ -27,7 +27,7 @@ from nvrtc_kernels.ops.moe.backward.options import BACKWARD, backward_call
 from nvrtc_kernels.ops.moe.config import MoeBackwardConfig
 from nvrtc_kernels.ops.moe.options import FLOATS, SAVED, operands
 from nvrtc_kernels.ops.moe.problem import Sizes, read_problem
-from nvrtc_kernels.ops.moe.routing import combine_variant, sort_variant
+from nvrtc_kernels.ops.moe.routing import COMBINE, DISPATCH, Move, move_variant, sort_variant
 from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 from nvrtc_kernels.ops.weights.lowering import dequantize_variants
 
@@ -97,9 +97,12 @@ class MoeBackwardSpec(BackwardFields):
             "x" in wanted
         )
         needed = [x for gemm in gemms for x in gemm._variants(target, _of_gemms(config))]
-        needed += [sort_variant(), combine_variant(dtype, dtype)]
+        needed += [
+            sort_variant(),
+            *(move_variant(Move(x, dtype, dtype)) for x in (COMBINE, DISPATCH)),
+        ]
         for each in FLOATS if "weights" in wanted else ():
-            needed += [combine_variant(FP32, each), copy_variant(each, each)]
+            needed += [move_variant(Move(COMBINE, FP32, each)), copy_variant(each, each)]
         for (_, declared), name in zip(
             self._first._input_types.items(), self._numbered_inputs, strict=True
         ):

@@ -38,15 +38,21 @@ _SWAPPING: Entries = (*_USUAL[:4], *_USUAL[5:])
 # At 192 columns, but not at 256, one MMA's result fits beside the accumulators.
 _PROMOTING: Entries = (_USUAL[0], (128, 192, _DOWN), *_USUAL[2:])
 _PAIRED_ROWS: Entries = ((256, 128, _ACROSS), (128, 128, _ALONE), (128, 64, _ALONE))
-_GROUPED: Entries = (
+_GROUPED_BYTES: Entries = (
     (128, 256, _ACROSS),
-    (128, 192, _ALONE),
     (128, 128, _ALONE),
     (64, 256, _ALONE),
     (64, 128, _ALONE),
+)
+# Groups have rows enough for the widest tiles, or else so few that memory sets the pace. The tiles
+# between are bound by L2, which the cost model does not see for groups.
+_GROUPED: Entries = (
+    (128, 256, _DOWN),
+    (128, 256, _ACROSS),
+    (128, 192, _DOWN),
+    (64, 128, _ALONE),
     (64, 64, _ALONE),
 )
-_GATHERING: Entries = ((128, 256, _ALONE), *_GROUPED[1:])  # only TMA can multicast
 _FP64: Entries = (
     (256, 64, _ALONE),
     (128, 128, _ALONE),
@@ -120,8 +126,12 @@ def tiles(operands: Operands) -> Entries:
         return [(m * operands.tensor_counts[0], n, _ALONE) for m, n in _SKINNY]
     if operands.is_full_precision:
         return _FP64
+    if operands.gathers:  # only TMA can multicast A
+        return [(m, n, _ALONE if cluster == _ACROSS else cluster) for m, n, cluster in _GROUPED]
+    if operands.groups is not Groups.NONE and operands.dtype_a.bits == 16:
+        return _GROUPED
     if operands.grouped:
-        return _GATHERING if operands.gathers else _GROUPED
+        return _GROUPED_BYTES
     if operands.tensor_counts[0] > 1:
         return _PAIRED_ROWS
     if _can_swap_ab(operands):
