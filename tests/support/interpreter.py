@@ -280,7 +280,8 @@ class Interpreter(WeightKernels, MoeKernels):
                 known[node.param] = self.view(p[node.param], extents, strides)
         for node, staged in zip(epilogue.whole_inputs, p.get("input_maps", ()), strict=False):
             read = known[node.param]
-            assert (staged == read.reshape(*shape[:2] * (read.ndim - 2), *shape[2:])).all()
+            read = read.reshape(*shape[:2] * (read.ndim - 2), *shape[2:])
+            assert ((staged == read) | (read != read)).all()
         known = {name: Bounded(np.asarray(x)) for name, x in known.items()}
         return {
             each.name: np.broadcast_to(evaluate(each.tree, known, epilogue.real).value, shape)

@@ -128,10 +128,9 @@ def _allocate_gradients(wrt: str, **flat: Any) -> list[Tensor]:
 
 
 def _run_backward(out: list[Tensor], dy: Tensor, saved: Tensor, wrt: str, **flat: Any) -> None:
+    (x, experts, weights, w_in, w_out), options = _operands(flat), _OPTIONS.restore(flat)
     with torch.no_grad():
-        api.moe_backward(
-            dy, *_operands(flat), saved, **_OPTIONS.restore(flat) | {"wrt": wrt, "out": out}
-        )
+        api.moe_backward(dy, x, experts, weights, w_in, w_out, saved, wrt=wrt, out=out, **options)
 
 
 _PARAMETERS = dict.fromkeys(("x", "experts", "weights"), "Tensor")

@@ -22,7 +22,7 @@ from nvrtc_kernels.ops.weights.layout import BLOCK_DEPTH, BLOCK_ROWS
 
 TEMPLATE = "gemm/converting.cu.jinja"
 
-_INSTRUCTIONS = {Encoding.UINT4: 2.6, Encoding.E2M1: 3.5, Encoding.INT8: 4.5}  # for a weight
+_INSTRUCTIONS = {Encoding.UINT4: 2.3, Encoding.E2M1: 3.3, Encoding.INT8: 4.2}  # for a weight
 
 Tiles = Sequence[tuple[int, int]]  # rows of a, and columns of b
 

@@ -29,6 +29,7 @@ _MOST_STAGES = 16
 # What one SM does in a microsecond.
 _MULTIPLY_ADDS = 3.8e6
 _INSTRUCTIONS = 1.6e5
+_LEAST_STEP = 0.27  # microseconds, in which one warp waits for its reads and converts them
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class HopperConverting(ConvertingGemm):
         return self.warps > 4 and self.accumulators * self.warps >= _MOST_UNMOVED
 
     def mma_microseconds(self, target: Target) -> float:
-        return hypot(prod(self.tile) / _MULTIPLY_ADDS, self.conversion_instructions / _INSTRUCTIONS)
+        converting = self.conversion_instructions / _INSTRUCTIONS
+        return hypot(prod(self.tile) / _MULTIPLY_ADDS, converting, _LEAST_STEP)
 
     @cached_property
     def variant(self) -> Variant:
