@@ -5,8 +5,9 @@ import re
 import pytest
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.core.targets import HOPPER, TARGETS
 from tests.support.cards import likeliest
+from tests.support.moe_calls import spec_of
 from tests.support.processes import run_script
 
 FEW_ROWS = range(1, 513)
@@ -96,6 +97,24 @@ def test_narrow_weights_are_converted_in_registers_and_do_not_spill(spec, sweep)
         if kernel.name.startswith("nk_gemm"):
             assert_fast_hopper_kernel(kernel)
             assert WGMMA_FROM_REGISTERS.search(kernel.ptx)
+
+
+@pytest.mark.parametrize("target", [HOPPER, TARGETS["sm_86"]], ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        spec_of("pair", return_preactivations=True),
+        spec_of("gpt-oss"),
+        spec_of("mxfp4"),
+        spec_of("concatenated", backward=True),
+    ],
+    ids=["pair", "gpt-oss", "mxfp4", "backward"],
+)
+def test_the_kernels_of_a_mixture_of_experts_do_not_spill(spec, target, sweep):
+    for kernel in sweep(spec, target).values():
+        assert kernel.spill_bytes == 0, kernel.name
+        assert "C75" not in kernel.log
+        assert "gathering" not in kernel.name or "cp.async.cg" in kernel.ptx
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp64"])

@@ -19,6 +19,8 @@ SPECS = [
     nk.AttentionSpec(128),
     nk.AttentionSpec(64, sinks="bf16", softcap=True, mask="keep", inputs={"keep": "bool[b,j]"}),
     nk.AttentionSpec(192, head_dim_v=128, causal=True, bias="fp32", seq_kv=range(1, 8193)),
+    nk.MoeSpec(range(1, 65), w_in={"weights": "int4", "zero_points": True}, out_bias="fp32"),
+    nk.MoeBackwardSpec(fused="interleaved", w_in={"layout_b": "row"}, wrt=("w_in", "x")),
 ]
 
 

@@ -20,6 +20,7 @@ from nvrtc_kernels.plans.validation import checked_results
 from tests.support.attention_calls import MODIFIED_SPECS
 from tests.support.backward_calls import SPECS as BACKWARD_SPECS
 from tests.support.fused_calls import KINDS
+from tests.support.moe_calls import spec_of
 from tests.support.served_calls import SERVED_SPECS
 
 USES = {
@@ -156,3 +157,9 @@ def test_few_traces_serve_all_the_steps_of_decoding():
 def test_few_traces_serve_the_rows_of_a_layer():
     extents = [{"m": m, "n": 4096, "k": 4096, "batch": 1} for m in range(3000, 3200)]
     assert replays_among(nk.GemmSpec(batch=None), extents, HOPPER) > 170
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_few_traces_serve_the_tokens_of_a_mixture_of_experts(backward):
+    spec = spec_of("concatenated", None, 2048, 768, 128, 8, backward=backward)
+    assert replays_among(spec, [{"tokens": n} for n in range(3000, 3100)], HOPPER) > 90

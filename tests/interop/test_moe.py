@@ -11,7 +11,7 @@ import nvrtc_kernels.interop.torch as nkt
 
 T, H, I, E, TOP = 37, 128, 64, 5, 3  # noqa: E741
 CLAMPED = (
-    "(t := min(acc0 + b0[g, n], 1.5)) * sigmoid(1.702 * t) * (clip(acc1 + b1[g, n], -2, 2) + 1)"
+    "(t := min(acc0 + b0[g, n], 1.3)) * sigmoid(1.702 * t) * (clip(acc1 + b1[g, n], -2.1, 2.1) + 1)"
 )
 
 
@@ -44,7 +44,8 @@ def gpt_oss(experts, x, weights, gate_up, down, bias, out_bias):
 
     def expert(e, x):
         z = x @ gate_up[e] + bias[e]
-        gate, up = z[:, ::2].clamp(max=1.5), z[:, 1::2].clamp(-2, 2)
+        z = z + (z.half() - z).detach()  # as it is saved, which decides its side of a clamp
+        gate, up = z[:, ::2].clamp(max=1.3), z[:, 1::2].clamp(-2.1, 2.1)
         return gate * (1.702 * gate).sigmoid() * (up + 1) @ down[e] + out_bias[e]
 
     return looped(x, experts, weights, expert)
@@ -96,8 +97,7 @@ def assert_right(ours, layer, experts, leaves, error=2e-3):
 def test_the_result_and_every_gradient(layer, operands):
     experts, leaves = operands(layer)
     ours = results(layer, experts, leaves)
-    # A pre-activation that is rounded across a clamp changes its whole slope.
-    assert_right(ours, layer, experts, leaves, 3e-2 if layer is gpt_oss else 2e-3)
+    assert_right(ours, layer, experts, leaves)
     assert [x.stride() for x in ours[1:]] == [x.stride() for x in leaves]
     assert not ours[2][experts < 0].any()
     assert not any(x[-1].any() for x in ours[3:] if len(x) == E)

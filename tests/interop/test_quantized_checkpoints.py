@@ -133,7 +133,7 @@ def test_no_quantised_layer_is_ever_held_in_16_bits(tmp_path, device):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the mode sees only this thread
-        patch.setattr("nvrtc_kernels.interop.torch.quantized_linear.runs_on", lambda _: False)
+        patch.setattr("nvrtc_kernels.interop.torch.held_weights.runs_on", lambda _: False)
         with Watch():
             model = load_quantized(tmp_path, device="cpu")
     assert max(sizes) == model.lm_head.weight.numel() < 256 * 256

@@ -99,9 +99,9 @@ def configs(kind):
             yield type(default)(**_shrunk(default, changes))
 
 
-def build(config, implementation, dtype=torch.float32):
+def build(config, implementation, dtype=torch.float32, experts="eager"):
     head = next(head for head, kinds in _HEADS.items() if config.model_type in kinds)
-    options = {"attn_implementation": implementation, "experts_implementation": "eager"}
+    options = {"attn_implementation": implementation, "experts_implementation": experts}
     return head.from_config(copy.deepcopy(config), dtype=dtype, **options).eval()
 
 
@@ -129,8 +129,8 @@ def eager_model(kind, device):
     raise Unbuildable(reason)
 
 
-def loaded_like(model, implementation, dtype):
-    other = build(model.whole_config, implementation, dtype)
+def loaded_like(model, implementation, dtype, experts="eager"):
+    other = build(model.whole_config, implementation, dtype, experts)
     other.load_state_dict(model.state_dict())
     return other.to(_weight(model).device)
 

@@ -285,7 +285,7 @@ def install(replace=setattr):
     inspection = import_module("nvrtc_kernels.runtime.arrays.inspection")
     replace(inspection, "describe", described)
     replace(inspection, "read_back", lambda name, x, stream: x.numpy())
-    layers = import_module("nvrtc_kernels.interop.torch.quantized_linear")
+    layers = import_module("nvrtc_kernels.interop.torch.held_weights")
     replace(layers, "runs_on", lambda device: device.type == "cpu")
     replace(import_module(f"{BACKEND}.suitability"), "target_of", lambda device: HOPPER)
     replace(import_module(f"{BACKEND}.building"), "get_kernels", lambda units: ())

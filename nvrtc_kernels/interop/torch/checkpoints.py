@@ -20,10 +20,11 @@ Stored = Mapping[str, Tensor]  # a layer's tensors, by their names in a checkpoi
 
 FP8 = "fp8"  # in place of a packed format. Such weights are used as they are stored.
 
-# By argument of `pack_weights`: the names in GPTQ and AWQ, in compressed-tensors, and in ModelOpt.
+# By argument of `pack_weights`: the names in GPTQ and AWQ, in compressed-tensors, in ModelOpt and
+# in DeepSeek's FP8, whose scales multiply in spite of their name.
 _NAMES = {
     "data": ("qweight", "weight_packed", "weight"),
-    "scale": ("scales", "weight_scale", "weight_scale"),
+    "scale": ("scales", "weight_scale", "weight_scale", "weight_scale_inv"),
     "zero": ("qzeros", "weight_zero_point"),
     "order": ("g_idx", "weight_g_idx"),
     "global_scale": ("", "weight_global_scale", "weight_scale_2"),
@@ -38,6 +39,10 @@ _INT8_BIAS = 0x80  # that compressed-tensors adds, when it packs four to a word
 
 def is_quantized(names: Collection[str]) -> bool:
     return any(_PARTS.get(name) == "scale" for name in names)
+
+
+def part_of(stored: Stored, part: str) -> Tensor | None:
+    return next((x for name, x in stored.items() if _PARTS.get(name) == part), None)
 
 
 def shape_of(format: str, stored: Stored) -> tuple[int, ...]:
@@ -81,13 +86,17 @@ def as_scaled(stored: Stored) -> Scaled:
     """The shape of the scales tells their block."""
     if extra := {_PARTS.get(name) for name in stored} - {"data", "scale", None}:
         raise UnsupportedError(f"Its FP8 weights have a {extra.pop()}, which has no kernel.")
-    data, scale = stored["weight"], stored["weight_scale"]
+    data, scale = stored["weight"], part_of(stored, "scale")
+    assert scale is not None
     scale = scale if scale.dtype.itemsize == 1 else scale.float()
-    if scale.numel() == 1 or scale.shape == (len(data), 1):
+    lead = data.shape[:-2]
+    if scale.numel() == lead.numel():
+        return Scaled(data, scale.reshape(*lead, 1, 1))
+    if scale.shape == (*data.shape[:-1], 1):
         return Scaled(data, scale)
     for block in BLOCKS.values():
-        counts = [-(-size // side) for size, side in zip(data.shape, block, strict=True)]
-        if block[1] > 1 and list(scale.shape) == counts:
+        counts = [-(-size // side) for size, side in zip(data.shape[-2:], block, strict=True)]
+        if block[1] > 1 and scale.shape == (*lead, *counts):
             return Scaled(data, scale, block)
     raise UnsupportedError(
         f"Its FP8 weights have shape {tuple(data.shape)} and their scales {tuple(scale.shape)}. "

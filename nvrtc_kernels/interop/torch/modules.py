@@ -6,7 +6,7 @@ from collections import Counter
 from torch import Tensor, nn
 
 from nvrtc_kernels.core.errors import SpecError
-from nvrtc_kernels.interop.torch import quantized_linear
+from nvrtc_kernels.interop.torch import held_weights, quantized_linear
 from nvrtc_kernels.interop.torch.linear import linear
 from nvrtc_kernels.ops.weights import api
 from nvrtc_kernels.ops.weights.calls import default_group, parse_format
@@ -52,7 +52,7 @@ def _quantize(model: nn.Module, name: str, group: int | None, types: set[type]) 
         size = group or default_group(own.group_sizes, w.shape[1])
         if w.shape[0] % N_MULTIPLE == w.shape[1] % size == 0:
             # One at a time, so that a model may be larger than the GPU until it is done.
-            w = w if quantized_linear.runs_on(w.device) else w.cuda()
+            w = w if held_weights.runs_on(w.device) else w.cuda()
             quantized_linear.quantize_in_place(layer, api.quantize_weights(w, name, group=size))
 
 

@@ -1,11 +1,14 @@
 """`load_quantized`: a model from a checkpoint of low-bit weights, with none of its maker's code.
 
 Transformers reads the files, into stand-ins that have the checkpoint's own tensors. Each then
-becomes a `QuantizedLinear`.
+becomes a `QuantizedLinear`. It would merge experts as if they had 16 bits, so those are read here.
 """
 
 import json
+import re
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,19 +26,30 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nvrtc_kernels.core.errors import Error, SpecError, UnsupportedError
 from nvrtc_kernels.interop.torch import checkpoints
+from nvrtc_kernels.interop.torch.held_weights import HeldWeights
 from nvrtc_kernels.interop.torch.quantized_linear import QuantizedLinear
 from nvrtc_kernels.interop.transformers import schemes
+from nvrtc_kernels.interop.transformers.experts import is_experts
+from nvrtc_kernels.interop.transformers.gates import trace_gate
+from nvrtc_kernels.interop.transformers.quantized_experts import (
+    QuantizedExperts,
+    naming_of,
+    require_whole,
+    take,
+)
 
 _METHOD = "nvrtc_kernels"
 _HUB_OPTIONS = {"cache_dir", "local_files_only", "revision", "subfolder", "token"}
+_OF_EXPERTS = re.compile(r"(.*?)\.(?:[0-9]+\.\w+\.\w+|down_proj_\w+)")  # a key, and its module
 _NARROW = torch.float16, torch.bfloat16
 
 
 def load_quantized(
     name_or_folder: str | PathLike[str], *, device: Any = "cuda", dtype: Any = None, **options: Any
 ) -> Any:
-    """Loads a GPTQ, AWQ, compressed-tensors or ModelOpt checkpoint, and keeps its weights packed.
+    """Loads a checkpoint of low-bit linear layers or experts, and keeps its weights packed.
 
+    It may be GPTQ, AWQ, compressed-tensors, ModelOpt, gpt-oss's MXFP4 or DeepSeek's FP8.
     `dtype` is that of the activations: the checkpoint's own if that is fp16, and otherwise bf16.
     `options` go to `from_pretrained`.
     """
@@ -103,18 +117,57 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
-        modules = dict(model.named_modules())
-        for name, stored in _layers_in(given["checkpoint_files"], model).items():
-            try:
+        modules, self._files = dict(model.named_modules()), given["checkpoint_files"]
+        layers, experts = _find_quantized(self._files, model)
+        for name, stored in layers.items():
+            with _loading(name):
                 model.set_submodule(name, self._stand_in(modules.get(name), stored))
-            except Error as error:
-                raise type(error)(f"{name} cannot be loaded. {error}") from None
+        self._experts = {}
+        for name, (prefix, stored) in experts.items():
+            with _loading(name):
+                self._experts[name] = prefix, self._maker_of_experts(modules[name], stored)
+            model.set_submodule(name, nn.Module())
+            ignored = model._keys_to_ignore_on_load_unexpected or ()
+            model._keys_to_ignore_on_load_unexpected = {*ignored, re.escape(f"{name}.")}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         for name, each in list(model.named_modules()):
             if isinstance(each, _StandIn):
                 layer = QuantizedLinear(each.format, each._buffers, each.bias)
                 model.set_submodule(name, layer.train(each.training))
+        tensors = _read(self._files, "cpu") if self._experts else {}
+        for name, (prefix, make) in self._experts.items():
+            model.set_submodule(name, make(take(tensors, prefix)).train(model.training))
+        self._experts.clear()  # the model keeps this object, and must be able to pickle it
+
+    def _maker_of_experts(self, module: Any, shapes: dict[str, Any]) -> Callable[[Any], Any]:
+        """Refuses them from their shapes alone."""
+        gate = trace_gate(module)
+        naming, formats = naming_of(shapes, gate), {}
+        require_whole(stacks := naming.stacks(shapes), gate)
+        count, *of_down = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
+        for role, stored in stacks.items():
+            stored.pop("bias", None)
+            formats[role] = self._format(stored, (count, *of_down[:: 1 if role == "down" else -1]))
+        if module.has_bias and not all("bias" in x for x in naming.stacks(shapes).values()):
+            raise SpecError("The checkpoint lacks its biases.")
+
+        def make(stored: dict[str, Any]) -> QuantizedExperts:
+            held = {}
+            for role, own in naming.stacks(stored).items():
+                bias = own.pop("bias", None)
+                held[role] = HeldWeights(formats[role], own, bias)
+            return QuantizedExperts(gate, naming, held)
+
+        return make
+
+    def _format(self, stored: dict[str, Any], shape: tuple[int, ...]) -> str:
+        format = schemes.format_of(self.quantization_config.stored, stored, shape[-1])
+        if (found := checkpoints.shape_of(format, stored)) != shape:
+            raise UnsupportedError(
+                f"As {format}, its weights are {found}, but the layer is {shape}."
+            )
+        return format
 
     def _stand_in(self, layer: Any, stored: dict[str, Any]) -> _StandIn:
         if type(layer) not in (nn.Linear, Conv1D):
@@ -122,31 +175,56 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         shape = tuple(layer.weight.shape[:: 1 if type(layer) is nn.Linear else -1])
         # AutoGPTQ gives every layer a bias, whether or not the model has one.
         has_bias = stored.pop("bias", None) is not None or layer.bias is not None
-        format = schemes.format_of(self.quantization_config.stored, stored, shape[1])
-        if (found := checkpoints.shape_of(format, stored)) != shape:
-            raise UnsupportedError(
-                f"As {format}, its weights are {found}, but the layer is {shape}."
-            )
-        return _StandIn(
-            format, stored, nn.Parameter(layer.weight.new_empty(shape[0])) if has_bias else None
-        )
+        bias = nn.Parameter(layer.weight.new_empty(shape[0])) if has_bias else None
+        return _StandIn(self._format(stored, shape), stored, bias)
 
 
-def _layers_in(files: list[str], model: Any) -> dict[str, dict[str, Any]]:
-    """The quantised ones, by their names in the model. Only the files' headers are read."""
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{name} cannot be loaded. {error}") from None
+
+
+def _read(files: list[str], device: str) -> dict[str, Any]:
+    return {
+        key: x for file in files for key, x in load_state_dict(file, map_location=device).items()
+    }
+
+
+def _find_quantized(files: list[str], model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The linear layers and the experts, by their names in the model, from the files' headers.
+
+    Each has its tensors. A module of experts also has the prefix of their keys in the files.
+    """
     renamings = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
-    layers: dict[str, dict[str, Any]] = defaultdict(dict)
-    for file in files:
-        for key, x in load_state_dict(file, map_location="meta").items():
-            layer, _, name = key.rpartition(".")
-            layers[layer][name] = x
-    known = model.state_dict()
+    known, tensors = model.state_dict(), _read(files, "meta")
+    ignored = list(map(re.compile, model._keys_to_ignore_on_load_unexpected or ()))
 
-    def renamed(layer: str) -> str:
-        key, _ = rename_source_key(f"{layer}.weight", renamings, [], model.base_model_prefix, known)
-        return str(key.removesuffix(".weight"))
+    def renamed(layer: str, tensor: str) -> str:
+        key = f"{layer}.{tensor}"
+        key, _ = rename_source_key(key, renamings, [], model.base_model_prefix, known)
+        return str(key.removesuffix(f".{tensor}"))
 
-    found = {renamed(x): own for x, own in layers.items() if checkpoints.is_quantized(own)}
-    if not found:
+    experts, modules = {}, dict(model.named_modules())
+    for layer in dict.fromkeys(x[1] for x in map(_OF_EXPERTS.fullmatch, tensors) if x):
+        if is_experts(modules.get(name := renamed(layer, "down_proj"))):
+            stored = take(tensors, f"{layer}.")
+            last = [key.rpartition(".")[2] for key in stored]
+            if checkpoints.is_quantized(last) or "down_proj_scales" in last:
+                experts[name] = f"{layer}.", stored
+    by_layer: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, x in tensors.items():
+        layer, _, name = key.rpartition(".")
+        by_layer[layer][name] = x
+    layers = {
+        renamed(x, "weight"): own for x, own in by_layer.items() if checkpoints.is_quantized(own)
+    }
+    # A checkpoint may have more than the model, such as a layer that predicts further tokens.
+    layers = {
+        x: own for x, own in layers.items() if not any(y.search(f"{x}.weight") for y in ignored)
+    }
+    if not layers and not experts:
         raise SpecError("The checkpoint has a quantization_config, but no quantised linear layer.")
-    return found
+    return layers, experts

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from nvrtc_kernels.core.errors import UnsupportedError
-from nvrtc_kernels.interop.torch.checkpoints import FP8, Stored
+from nvrtc_kernels.interop.torch.checkpoints import FP8, Stored, part_of
 
 Config = Mapping[str, Any]
 
+_METHODS = "gptq", "awq", "compressed-tensors", "modelopt", "mxfp4", "fp8"
 _COMPRESSED_FORMATS = [
     f"{kind}-quantized"
     for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")
@@ -17,7 +18,7 @@ _COMPRESSED_FORMATS = [
 
 
 def require_known(config: Config) -> None:
-    method = _setting(config, "quant_method", ("gptq", "awq", "compressed-tensors", "modelopt"))
+    method = _setting(config, "quant_method", _METHODS)
     if method == "gptq":
         _setting(config, "bits", (4,))
         _setting(config, "pack_dtype", ("int32", None))
@@ -31,7 +32,9 @@ def require_known(config: Config) -> None:
         _setting(config, "backend", ("autoawq", "auto", None))
     elif method == "modelopt":
         _setting(config, "quant_algo", ("nvfp4", "w4a16_nvfp4", "fp8"))
-    else:
+    elif method == "fp8":
+        _setting(config, "weight_block_size", ([128, 128], None))
+    elif method == "compressed-tensors":
         _require_known_compression(config)
 
 
@@ -39,14 +42,14 @@ def format_of(config: Config, stored: Stored, in_features: int) -> str:
     """Of one layer. A checkpoint of compressed-tensors or ModelOpt may mix several."""
     if (method := config["quant_method"].lower()) in ("gptq", "awq"):
         return _gptq_format(config) if method == "gptq" else "awq"
-    data, scale = stored.get("weight_packed", stored.get("weight")), stored.get("weight_scale")
+    data, scale = part_of(stored, "data"), part_of(stored, "scale")
     if data is None or scale is None:
         raise UnsupportedError(f"Its tensors are {sorted(stored)}, which are not {method}'s.")
     if data.dtype is torch.uint8:
         return "nvfp4" if scale.dtype is torch.float8_e4m3fn else "mxfp4"
     if data.dtype is torch.int32:
         return "int8" if 4 * data.shape[-1] == in_features else "int4"
-    return "int8" if data.dtype is torch.int8 else FP8
+    return "int8" if data.dtype is torch.int8 and method != "fp8" else FP8
 
 
 def _gptq_format(config: Config) -> str:

@@ -82,6 +82,11 @@ class Epilogue:
         elements = (node for node in self._nodes if isinstance(node, Element))
         return [x for x in elements if x.param in whole and x.dtype.bits <= 32]
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it holds so many matrices that the largest tiles have no registers for it."""
+        return len(self.whole_inputs) + len(self.matrices) > 4
+
     @cached_property
     def vectors(self) -> list[Element]:
         """The inputs that vary along just one of m and n."""

@@ -75,7 +75,8 @@ class HopperConverting(ConvertingGemm):
     @property
     def moves_registers(self) -> bool:
         """From the producer, which must then be a whole warpgroup."""
-        return self.warps > 4 and self.accumulators * self.warps >= _MOST_UNMOVED
+        is_tight = self.accumulators * self.warps >= _MOST_UNMOVED or self.operands.gathers
+        return self.warps > 4 and is_tight
 
     def mma_microseconds(self, target: Target) -> float:
         converting = self.conversion_instructions / _INSTRUCTIONS

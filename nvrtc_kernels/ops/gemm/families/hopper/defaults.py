@@ -129,7 +129,7 @@ def tiles(operands: Operands) -> Entries:
     if operands.gathers:  # only TMA can multicast A
         return [(m, n, _ALONE if cluster == _ACROSS else cluster) for m, n, cluster in _GROUPED]
     if operands.groups is not Groups.NONE and operands.dtype_a.bits == 16:
-        return _GROUPED
+        return _GROUPED[2:] if operands.epilogue.is_crowded else _GROUPED
     if operands.grouped:
         return _GROUPED_BYTES
     if operands.tensor_counts[0] > 1:

@@ -284,7 +284,7 @@ class Geometry(GemmKernel):
         """More than one vector from global memory, all of which the compiler loads at once."""
         inputs, staged = self.operands.epilogue.inputs, self.staged_params
         read = (used.axes or () for param, used in inputs if param not in staged)
-        return sum(len(set(axes) - {"g"}) for axes in read) > 1
+        return sum(axis != "g" for axes in read for axis in axes) > 1
 
     @property
     def _spare_registers(self) -> int:

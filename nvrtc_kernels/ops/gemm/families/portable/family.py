@@ -149,12 +149,12 @@ class PortableGemm(GemmKernel):
         a row for every eight threads."""
         operands = self.operands
         is_crowded = self.promotes or self.widens or operands.is_full_precision
+        is_crowded |= operands.gathers or operands.epilogue.is_crowded
         majors = (operands.a_is_k_major, operands.b_is_k_major)
         spans = (span for span, major in zip(self.result_tile, majors, strict=True) if not major)
         most = _MOST_RESCALED if operands.scaling is Scaling.EACH_STEP else _MOST_CROWDED
         fits = not is_crowded or self.accumulators <= most
         fits &= all(majors) or operands.step_depth >= self.threads // 8
-        fits &= not operands.gathers or self.tile[0] < 256  # whose indices would not fit registers
         return fits and all(span >= operands.step_depth for span in spans)
 
 
