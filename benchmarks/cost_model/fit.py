@@ -9,12 +9,14 @@ import csv
 import gzip
 import zlib
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from cases import CARDS, Case, columns_of
 
 from nvrtc_kernels.ops.gemm.cost import FITTED, Constants, Floats, Model
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
 _TIE = 0.015  # predictions this close count as a toss-up, which makes regret smooth
@@ -28,8 +30,7 @@ class Timings:
     def __init__(self, card: str, cases: dict[Case, dict[tuple[int, ...], float]]) -> None:
         kernels, numbers = [], []
         for case, launches in cases.items():
-            known = {columns_of(x): x for x in reversed(case.heuristic(CARDS[card]).kernels)}
-            kernels += [known[launch[:-1]] for launch in launches]
+            kernels += [_kernels(case, card)[launch[:-1]] for launch in launches]
             numbers += [(*case[1:], launch[-1], time) for launch, time in launches.items()]
         *sizes, self._splits, microseconds = np.array(numbers).T.copy()
         self._model, self._shape = Model(kernels, CARDS[card]), ProblemShape(*sizes)
@@ -59,6 +60,11 @@ class Timings:
         return np.divide(*np.add.reduceat([values * weights, weights], self._starts, axis=1))
 
 
+@cache
+def _kernels(case: Case, card: str) -> dict[tuple[int, ...], GemmKernel]:
+    return {columns_of(x): x for x in reversed(case.heuristic(CARDS[card]).kernels)}
+
+
 def _choice(case: Case, card: str) -> tuple[int, ...]:
     kernel, splits = case.heuristic(CARDS[card]).fastest(case.spec._typical_shape)
     return *columns_of(kernel), splits
@@ -74,7 +80,8 @@ def read() -> dict[tuple[str, str], list[Timings]]:
             case, launch = Case(kind, *map(int, numbers[:4])), tuple(map(int, numbers[4:]))
             part = "fitted" if zlib.crc32(repr(tuple(case)).encode()) % 3 else "held out"
             key = path.name.partition(".")[0], "listed" if int(listed) else part
-            found[key][kind == "grouped"][case][launch] = float(time)
+            if launch[:-1] in _kernels(case, key[0]):
+                found[key][kind == "grouped"][case][launch] = float(time)
     return {key: [Timings(key[0], x) for x in found[key].values()] for key in sorted(found)}
 
 

@@ -83,7 +83,8 @@ template <class From, class To, int Width, class Params>
 NK_DEVICE void dispatch(const Params& p) {
   for_each_share<Width>(p, [&](int64_t token, uint32_t column, uint32_t apart) {
     const bool has_second = column + apart < p.columns;
-    const auto* const from = reinterpret_cast<const uint4*>(p.from + token * p.from_stride + column);
+    const auto* const from =
+        reinterpret_cast<const uint4*>(p.from + token * p.from_stride + column);
     const uint4 first = from[0], second = from[has_second * apart / Width];
 #pragma unroll 4
     for (int choice = 0; choice < p.top; ++choice) {

@@ -22,6 +22,7 @@ Floats = NDArray[np.float64]
 
 _SPLIT_WAVES = np.array([[0], [0.5], [1], [2]])  # that a split last wave may be made to fill
 _SPECIAL_FUNCTION_RATE = 1e4  # elements that an SM takes through a GELU in a microsecond
+_SM_LOAD_RATE = 8e4  # the most bytes that each SM was seen to get from L2 in a microsecond
 _FREE_SHARERS = 2  # as measured, a multicast to this many blocks costs L2 as much as their loads
 
 
@@ -65,6 +66,7 @@ class Model:
         self._depth, self._in_flight = each(lambda x: (x.tile[2], (x.one_wave_stages or 2) - 1))
         self._accumulators = each(lambda x: prod(x.tile[:2]))
         self._a_size, self._b_size, self._out_size, self._partial_size = each(_sizes)
+        self._step_bytes = each(lambda x: x.operand_tile_bytes)
         self._clusters = each(lambda x: x.sure_clusters(target))
         self._mma_step = each(lambda x: x.mma_microseconds(target))
         self._is_transposed = each(lambda x: x.operands.is_transposed) > 0
@@ -117,6 +119,8 @@ class Model:
         busy = batch * down * across * steps / (busiest_steps * target.sm_count)
         mmas, refill = self._mma_step * (1 + fit.crowding * busy), fit.round_trip / self._in_flight
         step = slowest(mmas, refill) * (1 + fit.thin_steps * self._is_thin)
+        if self._groups is not Groups.NONE:  # the fitted L2 terms let their small tiles off lightly
+            step = np.maximum(step, self._step_bytes / _SM_LOAD_RATE)
         results = np.minimum(self._rows, m) * np.minimum(self._columns, n)
         epilogue = self._accumulators / fit.epilogue_rate + self._is_narrow * fit.narrow_epilogue
         epilogue = epilogue + self._stores_directly * results / fit.direct_store_rate

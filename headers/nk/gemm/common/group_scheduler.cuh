@@ -46,7 +46,8 @@ class GroupScheduler {
     const uint32_t rows = count_tile_rows(start, end), rank = blockIdx.x % kBlocks;
     const uint32_t in_group = index_ - (from_lane(end_tile_, lane) - rows * p_.cluster_tiles_n);
     // Each swizzle group reads all the weights again, so none is left with just a row or two.
-    const uint32_t swizzle = divide_up(rows, max((rows + p_.swizzle_rows / 2) / p_.swizzle_rows, 1u));
+    const uint32_t swizzle =
+        divide_up(rows, max((rows + p_.swizzle_rows / 2) / p_.swizzle_rows, 1u));
     const auto place = rasterize(in_group, rows, p_.cluster_tiles_n, swizzle);
     return {start + Traits::tile_shape().first_row(place, rank),
             Traits::tile_shape().first_column(place, rank),

@@ -1,6 +1,6 @@
 // A persistent GEMM on weights of 4 or 8 bits. They are the MMA's A, and become 16 bits wide on
 // their way from shared memory to registers. The warp after the consumers loads the operands,
-// and two more gather any rows of A that are picked by index.
+// and three more gather any rows of A that are picked by index.
 #pragma once
 
 #include "nk/gemm/common/warp_epilogue.cuh"
@@ -50,8 +50,7 @@ class HopperConvertingKernel {
       if constexpr (Traits::kMovesRegisters) shrink_registers<Traits::kProducerRegisters>();
       if (warp == kWarps) produce(p, stages);
       if constexpr (Traits::kGathers) {
-        if (warp > kWarps && warp <= kWarps + Gather::kWarps)
-          Gather::template run<Scheduler>(p, stages, warp - kWarps - 1);
+        if (warp != kWarps) Gather::template run<Scheduler>(p, stages, warp - kWarps - 1);
       }
     } else {
       if constexpr (Traits::kMovesRegisters) grow_registers<Traits::kConsumerRegisters>();

@@ -1,5 +1,5 @@
-// A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands and two their
-// scales, or else gathered rows of A; the other warpgroups multiply and store. They share each
+// A persistent, warp-specialised GEMM. In warpgroup 0, one warp loads operands, and the rest
+// their scales or gathered rows of A; the other warpgroups multiply and store. They share each
 // tile, or else take tiles in ping-pong order.
 #pragma once
 
@@ -53,8 +53,7 @@ class HopperKernel {
       if (warp == kOperandWarp) load_operands(p, stages);
       if constexpr (Traits::kGathers) {
         static_assert(!kScaled && !Traits::kStagesInputs);
-        if (warp > kOperandWarp && warp <= Gather::kWarps)
-          Gather::template run<Scheduler>(p, stages, warp - 1);
+        if (warp != kOperandWarp) Gather::template run<Scheduler>(p, stages, warp - 1);
       }
       if constexpr (kScaled) {
         if (warp == kRowScaleWarp) load_scales<&Scales::load_for_rows>(p, Scales(scale_stages));
@@ -123,15 +122,6 @@ class HopperKernel {
       // The first MMA names the old accumulators as inputs, so the epilogue would free no register.
       if constexpr (Traits::kClearsAccums) accums = {};
       const int steps = work.steps().count, handover = min(Traits::kHeldChunks, steps - 1);
-      if constexpr (Traits::kSkipsEmptyRows) {
-        // Half of the groups end within a tile's first rows, which then get the tensor cores.
-        const Tile next = work.tile();
-        if (next.end_row - next.row <= warp / kWarpsPerGroup * kMmaRows) {
-          epilogue.store_held(tile, true);
-          pass_over(stages, steps + Epilogue::stages_of_inputs(p));
-          continue;
-        }
-      }
       const auto find_tile = [&] {
         tile = work.tile();
         epilogue.prefetch_vectors(tile);
@@ -157,15 +147,6 @@ class HopperKernel {
       epilogue.finish(accums, stages, tile);
     }
     epilogue.close(tile);
-  }
-
-  static NK_DEVICE void pass_over(Stages& stages, int count) {
-#pragma unroll 1
-    for (; count > 0; --count) {
-      const auto stage = stages.consumer_wait();
-      __syncwarp();
-      Stages::consumer_release(stage);
-    }
   }
 
   // Each of two warpgroups takes every other tile, so one's epilogue runs under the other's MMAs.

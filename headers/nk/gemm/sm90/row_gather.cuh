@@ -1,4 +1,4 @@
-// Fills tiles of A with rows from anywhere in a matrix. TMA cannot, so two warps use cp.async.
+// Fills tiles of A with rows from anywhere in a matrix. TMA cannot, so three warps use cp.async.
 #pragma once
 
 #include "nk/gemm/common/rasterization.cuh"
@@ -7,22 +7,23 @@
 
 namespace nk::gemm {
 
-// Row r of A is row `row_indices[r]` of `gathered`. Past the end of a tile's group, what is left in
-// the stage reaches only accumulators that are dropped.
+// Row r of A is row `row_indices[r]` of `gathered`. Past the end of a tile's group, rows are zero.
+//
+// MMAs keep shared memory so busy that a shuffle, or the reuse of a copy's address register, waits
+// long. So a lane keeps a pointer to each of its rows, and starts a step's copies back to back.
 template <class Traits, class Layout>
 class RowGather {
   using Params = typename Traits::Params;
-  static constexpr int kLanesPerRow = kSlabRowBytes / kUnitBytes;
-  static constexpr int kOwnRows = kWarpSize / kLanesPerRow;  // that a warp copies in a pass
 
  public:
-  static constexpr int kWarps = 2;
+  static constexpr int kWarps = 3;
   static constexpr int kArrivals = Traits::kGathers ? kWarps * kWarpSize : 0;  // at a full stage
 
   template <class Scheduler, class Stages>
   static NK_DEVICE void run(const Params& p, Stages& stages, int warp) {
+    const int thread = warp * kWarpSize + lane_index();
     for (Scheduler work(p); work.has_tile(); work.advance()) {
-      load(p, stages, work.tile(), work.steps().count, warp);
+      RowGather(p, work.tile(), thread).load(stages, work.steps().count, p.depth * kSize);
     }
     finish_copies();
   }
@@ -33,81 +34,70 @@ class RowGather {
   }
 
  private:
-  static constexpr int kSize = sizeof(typename Traits::ElementA), kNoRow = -1;
-  static constexpr int kPassRows = kWarps * kOwnRows, kPasses = Layout::kRows / kPassRows;
-  static constexpr int kBatch = kPasses < 4 ? kPasses : 4;
+  static constexpr int kSize = sizeof(typename Traits::ElementA);
+  static constexpr int kStepBytes = Layout::kDepth * kSize;
+  static constexpr int kSlabUnits = kSlabRowBytes / kUnitBytes;
 
-  // A producer has few registers, so a warp's lanes hold the indices of its rows between them.
-  static constexpr int kHeldPasses = kLanesPerRow;
-  using Indices = int[(kPasses + kHeldPasses - 1) / kHeldPasses];
+  // Fewer lanes share a row of a tall tile, so that their pointers still fit in registers.
+  static constexpr int kLanesPerRow = Layout::kRows > 128 ? kSlabUnits / 2 : kSlabUnits;
+  static constexpr int kPassRows = kWarps * kWarpSize / kLanesPerRow;
+  static constexpr int kPasses = (Layout::kRows + kPassRows - 1) / kPassRows;
 
-  static NK_DEVICE int own_unit() { return lane_index() % kLanesPerRow; }
-  static NK_DEVICE int own_row(int warp) { return warp * kOwnRows + lane_index() / kLanesPerRow; }
+  NK_DEVICE RowGather(const Params& p, Tile tile, int thread)
+      : row_(thread / kLanesPerRow), unit_(thread % kLanesPerRow) {
+    rows_left_ = (tile.is_padding ? 0 : tile.end_row - tile.row) - row_;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int down = pass * kPassRows;
+      const uint32_t index = down < rows_left_ ? p.row_indices[tile.row + row_ + down] : 0;
+      from_[pass] = p.gathered + uint64_t{index} * p.gathered_stride + unit_ * kUnitBytes;
+    }
+  }
 
   template <class Stages>
-  static NK_DEVICE void load(const Params& p, Stages& stages, Tile tile, int steps, int warp) {
-    const int rows = uniform(tile.is_padding ? 0 : min(tile.end_row - tile.row, Layout::kRows));
-    Indices indices;
-#pragma unroll
-    for (int first = 0; first < kPasses; first += kHeldPasses) {
-      const int row = (first + own_unit()) * kPassRows + own_row(warp);
-      indices[first / kHeldPasses] = row < rows ? p.row_indices[tile.row + row] : kNoRow;
-    }
+  NK_DEVICE void load(Stages& stages, int steps, int bytes_left) {
 #pragma unroll 1
-    for (int k = 0, end = uniform(steps) * Layout::kDepth; k < end; k += Layout::kDepth) {
+    for (; steps > 0; --steps, bytes_left -= kStepBytes) {
       const auto stage = stages.producer_wait();
-      const uint32_t to = stage.data + slab_offset(own_row(warp), own_unit());
-      const char* const from = p.gathered + (int64_t{k} * kSize + own_unit() * kUnitBytes);
-      if (p.depth - k >= Layout::kDepth) {
-        copy_step(p, to, from, indices, rows);
+      if (bytes_left >= kStepBytes) {
+        for_each_unit(stage.data, [](uint32_t to, const char* row, int at, bool exists) {
+          copy_unit_or_zeros(to, row + at, exists);
+        });
       } else {
-        copy_tail(p, to, from, tile.row + own_row(warp), rows - own_row(warp), p.depth - k);
+        for_each_unit(stage.data, [&](uint32_t to, const char* row, int at, bool exists) {
+          const int bytes = min(bytes_left - unit_ * kUnitBytes - at, kUnitBytes);
+          copy_unit_async(to, row + at, exists ? max(bytes, 0) : 0);
+        });
       }
       stage.full.arrive_after_copies();
-    }
-  }
-
-  static NK_DEVICE void copy_step(const Params& p, uint32_t to, const char* from,
-                                  const Indices& indices, int rows) {
 #pragma unroll
-    for (int first = 0; first < kPasses; first += kBatch) {
-      if (first * kPassRows >= rows) return;
-      int batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int pass = first + i;
-        batch[i] =
-            __shfl_sync(kAllLanes, indices[pass / kHeldPasses], pass % kHeldPasses, kLanesPerRow);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch * Layout::kSlabs; ++i) {
-        const int slab = i % Layout::kSlabs, index = batch[i / Layout::kSlabs];
-        const int down = (first + i / Layout::kSlabs) * kPassRows;
-        copy_unit_or_zeros(to + Layout::offset(down, slab * Layout::kSlabColumns),
-                           row_of(p, from, index) + slab * kSlabRowBytes, index != kNoRow);
+      for (const char*& row : from_) {
+        // Opaque, or the compiler would add one offset to every pointer, in further registers.
+        asm volatile("add.u64 %0, %0, %1;" : "+l"(row) : "n"(kStepBytes));
       }
     }
   }
 
-  // For a step within which the rows end.
-  static NK_DEVICE void copy_tail(const Params& p, uint32_t to, const char* from, int first_row,
-                                  int rows, int depth) {
-#pragma unroll 2
-    for (int down = 0; down < rows; down += kPassRows) {
-      const char* const row = row_of(p, from, p.row_indices[first_row + down]);
+  template <class Copy>
+  NK_DEVICE void for_each_unit(uint32_t tile, Copy copy) const {
+    const uint32_t first = tile + slab_offset(row_, unit_);
 #pragma unroll
-      for (int slab = 0; slab < Layout::kSlabs; ++slab) {
-        const int bytes = depth * kSize - slab * kSlabRowBytes - own_unit() * kUnitBytes;
-        copy_unit_async(to + down * kSlabRowBytes + slab * Layout::kSlabBytes,
-                        row + slab * kSlabRowBytes, max(0, min(bytes, kUnitBytes)));
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int down = pass * kPassRows;
+      if (down + kPassRows > Layout::kRows && row_ + down >= Layout::kRows) break;
+#pragma unroll
+      for (int unit = 0; unit < Layout::kSlabs * kSlabUnits; unit += kLanesPerRow) {
+        // Rows and units move in fours, so the swizzle at most swaps the halves of a slab's row.
+        const uint32_t to = first ^ (down + unit) % kSlabUnits * kUnitBytes;
+        copy(to + down * kSlabRowBytes + unit / kSlabUnits * Layout::kSlabBytes, from_[pass],
+             unit * kUnitBytes, down < rows_left_);
       }
     }
-    __syncwarp();
   }
 
-  static NK_DEVICE const char* row_of(const Params& p, const char* from, uint32_t index) {
-    return from + uint64_t{index} * p.gathered_stride;
-  }
+  int row_, unit_;  // of this lane's first copy in a step
+  int rows_left_;   // in the group, from that row on
+  const char* from_[kPasses];
 };
 
 }  // namespace nk::gemm

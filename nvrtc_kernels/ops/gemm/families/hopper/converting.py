@@ -86,7 +86,7 @@ class HopperConverting(ConvertingGemm):
     def variant(self) -> Variant:
         gathers = self.operands.gathers
         own = {"a": TENSOR_MAP} | (gather.PARAMS if gathers else {})
-        producers = 4 if self.moves_registers else 1 + gathers * gather.WARPS
+        producers = 4 if self.moves_registers or gathers else 1
         if not self.operands.packed:
             own["b"] = TENSOR_MAP.array(self.operands.tensor_counts[1])
         return Variant(

@@ -44,12 +44,11 @@ _GROUPED_BYTES: Entries = (
     (64, 256, _ALONE),
     (64, 128, _ALONE),
 )
-# Groups have rows enough for the widest tiles, or else so few that memory sets the pace. The tiles
-# between are bound by L2, which the cost model does not see for groups.
 _GROUPED: Entries = (
     (128, 256, _DOWN),
     (128, 256, _ACROSS),
     (128, 192, _DOWN),
+    (128, 128, _ALONE),
     (64, 128, _ALONE),
     (64, 64, _ALONE),
 )

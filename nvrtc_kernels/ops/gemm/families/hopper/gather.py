@@ -5,7 +5,6 @@ from nvrtc_kernels.core.program import Argument
 from nvrtc_kernels.ops.arch import sm90
 from nvrtc_kernels.ops.gemm.kernel import Views
 
-WARPS = 2
 PARAMS = {"gathered": pointer_to("const char"), "gathered_stride": UINT, "depth": INT}
 
 _REGISTERS = sm90.REGISTERS | {2: sm90.Registers(56, 224), 3: sm90.Registers(56, 152)}

@@ -191,12 +191,6 @@ class Geometry(GemmKernel):
         return self.mainloop == "chained" and self.consumers == 1 and self.tile[1] <= 192
 
     @property
-    def skips_empty_rows(self) -> bool:
-        """Whether a warpgroup sits out a tile in which its rows lie past their group's end."""
-        is_plain = self.operands.scaling is Scaling.NONE and not self.stores_directly
-        return self.operands.grouped and is_plain and self.consumers > 1
-
-    @property
     def held_chunks(self) -> int:
         """How much of a finished tile waits in registers, to be stored under the next one."""
         operands = self.operands

@@ -37,6 +37,7 @@ WARPS = {
 }
 # Accumulators a thread, where much else is in registers, and where a step's scales are too.
 _MOST_CROWDED, _MOST_RESCALED = 64, 32
+_MOST_GROUPED_ROWS = 128  # beside a row-major B, a taller tile spills registers
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class PortableGemm(GemmKernel):
                 f"tile is {config.tile}, which has no portable kernel for these operands. Use K of "
                 f"{depth}, and M x N in {listed}."
             )
+        if operands.grouped and not operands.b_is_k_major and not config.tile:
+            wanted = [each for each in wanted if each.tile[0] <= _MOST_GROUPED_ROWS]
         rooms = {each: target.shared_bytes // each.operand_tile_bytes for each in wanted}
         if config.stages and config.stages > (most := max(rooms.values())):
             raise SpecError(
