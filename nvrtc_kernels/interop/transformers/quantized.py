@@ -7,7 +7,7 @@ becomes a `QuantizedLinear`. It would merge experts as if they had 16 bits, so t
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -26,17 +26,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nvrtc_kernels.core.errors import Error, SpecError, UnsupportedError
 from nvrtc_kernels.interop.torch import checkpoints
-from nvrtc_kernels.interop.torch.held_weights import HeldWeights
 from nvrtc_kernels.interop.torch.quantized_linear import QuantizedLinear
 from nvrtc_kernels.interop.transformers import schemes
 from nvrtc_kernels.interop.transformers.experts import is_experts
-from nvrtc_kernels.interop.transformers.gates import trace_gate
-from nvrtc_kernels.interop.transformers.quantized_experts import (
-    QuantizedExperts,
-    naming_of,
-    require_whole,
-    take,
-)
+from nvrtc_kernels.interop.transformers.quantized_experts import maker_of_experts, take
 
 _METHOD = "nvrtc_kernels"
 _HUB_OPTIONS = {"cache_dir", "local_files_only", "revision", "subfolder", "token"}
@@ -125,7 +118,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         self._experts = {}
         for name, (prefix, stored) in experts.items():
             with _loading(name):
-                self._experts[name] = prefix, self._maker_of_experts(modules[name], stored)
+                self._experts[name] = prefix, maker_of_experts(modules[name], stored, self._format)
             model.set_submodule(name, nn.Module())
             ignored = model._keys_to_ignore_on_load_unexpected or ()
             model._keys_to_ignore_on_load_unexpected = {*ignored, re.escape(f"{name}.")}
@@ -140,28 +133,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             model.set_submodule(name, make(take(tensors, prefix)).train(model.training))
         self._experts.clear()  # the model keeps this object, and must be able to pickle it
 
-    def _maker_of_experts(self, module: Any, shapes: dict[str, Any]) -> Callable[[Any], Any]:
-        """Refuses them from their shapes alone."""
-        gate = trace_gate(module)
-        naming, formats = naming_of(shapes, gate), {}
-        require_whole(stacks := naming.stacks(shapes), gate)
-        count, *of_down = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
-        for role, stored in stacks.items():
-            stored.pop("bias", None)
-            formats[role] = self._format(stored, (count, *of_down[:: 1 if role == "down" else -1]))
-        if module.has_bias and not all("bias" in x for x in naming.stacks(shapes).values()):
-            raise SpecError("The checkpoint lacks its biases.")
-
-        def make(stored: dict[str, Any]) -> QuantizedExperts:
-            held = {}
-            for role, own in naming.stacks(stored).items():
-                bias = own.pop("bias", None)
-                held[role] = HeldWeights(formats[role], own, bias)
-            return QuantizedExperts(gate, naming, held)
-
-        return make
-
-    def _format(self, stored: dict[str, Any], shape: tuple[int, ...]) -> str:
+    def _format(self, stored: checkpoints.Stored, shape: tuple[int, ...]) -> str:
         format = schemes.format_of(self.quantization_config.stored, stored, shape[-1])
         if (found := checkpoints.shape_of(format, stored)) != shape:
             raise UnsupportedError(

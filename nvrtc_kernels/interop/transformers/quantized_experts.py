@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,11 @@ from nvrtc_kernels.interop.torch.checkpoints import Stored
 from nvrtc_kernels.interop.torch.held_weights import HeldWeights
 from nvrtc_kernels.interop.torch.moe_operator import moe
 from nvrtc_kernels.interop.transformers.experts import halves, options_of
-from nvrtc_kernels.interop.transformers.gates import Gate
+from nvrtc_kernels.interop.transformers.gates import Gate, trace_gate
 from nvrtc_kernels.ops.moe.options import CONCATENATED
 
-Stacks = dict[
-    str, dict[str, Tensor]
-]  # for "gate", "up" and "down", tensors with an axis of experts
+# For "gate", "up" and "down", tensors with an axis of experts.
+Stacks = dict[str, dict[str, Tensor]]
 
 _PROJECTIONS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _PROJECTIONS |= {"w1": "gate", "w3": "up", "w2": "down"}
@@ -100,12 +99,12 @@ class Fused:
 Naming = ByExpert | Fused
 
 
-def naming_of(keys: Mapping[str, Any], gate: Gate) -> Naming:
+def _naming_of(keys: Mapping[str, Any], gate: Gate) -> Naming:
     projections = {parts[2]: None for parts in map(_OF_ONE_EXPERT.fullmatch, keys) if parts}
     return ByExpert(tuple(projections)) if projections else Fused(gate.fused)
 
 
-def require_whole(stacks: Stacks, gate: Gate) -> None:
+def _require_whole(stacks: Stacks, gate: Gate) -> None:
     wanted = {"gate", "up", "down"} if gate.fused else {"up", "down"}
     if stacks.keys() != wanted:
         raise SpecError(f"Its projections are {sorted(stacks)}, and not {sorted(wanted)}.")
@@ -137,6 +136,30 @@ class QuantizedExperts(nn.Module):  # type: ignore[misc]
             **options_of(self._gate, biases, self.down.bias),
         )
         return y.to(hidden_states.dtype)
+
+
+def maker_of_experts(
+    module: Any, shapes: Stored, format_of: Callable[[Stored, tuple[int, ...]], str]
+) -> Callable[[Any], QuantizedExperts]:
+    """What makes `module`'s replacement from its tensors. It is refused from `shapes` alone."""
+    gate = trace_gate(module)
+    naming, formats = _naming_of(shapes, gate), {}
+    _require_whole(stacks := naming.stacks(shapes), gate)
+    count, *of_down = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
+    for role, stored in stacks.items():
+        stored.pop("bias", None)
+        formats[role] = format_of(stored, (count, *of_down[:: 1 if role == "down" else -1]))
+    if module.has_bias and not all("bias" in x for x in naming.stacks(shapes).values()):
+        raise SpecError("The checkpoint lacks its biases.")
+
+    def make(stored: dict[str, Any]) -> QuantizedExperts:
+        held = {}
+        for role, own in naming.stacks(stored).items():
+            bias = own.pop("bias", None)
+            held[role] = HeldWeights(formats[role], own, bias)
+        return QuantizedExperts(gate, naming, held)
+
+    return make
 
 
 def take(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -36,10 +36,7 @@ class RowGather {
  private:
   static constexpr int kSize = sizeof(typename Traits::ElementA);
   static constexpr int kStepBytes = Layout::kDepth * kSize;
-  static constexpr int kSlabUnits = kSlabRowBytes / kUnitBytes;
-
-  // Fewer lanes share a row of a tall tile, so that their pointers still fit in registers.
-  static constexpr int kLanesPerRow = Layout::kRows > 128 ? kSlabUnits / 2 : kSlabUnits;
+  static constexpr int kLanesPerRow = kSlabRowBytes / kUnitBytes;
   static constexpr int kPassRows = kWarps * kWarpSize / kLanesPerRow;
   static constexpr int kPasses = (Layout::kRows + kPassRows - 1) / kPassRows;
 
@@ -85,12 +82,11 @@ class RowGather {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int down = pass * kPassRows;
       if (down + kPassRows > Layout::kRows && row_ + down >= Layout::kRows) break;
+      // Rows move in fours, so the swizzle at most swaps the halves of a slab's row.
+      const uint32_t to = (first ^ down % 8 * kUnitBytes) + down * kSlabRowBytes;
 #pragma unroll
-      for (int unit = 0; unit < Layout::kSlabs * kSlabUnits; unit += kLanesPerRow) {
-        // Rows and units move in fours, so the swizzle at most swaps the halves of a slab's row.
-        const uint32_t to = first ^ (down + unit) % kSlabUnits * kUnitBytes;
-        copy(to + down * kSlabRowBytes + unit / kSlabUnits * Layout::kSlabBytes, from_[pass],
-             unit * kUnitBytes, down < rows_left_);
+      for (int slab = 0; slab < Layout::kSlabs; ++slab) {
+        copy(to + slab * Layout::kSlabBytes, from_[pass], slab * kSlabRowBytes, down < rows_left_);
       }
     }
   }
