@@ -1,20 +1,15 @@
 """Random calls of a mixture of experts and of its gradient, laid out in memory in any way."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.options import Call, Options
-from nvrtc_kernels.core.spec import Spec
-from nvrtc_kernels.plans.dispatch import Dispatcher
-from nvrtc_kernels.plans.validation import checked_results
 from nvrtc_kernels.runtime.arrays import host
 from nvrtc_kernels.testbed.compare import compare
-from tests.support.cards import usual_card
-from tests.support.interpreter import Interpreter
-from tests.support.mirrors import Mirror
+from tests.support.placed_calls import PlacedCall
 from tests.support.views import dense_placed, placements
 
 GPT_OSS = {
@@ -60,36 +55,11 @@ def spec_of(kind, *sizes, backward=False, **fields):
     return nk.MoeSpec(*sizes, **own, **fields)
 
 
-@dataclass
-class MoeCall:
-    """Its call's arrays are each a Placed."""
+class MoeCall(PlacedCall):
+    """Each expected result is a Reference, with its tolerance."""
 
-    spec: Spec
-    call: Call
-    references: dict
-
-    def interpret(self, card, config=None):
-        tensors = {name: x.tensor(name) for name, x in self.call.arrays.items()}
-        spec = next(self.spec._implied(tensors, self.call.options))
-        checked_results(spec, tensors, self.call.options)
-        program = spec._lower(tensors, self.call.options, card, config)
-        Interpreter(program, self.call.arrays, self.call.scalars).run()
-        assert set(program.variants) <= set(spec._variants(usual_card(card), config))
-        self.assert_done()
-
-    def run(self, device, config=None):
-        mirrors = {name: Mirror(x, device) for name, x in self.call.arrays.items()}
-        call = self.call._replace(arrays={name: x.array for name, x in mirrors.items()})
-        Dispatcher(type(self.spec)).call(call, config, None)
-        for name in self.references:
-            mirrors[name].copy_back()
-        self.assert_done()
-
-    def assert_done(self):
-        for name, reference in self.references.items():
-            got = self.call.arrays[name]
-            assert compare(name, got.view, reference).faults() == []
-            assert got.untouched_outside_view()
+    def assert_matches(self, name, got, expected):
+        assert compare(name, got, expected).faults() == []
 
 
 @st.composite
@@ -126,4 +96,4 @@ def moe_calls(draw, kind, backward=False, keep_layouts=False):
     constants = {"epilogue", "fused", "wrt", "return_preactivations"}
     keys = [(name, getattr(spec, name)) for name in constants & vars(spec).keys()]
     call = Call(arrays, call.scalars, Options([*call.options, *sorted(keys)]))
-    return MoeCall(spec, call, spec._reference(sample))
+    return MoeCall(type(spec), call, spec._reference(sample))

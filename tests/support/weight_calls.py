@@ -1,25 +1,19 @@
 """Random calls on low-bit weights, whose other operands lie in memory in any way."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.dtypes import parse_dtype
-from nvrtc_kernels.core.options import Call
 from nvrtc_kernels.core.sampling import uneven_normal
 from nvrtc_kernels.ops.gemm.options import gemm_call, grouped_call
 from nvrtc_kernels.ops.quantize.reference import values_of
 from nvrtc_kernels.ops.quantize.samples import with_scales
 from nvrtc_kernels.ops.weights import calls, reference, samples
 from nvrtc_kernels.ops.weights.packed import Packing, unpack_call
-from nvrtc_kernels.plans.dispatch import Dispatcher
-from nvrtc_kernels.plans.validation import checked_results
-from tests.support.cards import usual_card
-from tests.support.interpreter import Interpreter
-from tests.support.mirrors import Mirror
+from tests.support.placed_calls import PlacedCall
 from tests.support.scaled_calls import as_placed, place
 from tests.support.views import cast, dense_placed, placements
 
@@ -51,38 +45,6 @@ def ids(kind):
 
 def scheme_of(kind):
     return nk.GemmSpec(**kind)._scheme
-
-
-@dataclass
-class WeightCall:
-    """Its call's arrays are each a Placed."""
-
-    spec_type: type
-    call: Call
-    expected: dict[str, Any]
-
-    def interpret(self, card, config=None):
-        tensors = {name: x.tensor(name) for name, x in self.call.arrays.items()}
-        spec = next(self.spec_type._implied(tensors, self.call.options))
-        checked_results(spec, tensors, self.call.options)
-        program = spec._lower(tensors, self.call.options, card, config)
-        Interpreter(program, self.call.arrays, self.call.scalars).run()
-        assert set(program.variants) <= set(spec._variants(usual_card(card), config))
-        self.assert_done()
-
-    def run(self, device, config=None):
-        mirrors = {name: Mirror(x, device) for name, x in self.call.arrays.items()}
-        call = self.call._replace(arrays={name: x.array for name, x in mirrors.items()})
-        Dispatcher(self.spec_type).call(call, config, None)
-        for name in self.expected:
-            mirrors[name].copy_back()
-        self.assert_done()
-
-    def assert_done(self):
-        for name, expected in self.expected.items():
-            got = self.call.arrays[name]
-            np.testing.assert_array_equal(got.view.astype(np.float64), expected.astype(np.float64))
-            assert got.untouched_outside_view()
 
 
 def seeded(draw):
@@ -127,7 +89,7 @@ def pack_calls(draw, kind, largest=200):
     fields = reference.from_checkpoint(scheme.weights, given)
     expected = reference.pack_on_host(fields, call.options.get("weights").packing)._bytes
     arrays = parts | {"out": dense_result(expected)}
-    return WeightCall(nk.PackWeightsSpec, call._replace(arrays=arrays), {"out": expected})
+    return PlacedCall(nk.PackWeightsSpec, call._replace(arrays=arrays), {"out": expected})
 
 
 @st.composite
@@ -136,7 +98,7 @@ def unpack_calls(draw, kind):
     weights = packing.call.options.get("weights").wrap(packing.expected, "out")
     given = {f"out.{name}": x.view for name, x in packing.call.arrays.items() if name != "out"}
     call = unpack_call(placed_weights(weights), tuple(dense_result(x) for x in given.values()))
-    return WeightCall(nk.UnpackWeightsSpec, call, given if weights._bytes.size else {})
+    return PlacedCall(nk.UnpackWeightsSpec, call, given if weights._bytes.size else {})
 
 
 @st.composite
@@ -155,7 +117,7 @@ def quantize_calls(draw, name):
     fields = reference.quantize_on_host(w.view, packing.scheme, group)
     expected = reference.pack_on_host(fields, packing)._bytes
     arrays = {"w": w, "out": dense_result(expected)}
-    return WeightCall(nk.QuantizeWeightsSpec, call._replace(arrays=arrays), {"out": expected})
+    return PlacedCall(nk.QuantizeWeightsSpec, call._replace(arrays=arrays), {"out": expected})
 
 
 @st.composite
@@ -168,7 +130,7 @@ def dequantize_calls(draw, kind):
     weights, values = (weights.mT, values.mT) if draw(st.booleans()) else (weights, values)
     out = draw(placements(values.shape, rng.choice(["fp16", "bf16", "fp32"]), writable=True))
     call = calls.dequantize_call(weights, None, out)
-    return WeightCall(nk.DequantizeWeightsSpec, call, {"out": values.astype(out.storage.dtype)})
+    return PlacedCall(nk.DequantizeWeightsSpec, call, {"out": values.astype(out.storage.dtype)})
 
 
 @st.composite
@@ -231,4 +193,4 @@ def gemm_calls(draw, kind, dtype, largest):
     else:
         call = gemm_call(a, b, None, out, options)
     spec_type = nk.GroupedGemmSpec if is_grouped else nk.GemmSpec
-    return WeightCall(spec_type, call, {"out": cast(expected, out.storage.dtype)})
+    return PlacedCall(spec_type, call, {"out": cast(expected, out.storage.dtype)})
