@@ -13,7 +13,7 @@ from nvrtc_kernels.core.kernel import NO_CLUSTER, Dim3, Variant
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
 
 SCRATCH_ALIGNMENT = 256
-_MOST_LOOPING_BLOCKS = 2**20
+MOST_LOOPING_BLOCKS = 2**20
 _L2_LINE_BYTES = 128
 _TMA_STRIDE_LIMIT = 2**40
 
@@ -120,7 +120,7 @@ class Program:
         self.views[name] = tensor.buffer, offset
         follows = tensor.buffer if tensor.aligned and elements == 1 else None
         is_aligned = tensor.aligned and offset % ALIGNMENT == 0
-        return replace(tensor, buffer=name, aligned=is_aligned, follows=follows)
+        return replace(tensor, buffer=name, aligned=is_aligned, follows=follows, starts_with=None)
 
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}'") if name in self.scratch or name in self.views else name
@@ -128,7 +128,7 @@ class Program:
     def add_kernel(self, variant: Variant, blocks: int, known: Mapping[str, Argument]) -> None:
         """One that loops over its work. It takes those of the known arguments that it declares."""
         arguments = {field.name: known[field.name] for field in variant.params.fields}
-        self.steps.append(KernelStep(variant, min(blocks, _MOST_LOOPING_BLOCKS), arguments))
+        self.steps.append(KernelStep(variant, min(blocks, MOST_LOOPING_BLOCKS), arguments))
 
     def add_memset(self, tensor: Tensor) -> None:
         self.steps.append(MemsetStep(tensor.buffer, tensor.span[1]))

@@ -27,6 +27,7 @@ class Tensor:
     strides: Shape
     aligned: bool = True  # whether that address is a multiple of ALIGNMENT
     follows: str | None = None  # an aligned buffer that starts one element before it
+    starts_with: str | None = None  # another buffer at the same address
 
     @classmethod
     def dense(
@@ -78,7 +79,7 @@ class Tensor:
         return [next(meaningful) if stride else axis for axis, stride in enumerate(strides)]
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int]) -> Self:
-        place = self.aligned, self.follows
+        place = self.aligned, self.follows, self.starts_with
         return type(self)(self.buffer, self.dtype, tuple(shape), tuple(strides), *place)
 
     def permuted(self, order: Sequence[int]) -> Self:
@@ -115,6 +116,15 @@ class Tensor:
 
 
 Tensors = Mapping[str, Tensor]  # of a call, by name
+
+
+def is_first_columns(view: Tensor, whole: Tensor) -> bool:
+    """Whether `view` is `whole[..., :n]`."""
+    if view.starts_with != whole.buffer or view.dtype is not whole.dtype or not view.rank:
+        return False
+    if view.shape[:-1] != whole.shape[:-1] or view.shape[-1:] > whole.shape[-1:]:
+        return False
+    return view.broadcast_to(view.shape).strides == whole.broadcast_to(whole.shape).strides
 
 
 def merge_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:

@@ -172,7 +172,7 @@ class Dispatcher:
         return DeviceLaunch(executable_on, device, operands, bound)
 
     def _bind_on_host(self, call: Call, config: Any, workspace: Any) -> HostLaunch:
-        tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
+        tensors = host.describe_all(call.arrays)
         spec = next(iter(specs_of(self._spec, tensors, call.options)))
         spec._check_config(config)
         names = [result.buffer for result in checked_results(spec, tensors, call.options)]
@@ -182,7 +182,12 @@ class Dispatcher:
         guard.check([x.ctypes.data for x in call.arrays.values()])
 
         device = current_device()
-        mirrors = {name: host.empty_mirror(tensor, device) for name, tensor in tensors.items()}
+        views = host.views_among({x: tensors[x] for x in tensors if x not in names})
+        mirrors = {x: host.empty_mirror(tensors[x], device) for x in tensors if x not in views}
+        inputs = [(call.arrays[x], mirror) for x, mirror in mirrors.items() if x not in names]
+        for name, whole in views.items():
+            mirrors[name] = host.first_columns(mirrors[whole], tensors[name].shape[-1])
+        mirrors = {name: mirrors[name] for name in tensors}
         launch = self._bind_on_device(call._replace(arrays=mirrors), config, None, workspace)
         wrapper = spec._result_wrapper(call.options)
 
@@ -192,7 +197,7 @@ class Dispatcher:
 
         return HostLaunch(
             launch,
-            inputs=[(x, mirrors[name]) for name, x in call.arrays.items() if name not in names],
+            inputs=inputs,
             results=[(call.arrays.get(name), mirrors[name]) for name in names],
             package=package,
         )

@@ -49,7 +49,7 @@ class Staged:
     def __init__(self, sample: Sample, device: Device) -> None:
         self.sample = sample
         call = sample.spec._call(**sample.arguments)
-        tensors = {name: host.describe(name, array) for name, array in call.arrays.items()}
+        tensors = host.describe_all(call.arrays)
         results = sample.spec._results(tensors, call.options)
         self.results = {tensor.buffer: GuardedResult(tensor, device) for tensor in results}
         arrays = {name: result.array for name, result in self.results.items()}
@@ -58,6 +58,9 @@ class Staged:
             wrapper = ScaleLayout()
             arrays[scale_name("out")] = _to_device(sample.result_scale, device)
         self._arguments = {name: _to_device(x, device) for name, x in sample.arguments.items()}
+        for name, whole in host.views_among(tensors).items():
+            if name in self._arguments:
+                self._arguments[name] = _as_view(self._arguments[name], self._arguments[whole])
         self._arguments["out"] = join_results(arrays, list(self.results), wrapper)
 
     def bind(self, plan: Plan) -> Launch:
@@ -79,6 +82,12 @@ def _to_device(value: Any, device: Device) -> Any:
         parts = {name: host.to_device(getattr(value, name), device) for name in ("data", "scale")}
         return replace(value, **parts)  # type: ignore[arg-type]
     return host.to_device(value, device) if isinstance(value, np.ndarray) else value
+
+
+def _as_view(copy: Any, whole: Any) -> Any:
+    if isinstance(copy, Scaled):
+        return replace(copy, data=_as_view(copy.data, whole.data))
+    return host.first_columns(whole, copy.shape[-1])
 
 
 def _are_interleaved(values: tuple[Any, ...]) -> bool:

@@ -58,9 +58,11 @@ def test_many_units_for_each_block(spec):
     assert_passes(replace(spec, batch=9, heads=12, **lengths), padded=True)
 
 
-@pytest.mark.parametrize("page_size", [2**n for n in range(11)])
-def test_every_page_size(page_size):
-    extents = {"batch": 3, "heads": 8, "seq_q": 2, "seq_kv": 3072}
+@pytest.mark.parametrize("page_size", [1, 2, 3, 8, 16, 24, 100, 128, 480, 528, 1024, 4001])
+@pytest.mark.parametrize("queries", [2, 70])
+def test_any_page_size(page_size, queries):
+    keys = -(-3000 // page_size) * page_size
+    extents = {"batch": 3, "heads": 8, "seq_q": queries, "seq_kv": keys}
     assert_passes(replace(SERVED_SPECS[0], page_size=page_size, **extents), padded=True)
 
 

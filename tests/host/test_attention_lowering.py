@@ -11,7 +11,7 @@ from tests.support.attention_calls import MODIFIED_SPECS, attention_calls
 from tests.support.cards import cards, usual_card
 from tests.support.interpreter import Interpreter
 
-head_sizes = st.integers(1, 32).map(lambda n: 8 * n)
+head_sizes = st.integers(1, 32).map(lambda n: 8 * n) | st.integers(1, 512)
 DTYPES = [{"dtype": dtype} for dtype in ("fp16", "bf16", "e4m3")]
 DTYPES += [{"dtype_kv": "e5m2"}, {"dtype": "e4m3", "mx": True}, {"dtype_kv": "e4m3", "mx": True}]
 specs = st.builds(
@@ -22,6 +22,7 @@ specs = st.builds(
     out_dtype=st.sampled_from([None, "fp32", "e4m3"]),
     causal=st.booleans(),
     window=st.booleans(),
+    batch_invariant=st.booleans(),
     bias=st.sampled_from([None, "bf16", "fp32"]),
 )
 
@@ -51,8 +52,8 @@ def test_any_call_lowers_to_the_specs_own_kernels_on_views_that_tma_takes(spec, 
 def test_every_spec_has_a_kernel_that_fits(spec, target):
     kernel = spec._variants(target, None)[0]
     assert kernel.shared_bytes * kernel.blocks_per_sm <= target.shared_bytes
-    assert kernel.traits.stages >= (4 if target.is_hopper else 2)
-    assert kernel.traits.config == nk.candidates(spec, target.name)[0]
+    assert kernel.traits.stages >= (4 if target.is_hopper and not spec._is_wide else 2)
+    assert spec._variants(target, nk.candidates(spec, target.name)[0])[0] == kernel
 
 
 def test_no_bias_is_ever_copied():

@@ -8,7 +8,7 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.plans.validation import checked_results
-from nvrtc_kernels.runtime.arrays.library import misalignment, tensors_of
+from nvrtc_kernels.runtime.arrays.library import placement, tensors_of
 from tests.host.test_gemm_lowering import linear_layer
 from tests.support.cards import cards, usual_card
 from tests.support.fused_calls import KINDS, fused_calls, random_config
@@ -68,7 +68,7 @@ def test_interleaved_weights_are_read_in_place_only_if_they_are_adjacent(rows, d
     forms = [
         ("a", (rows, 512), (512, 1), "bf16", 0, 0),
         ("b", (512, 768), (1536, 2), "bf16", 0, 0),
-        ("b[1]", (512, 768), (1536, 2), "bf16", 0, misalignment(4096 + distance, [0, 4096])),
+        ("b[1]", (512, 768), (1536, 2), "bf16", 0, placement(4096 + distance, [0, 4096])),
     ]
     tensors, options = tensors_of(forms), Options([("epilogue", "silu(acc0) * acc1")])
     spec = next(nk.GemmSpec._implied(tensors, options))

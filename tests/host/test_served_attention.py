@@ -10,14 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.core.options import Options
 from nvrtc_kernels.core.program import KernelStep
 from nvrtc_kernels.core.targets import HOPPER
+from nvrtc_kernels.ops.attention.forward.loads import _page_arguments
 from nvrtc_kernels.ops.attention.reference import attention_reference
 from nvrtc_kernels.ops.quantize.reference import data_of
 from nvrtc_kernels.runtime.arrays import host
 from tests.support.attention_calls import attention_calls
 from tests.support.cards import cards, usual_card
-from tests.support.served_calls import SERVED_SPECS, dense_twin, serve
+from tests.support.served_calls import LATENT, SERVED_SPECS, dense_twin, serve
 
 OPTIONS = {
     "`causal`, `window`, lengths": {"causal": True, "window": True},
@@ -44,7 +46,7 @@ LAYOUTS = {
 
 def steps_of(spec, card=HOPPER, config=None, **arguments):
     arrays, _, options = spec._call(**arguments)
-    tensors = {name: host.describe(name, array) for name, array in arrays.items()}
+    tensors = host.describe_all(arrays)
     tensors |= {result.buffer: result for result in spec._results(tensors, options)}
     return [x for x in spec._lower(tensors, options, card, config).steps if type(x) is KernelStep]
 
@@ -87,10 +89,56 @@ def test_any_call_lowers_to_the_specs_kernels_and_has_the_dense_calls_reference(
 def test_decoding_shares_a_tile_among_heads_and_may_split_its_keys():
     q, k = np.zeros((2, 32, 1, 128), "f2"), np.zeros((2, 8, 4096, 128), "f2")
     spec, operands = nk.AttentionSpec(128, dtype="fp16"), {"q": q, "k": k, "v": k}
-    _, attend, merge = steps_of(spec, **operands)
-    assert (attend.arguments["group_heads"], attend.variant.traits.tile[0]) == (4, 64)
+    attend, merge = steps_of(spec, **operands)
+    assert (attend.arguments["group_heads"], attend.variant.traits.tile[0]) == (4, 16)
     assert merge.variant.name == "nk_split_kv_combine_fp16"
-    assert len(steps_of(spec, config=nk.AttentionConfig(split_kv=1), **operands)) == 2
+    assert len(steps_of(spec, config=nk.AttentionConfig(split_kv=1), **operands)) == 1
+    assert len(steps_of(spec, q=q, k=k[:, :, :256], v=k[:, :, :256])) == 1
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+@pytest.mark.parametrize("head_dim", [1, 100, 128, 512])
+@given(card=cards)
+@settings(max_examples=5)
+def test_a_pool_is_never_copied(card, head_dim, queries):
+    q, room = np.zeros((2, 2, queries, head_dim), "f2"), np.zeros((5, 2, 480, head_dim, 2), "f2")
+    spec, paged = nk.AttentionSpec(head_dim, dtype="fp16", page_size=480), dict(PAGED)
+    for pool in (room[..., 0], room[..., 0].copy()):
+        steps = steps_of(spec, card, q=q, **paged | {"k": pool, "v": pool})
+        assert {x.variant for x in steps} <= set(spec._variants(usual_card(card), None))
+        assert not [
+            x for x in steps if getattr(x.arguments.get("source"), "buffer", 0) in ("k", "v")
+        ]
+
+
+@given(size=st.integers(1, 2**28), key=st.integers(0, 2**28 - 1))
+def test_a_keys_page_is_found_exactly(size, key):
+    found = _page_arguments(host.describe("table", TABLE), size)
+    assert found["page_reciprocal"] < 2**32
+    for each in (key, max(key // size * size - 1, 0), 2**28 - 1):
+        assert (each << 4) * found["page_reciprocal"] >> 32 >> found["page_shift"] == each // size
+
+
+def test_only_a_view_of_the_keys_makes_a_call_latent():
+    q, k = np.zeros((1, 16, 1, 576), "f2"), np.zeros((1, 1, 64, 576), "f2")
+
+    def implied(v):
+        tensors = host.describe_all({"q": q, "k": k, "v": v})
+        return [spec.latent for spec in nk.AttentionSpec._implied(tensors, Options())]
+
+    assert implied(k[..., :512]) == [True, False]
+    for other in (k.copy()[..., :512], k[..., 64:], k[..., :500], k.reshape(-1)[: 64 * 512]):
+        assert implied(other.reshape(1, 1, 64, -1)) == [False]
+    with pytest.raises(nk.SpecError, match="v is not a view of k"):
+        nk.Plan(replace(LATENT, dtype="fp16", causal=False))(q, k, k[..., 64:])
+
+
+def test_batch_invariance_refuses_what_would_break_it():
+    with pytest.raises(nk.UnsupportedError, match="place in the batch"):
+        nk.AttentionSpec(64, dropout=True, batch_invariant=True)
+    spec = nk.AttentionSpec(64, batch_invariant=True)
+    with pytest.raises(nk.SpecError, match="fixes the tile"):
+        nk.build(spec, "sm_90a", nk.AttentionConfig(tile=(64, 64)))
 
 
 def test_scratch_memory_does_not_grow_with_the_pool():
@@ -117,7 +165,6 @@ PAGED = {"k": POOL, "v": POOL, "page_table": TABLE, "seq_len_kv": ENDS[1:]}
         (PAGED | {"seq_len_kv": None}, "without seq_len_kv"),
         (PAGED | {"page_table": TABLE[:1]}, r"Give int32 of shape \(2, "),
         (PAGED | {"v": POOL[1:]}, "number of pages"),
-        (PAGED | {"k": POOL[:, :, :12], "v": POOL[:, :, :12]}, "power of two"),
     ],
 )
 def test_refusals(changes, message):

@@ -41,6 +41,17 @@ MODIFIED_SPECS = [
     nk.AttentionSpec(64, dtype="e4m3", softcap=True, alibi_slopes="fp16", mask_tensor=True),
     nk.AttentionSpec(128, dtype="e4m3", mx=True, out_dtype="e4m3", sinks="fp16", **RELATIVE),
 ]
+ANY_HEAD_SPECS = [
+    nk.AttentionSpec(512, causal=True),
+    nk.AttentionSpec(1, dtype="fp16"),
+    nk.AttentionSpec(576, head_dim_v=512, window=True, sinks="fp32", out_dtype="fp32"),
+    nk.AttentionSpec(100, causal=True, out_dtype="fp32"),
+    nk.AttentionSpec(257, head_dim_v=3, bias="bf16", softcap=True),
+    nk.AttentionSpec(37, head_dim_v=300, dtype="fp16", dropout=True),
+    nk.AttentionSpec(384, dtype_kv="e4m3", causal=True, **DOCUMENTS),
+    nk.AttentionSpec(75, dtype="e4m3", out_dtype="e4m3"),
+    nk.AttentionSpec(320, dtype="e4m3", head_dim_v=511, window=True, out_dtype="e4m3"),
+]
 
 
 @dataclass

@@ -23,7 +23,11 @@ SERVED_SPECS = [
     Spec(128, dtype="e4m3", page_size=64, out_dtype="e4m3", sinks="fp32"),
     Spec(72, dtype="e5m2", head_dim_v=256, packed=True, causal=True, softcap=True),
     Spec(256, dtype="fp16", dtype_kv="e5m2", page_size=2, window=True),
+    Spec(100, page_size=528, causal=True, packed=True),
+    Spec(33, dtype_kv="e4m3", page_size=21, window=True),
+    Spec(512, page_size=480, packed=True, causal=True, window=True),
 ]
+LATENT = Spec(576, head_dim_v=512, latent=True, causal=True)
 
 
 def dense_twin(spec):
@@ -71,6 +75,14 @@ def serve(call, spec, rng):
         assert (stats[:, ends[-1] :] == -np.inf).all()
 
     return arguments, unpack
+
+
+def shuffled_pages(k, v, size):
+    """Pools and their table, from PyTorch's dense K and V."""
+    order = np.random.default_rng(0).permutation(len(k) * k.shape[2] // size)
+    pools = (x.transpose(1, 2).reshape(len(order), size, *x.shape[1::2]) for x in (k, v))
+    table = k.float().new_tensor(order.argsort()).int().view(len(k), -1)
+    return *(x[order].transpose(1, 2) for x in pools), table
 
 
 def _rebuilt(operand, data):

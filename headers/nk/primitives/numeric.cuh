@@ -106,6 +106,13 @@ NK_DEVICE uint32_t join_pairs(uint16_t low, uint16_t high) {
   return word;
 }
 
+// The inverse. Spelled so, this costs no instruction.
+NK_DEVICE uint16_t half_of(uint32_t word, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[half];
+}
+
 // Two values of FP8 in 16 bits, which hold them exactly.
 template <class Wide, class Narrow>
 NK_DEVICE uint32_t widen_pair(uint16_t bytes) {
@@ -125,8 +132,10 @@ NK_DEVICE uint32_t widen_pair(uint16_t bytes) {
 
 template <class Wide, class Narrow>
 NK_DEVICE uint4 widen_words(uint32_t low, uint32_t high) {
-  const auto pair = widen_pair<Wide, Narrow>;
-  return {pair(low), pair(low >> 16), pair(high), pair(high >> 16)};
+  const auto pair = [](uint32_t word, int half) {
+    return widen_pair<Wide, Narrow>(half_of(word, half));
+  };
+  return {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)};
 }
 
 // The tensor cores alone would truncate.

@@ -16,11 +16,10 @@ struct Pair {
 
   static NK_DEVICE Pair rounded(float2 values) { return {pack<Wide>(values.x, values.y)}; }
 
-  // One half, twice. Spelled so, this costs no instruction.
+  // One half, twice.
   NK_DEVICE Pair repeat(int half) const {
-    uint16_t halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bits));
-    return {join_pairs(halves[half], halves[half])};
+    const uint16_t one = half_of(bits, half);
+    return {join_pairs(one, one)};
   }
 
   // Before Hopper, bf16 has no other instruction.

@@ -23,6 +23,11 @@ NK_DEVICE void copy_word_async(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+NK_DEVICE void copy_word_or_zeros(uint32_t to, const void* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(4 * exists)
+               : "memory");
+}
+
 // The same for the first `bytes` of 16, past L1. The rest become zero.
 NK_DEVICE void copy_unit_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

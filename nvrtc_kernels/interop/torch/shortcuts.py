@@ -88,7 +88,8 @@ def _read(tensors: Sequence[Tensor], options: Hashable) -> tuple[Hashable, list[
 
     This also raises for nested and sparse tensors, on which the guard would end the process.
     """
-    key, addresses = [options, is_grad_enabled()], []
+    key = [options, is_grad_enabled()]
+    addresses: list[int] = []
     for x in tensors:
         if type(x) not in USUAL_TYPES:
             return None, []
@@ -96,6 +97,8 @@ def _read(tensors: Sequence[Tensor], options: Hashable) -> tuple[Hashable, list[
         if not address or address % ALIGNMENT or x.untyped_storage().nbytes() < x.nbytes:
             return None, []
         key.append(x.shape)
+        if address in addresses:  # a kernel may read one in place of the other
+            key.append(addresses.index(address))
         addresses.append(address)
     return tuple(key), addresses
 

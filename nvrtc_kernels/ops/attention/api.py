@@ -42,7 +42,8 @@ def attention(
     read `inputs`. `sinks` has a logit for each head, which takes weight and has no value.
 
     With `page_table`, int32 of (B, pages for each sequence), `k` and `v` are pools of (pages, H,
-    page size, D), and `seq_len_kv` is required.
+    page size, D), and `seq_len_kv` is required. For latent attention (MLA), `v` is a view of `k`'s
+    first columns. With `batch_invariant`, a sequence's bits depend on nothing else in the batch.
     """
     return dispatcher.call(attention_call(q, k, v, out, options), config, stream)
 

@@ -11,7 +11,7 @@ from nvrtc_kernels.core.fields import require_same
 from nvrtc_kernels.core.options import Constant, Options
 from nvrtc_kernels.core.tensor import Tensors
 from nvrtc_kernels.ops.attention.expressions import COORDINATES
-from nvrtc_kernels.ops.attention.fields import AttentionFields, require_divisors
+from nvrtc_kernels.ops.attention.fields import AttentionFields, can_be_latent, require_divisors
 from nvrtc_kernels.ops.attention.options import ATTENTION
 from nvrtc_kernels.ops.attention.problem import Problem, read_problem
 
@@ -27,8 +27,12 @@ class AttentionBase(AttentionFields):
         fields = problem.spec_fields | cls._keywords.implied(tensors, options) | own
         texts = [read_text(fields[x], x) for x in ("score", "mask") if fields[x] is not None]
         given, shape = options.get("inputs", ()), problem.score_shape
-        for inputs in binding.implied_declarations(texts, given, tensors, shape, COORDINATES):
-            yield cls._shared(**fields, mx=problem.mx, inputs=inputs)
+        is_latent = problem.values_lie_in_keys and can_be_latent(
+            problem.head_dim, problem.head_dim_v, problem.mx
+        )
+        for latent in dict.fromkeys((is_latent, False)):
+            for inputs in binding.implied_declarations(texts, given, tensors, shape, COORDINATES):
+                yield cls._shared(**fields, mx=problem.mx, latent=latent, inputs=inputs)
 
     def _is_varlen_call(self, offsets: tuple[Any, Any], options: Mapping[str, Any]) -> bool:
         """Of a plan's call. This also refuses the options that a plan takes from its spec."""
@@ -56,6 +60,10 @@ class AttentionBase(AttentionFields):
         require_same(self.dtype, problem.dtype.name, "dtype")
         require_same(self.dtype_kv or self.dtype, problem.dtype_kv.name, "dtype_kv")
         require_same(self.mx, problem.mx, "mx")
+        if self.latent and tensors["v"].size and not problem.values_lie_in_keys:
+            raise SpecError(
+                f"The spec is latent, but v is not a view of k. Give k[..., :{self.head_dim_v}]."
+            )
         ATTENTION.require(self, tensors, options)
         binding.require_declared(self.inputs, options.get("inputs", ()), tensors, COORDINATES)
         for formula in self._formulas.given:

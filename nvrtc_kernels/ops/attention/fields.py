@@ -18,29 +18,34 @@ from nvrtc_kernels.ops.attention.options import ATTENTION, LONGEST_SEQUENCE
 from nvrtc_kernels.ops.attention.problem import NO_SERVED_BLOCKS, result_dtype
 
 _OPERAND_DTYPES = (FP16, BF16, *FP8)
-_LARGEST_PAGE = 1024
-_LARGEST_HEAD, _HEAD_MULTIPLE = 256, 8
+_LARGEST_HEADS = {"head_dim": 576, "head_dim_v": 512}
 _TYPICAL = {"batch": 4, "heads": 32, "seq_q": 4096, "seq_kv": 4096}
+
+LARGEST_NARROW_HEAD = 256
+WIDE_COLUMNS = 128  # the kernels for wider heads have a multiple of these in their output
 
 
 def _parse_head_size(given: Any, field: str) -> int:
     size = parse_count(given, field)
-    if size > _LARGEST_HEAD or size % _HEAD_MULTIPLE:
+    if size > _LARGEST_HEADS[field]:
         raise UnsupportedError(
-            f"{field} is {size}, which has no kernel. Use a multiple of {_HEAD_MULTIPLE} up to "
-            f"{_LARGEST_HEAD}; padding with zeros changes no result but the default scale."
+            f"{field} is {size}, which fits no GPU's registers and shared memory. Use at most "
+            f"{_LARGEST_HEADS[field]}, and check that the head size is the last axis."
         )
     return size
 
 
 def _parse_page_size(given: Any, field: str) -> int:
     size = parse_count(given, field)
-    if size > _LARGEST_PAGE or size.bit_count() > 1:
-        raise SpecError(
-            f"page_size is {size}. Use a power of two up to {_LARGEST_PAGE:,}, as the third axis "
-            "of k and v; a pool of (pages, page size, heads, head size) is given transposed."
-        )
+    if size > LONGEST_SEQUENCE:
+        raise SpecError(f"{field} is {size}. Keep it between 1 and {LONGEST_SEQUENCE:,}.")
     return size
+
+
+def can_be_latent(head_dim: int, head_dim_v: int, mx: bool) -> bool:
+    """Whether a kernel can take its values from the keys that it has loaded."""
+    is_wide = head_dim > LARGEST_NARROW_HEAD
+    return is_wide and head_dim_v <= head_dim and not head_dim_v % WIDE_COLUMNS and not mx
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class _OperandFields(Spec):
     dtype: Any = declare.dtype(_OPERAND_DTYPES, "Of q.", "bf16")
     dtype_kv: Any = declare.dtype(_OPERAND_DTYPES, "Of k and v, if it differs.")
     mx: bool = declare.switch("The FP8 operands are MXFP8.")
+    latent: bool = declare.switch("v is a view of k's first columns, as in MLA.")
     page_size: int | None = declare.value("int", "Of a paged K and V.", None, _parse_page_size)
     packed: bool = declare.switch("Varlen. Then the lengths count all tokens.")
     batch: Extent = declare.extent("Sequences.")
@@ -82,6 +88,18 @@ class AttentionFields(ATTENTION.spec_fields(), _OperandFields):  # type: ignore[
             )
         if self.mask and self.mask_tensor:
             raise SpecError("mask and mask_tensor are both set. Read the tensor as an input.")
+        _parse_head_size(self.head_dim_v, "head_dim_v")
+        if self.latent and not can_be_latent(self.head_dim, self.head_dim_v, self.mx):
+            raise UnsupportedError(
+                f"latent is set, with heads of {self.head_dim} and {self.head_dim_v}. That needs "
+                f"keys over {LARGEST_NARROW_HEAD}, values that are a multiple of {WIDE_COLUMNS} "
+                "and no wider, and no MXFP8. Leave it out, and v is read apart from k."
+            )
+        if self.dropout and self.batch_invariant:
+            raise UnsupportedError(
+                "Dropout's mask depends on a sequence's place in the batch, so it cannot be "
+                "batch_invariant. Leave one out."
+            )
         if self.mx and (self.packed or self.page_size):
             raise UnsupportedError(NO_SERVED_BLOCKS)
         if self.dropout and (self.page_size or dtype_kv in FP8):
@@ -104,6 +122,15 @@ class AttentionFields(ATTENTION.spec_fields(), _OperandFields):  # type: ignore[
     @property
     def _dtypes(self) -> list[DType]:
         return [parse_dtype(name) for name in (self.dtype, self.dtype_kv or self.dtype)]
+
+    @property
+    def _is_wide(self) -> bool:
+        return max(self.head_dim, self.head_dim_v) > LARGEST_NARROW_HEAD
+
+    @property
+    def _suits_decode_kernel(self) -> bool:
+        """A mask needs the planner anyway, and under dropout heads cannot share a tile."""
+        return not (self.mask or self.mask_tensor or self.dropout)
 
     @property
     def _typical_shape(self) -> Shape:

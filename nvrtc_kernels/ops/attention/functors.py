@@ -91,7 +91,7 @@ def functors(fields: dict[str, Any], formulas: Formulas, stages_bias: bool) -> F
     trees = {"score": formulas.score and formulas.score.tree}
     trees["mask"] = formulas.mask and formulas.mask.tree
     inputs = tuple((use.param, use.type) for formula in formulas.given for use in formula.uses)
-    unused = ("inputs", "precision", "out_dtype")
+    unused = ("inputs", "precision", "batch_invariant", "out_dtype")
     given = tuple((name, x) for name, x in (fields | trees).items() if x and name not in unused)
     return _functors(given, inputs, stages_bias)
 

@@ -181,6 +181,7 @@ class AttentionOptions(TypedDict, total=False):
     seed: Annotated[Any, _Seed()]
     page_table: Annotated[Any, Array()]
     precision: Annotated[str, Constant(declare.choice(PRECISIONS, "fast is for FP8.", "accurate"))]
+    batch_invariant: Annotated[bool, Constant(declare.switch("Bits that ignore the batch."))]
     return_stats: Annotated[bool, Switch()]
     return_amax: Annotated[bool, Switch()]
     out_dtype: Annotated[Any, OutDType((*_FLOATS, *FP8))]

@@ -10,6 +10,8 @@ from nvrtc_kernels.ops.attention.functors import Functors
 from nvrtc_kernels.ops.attention.options import LENGTHS, OPEN_SIDE
 from nvrtc_kernels.ops.attention.problem import Problem
 
+STORED_COLUMNS = 8  # a kernel writes so many of a result's at a time
+
 SEQUENCE_PARAMS = {
     **dict.fromkeys(LENGTHS, pointer_to("const char")),
     "length_strides": LONG.array(len(LENGTHS)),

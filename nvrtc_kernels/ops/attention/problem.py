@@ -10,7 +10,7 @@ from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.formats import PER_TENSOR, shared_along
 from nvrtc_kernels.core.options import Array, Options
 from nvrtc_kernels.core.scaled import scale_name
-from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
+from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors, is_first_columns
 from nvrtc_kernels.ops.attention.options import ATTENTION, CU_SEQLENS, LENGTHS
 from nvrtc_kernels.ops.quantize.grid import Grids, read_grids
 
@@ -71,6 +71,11 @@ class Problem:
     @cached_property
     def scales(self) -> Grids:
         return _read_scales(self)
+
+    @property
+    def values_lie_in_keys(self) -> bool:
+        """Whether v is a view of k's first columns."""
+        return is_first_columns(self.tensors["v"], self.tensors["k"])
 
     @property
     def mx(self) -> bool:

@@ -15,7 +15,7 @@ from nvrtc_kernels.ops.quantize.reference import data_of, values_of
 
 _STATS_ABSOLUTE, _STATS_RELATIVE = 2e-3, 1e-3
 _MOST_SCORES, _MOST_ROWS = 2**23, 2**14
-_LEAST_COLUMNS = 64
+_LEAST_COLUMNS, _FEW_COLUMNS = 64, 8
 _OCTAVE_PLACES = 8
 
 
@@ -25,7 +25,8 @@ def attention_reference(
     """Beside the function's `options`, it takes the parsed `formulas` and a `result_scale`."""
     is_mx = isinstance(k, Scaled) and k.block is not None
     dtype = BF16.numpy if is_mx else data_of(q).dtype
-    copies = _LEAST_COLUMNS // data_of(v).shape[-1] if data_of(v).itemsize == 1 else 1
+    columns = data_of(v).shape[-1]
+    copies = _LEAST_COLUMNS // columns if data_of(v).itemsize == 1 or columns < _FEW_COLUMNS else 1
     q, k, v = map(values_of, (q, k, v))
     host = HostScores(q, k, options)
     given, layout, shape = host.given, host.layout, host.shape

@@ -1,6 +1,7 @@
 """Attention problems within a spec: random ones to check, and a typical one to take notes on."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,10 @@ def typical_tensors(spec: AttentionFields) -> Tensors:
     for name, (dtype, axes) in spec._input_types.items():
         if axes is not None:
             forms[argument_name(name)] = dtype, (1,) * len(axes)
-    return {x: Tensor.dense(x, parse_dtype(dt), shape) for x, (dt, shape) in forms.items() if dt}
+    tensors = {x: Tensor.dense(x, parse_dtype(dt), shape) for x, (dt, shape) in forms.items() if dt}
+    if spec.latent:
+        tensors["v"] = replace(tensors["v"], strides=tensors["k"].strides, starts_with="k")
+    return tensors
 
 
 def attention_samples(
@@ -101,6 +105,8 @@ def attention_samples(
             _page(arguments, rng, spec.page_size, shorten=padded and spec.packed)
         if spec.packed:
             _pack(arguments, rng, batch, padded)
+        if spec.latent:
+            arguments["v"] = arguments["k"][..., : spec.head_dim_v]
         for name in "qkv":
             if arguments[name].itemsize == 1:
                 arguments[name] = _scaled(rng, arguments[name], name, spec)
@@ -144,6 +150,9 @@ def _head_counts(spec: AttentionFields, near: int, rng: np.random.Generator) -> 
             low, high = bounds(getattr(spec, name))
             counts = range(max(low, 1), min(high, heads) + 1)
             divisors[name] = [n for n in counts if heads % n == 0] if heads else [low]
+        if spec.latent:
+            shared = [n for n in divisors["heads_k"] if n in divisors["heads_v"]]
+            divisors = dict.fromkeys(divisors, shared[:1])
         if all(divisors.values()):
             return {"heads": heads} | {name: int(rng.choice(n)) for name, n in divisors.items()}
     raise SpecError(f"No heads_k and heads_v of {spec} divide its heads. Widen one of them.")

@@ -40,7 +40,9 @@ class AttentionSpec(AttentionBase):
     With `page_size`, K and V are paged, and `seq_kv` is the most that a row of the table holds.
     `packed` is for `attention_varlen`; then `seq_q`, and an unpaged `seq_kv`, count all tokens.
 
-    `causal` and `precision` are as in `attention`.
+    With `latent`, v is a view of k's first columns, and each key is read once.
+
+    `causal`, `precision` and `batch_invariant` are as in `attention`.
     `dtype` is q's, and by default also `dtype_kv` and `out_dtype`; the result of FP8 is bf16. With
     `mx` the FP8 operands are MXFP8. Without, they may have a scale for each head.
     """
@@ -94,8 +96,8 @@ class AttentionSpec(AttentionBase):
         self, tensors: Tensors, options: Options, target: Target, config: AttentionConfig | None
     ) -> Program:
         problem, config = read_problem(tensors, options), config or AttentionConfig()
-        kernel = selection.choose(self, config, problem, target)
-        return lowering.lower(problem, self._formulas, kernel, config.split_kv, target)
+        launches = selection.choose(self, config, problem, target)
+        return lowering.lower(problem, self._formulas, launches, target)
 
     def _typical_call(self) -> tuple[Tensors, Options]:
         return samples.typical_tensors(self), Options()  # scales would change no step

@@ -9,7 +9,7 @@ from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.attention.problem import Problem
 
 
-def packed_heads(problem: Problem, has_dropout: bool) -> int:
+def packed_heads(problem: Problem, has_dropout: bool, rows: int = MMA_ROWS) -> int:
     """How many heads can share a tile (packed GQA). They must share keys, values and scales."""
     if has_dropout:  # one draw serves rows that are 8 queries apart
         return 1
@@ -17,7 +17,7 @@ def packed_heads(problem: Problem, has_dropout: bool) -> int:
     if any(grid and grid.format is PER_TENSOR and grid.view.strides[1] for grid in grids):
         return 1
     alike = gcd(problem.heads // problem.heads_k, problem.heads // problem.heads_v)
-    return max(size for size in range(1, MMA_ROWS + 1) if alike % size == 0)
+    return max(size for size in range(1, min(rows, MMA_ROWS) + 1) if alike % size == 0)
 
 
 class Tiling(NamedTuple):
@@ -27,12 +27,16 @@ class Tiling(NamedTuple):
     group: int  # the heads that share a tile's rows
 
     @property
+    def groups(self) -> int:
+        return self.problem.heads // self.group
+
+    @property
     def strip_queries(self) -> int:
-        return MMA_ROWS // self.group
+        return min(self.rows, MMA_ROWS) // self.group
 
     @property
     def queries(self) -> int:
-        return self.rows // MMA_ROWS * self.strip_queries
+        return ceil_div(self.rows, MMA_ROWS) * self.strip_queries
 
     @property
     def box_queries(self) -> int:

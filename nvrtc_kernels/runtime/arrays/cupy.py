@@ -14,7 +14,7 @@ from nvrtc_kernels.runtime.arrays.library import (
     Form,
     StreamLibrary,
     element_strides,
-    misalignment,
+    placement,
 )
 from nvrtc_kernels.runtime.device import Device
 
@@ -31,7 +31,7 @@ class CuPy(StreamLibrary):
                 return None
             address, ordinal = x.data.ptr, x.data.device_id
             strides = element_strides(name, x)
-            offset = address % ALIGNMENT and misalignment(address, addresses)
+            offset = (address % ALIGNMENT or address in addresses) and placement(address, addresses)
             forms.append((name, x.shape, strides, x.dtype, ordinal, offset))
             addresses.append(address)
         return addresses, forms

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nvrtc_kernels.core import dtypes
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.tensor import Tensor
-from nvrtc_kernels.runtime.arrays.library import HOST, Form, misalignment
+from nvrtc_kernels.runtime.arrays.library import HOST, Form, placement
 from nvrtc_kernels.runtime.streams import LEGACY_STREAM
 
 CUDA = 2
@@ -92,7 +92,7 @@ def import_array(name: str, array: Any, stream: int, earlier: list[int]) -> Impo
     if not tensor.data and all(shape):
         raise SpecError(f"{name} has shape {shape}, but no memory. Give an array that has values.")
     address = tensor.data + tensor.byte_offset
-    form = (name, shape, strides, dtype, tensor.device_id, misalignment(address, earlier))
+    form = (name, shape, strides, dtype, tensor.device_id, placement(address, earlier))
     return Imported(address, form, bool(flags & _READ_ONLY), capsule)
 
 

@@ -1,11 +1,14 @@
 """NumPy arrays, which are mirrored on the GPU for the length of a call."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.dtypes import parse_dtype
-from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.core.tensor import Tensor, Tensors, is_first_columns
 from nvrtc_kernels.runtime.arrays.plain import DeviceArray
 from nvrtc_kernels.runtime.device import Device
 
@@ -17,6 +20,27 @@ def describe(name: str, array: NDArray[Any]) -> Tensor:
         -(-stride // dtype.size) if stride > 0 else stride // dtype.size for stride in array.strides
     ]
     return Tensor(name, dtype, array.shape, tuple(strides))
+
+
+def describe_all(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
+    tensors = {name: describe(name, array) for name, array in arrays.items()}
+    for before, name in pairwise(arrays):
+        if arrays[name].ctypes.data == arrays[before].ctypes.data:
+            tensors[name] = replace(tensors[name], starts_with=before)
+    return tensors
+
+
+def views_among(tensors: Tensors) -> dict[str, str]:
+    """Those that are the first columns of another, whose mirror they then share."""
+    pairs = pairwise(tensors.values())
+    return {view.buffer: whole.buffer for whole, view in pairs if is_first_columns(view, whole)}
+
+
+def first_columns(mirror: DeviceArray, count: int) -> DeviceArray:
+    whole = mirror._tensor
+    return DeviceArray(
+        whole.with_axes((*whole.shape[:-1], count), whole.strides), mirror._allocation
+    )
 
 
 def empty_mirror(tensor: Tensor, device: Device) -> DeviceArray:

@@ -15,7 +15,7 @@ from nvrtc_kernels.runtime.device import get_device
 
 def describe(arrays: dict[str, Any]) -> dict[str, Tensor]:
     if intake.all_on_host(arrays):
-        return {name: host.describe(name, array) for name, array in arrays.items()}
+        return host.describe_all(arrays)
     return tensors_of(intake.take_operands(dict(arrays), None, may_copy=True).forms)
 
 

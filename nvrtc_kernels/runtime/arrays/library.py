@@ -13,7 +13,7 @@ from nvrtc_kernels.runtime.device import Device, get_device
 
 HOST = -1  # in place of a GPU's ordinal
 
-# An operand's name, shape, strides in elements, dtype, GPU, and `misalignment`.
+# An operand's name, shape, strides in elements, dtype, GPU, and `placement`.
 # It is a bare tuple of the library's own values, because every call builds and hashes these.
 Form = tuple[str, Any, Any, Any, int, int]
 
@@ -67,10 +67,13 @@ class StreamLibrary(Library):
         """Tells the library that a call changes these in place."""
 
 
-def misalignment(address: int, earlier: Sequence[int]) -> int:
-    """The bytes past an aligned address. Negated, if the operand before starts at that one."""
+def placement(address: int, earlier: Sequence[int]) -> int:
+    """The bytes past an aligned address. They are negated if the operand before starts at that
+    one, and ALIGNMENT is added if it starts at this one."""
     offset = address % ALIGNMENT
-    return -offset if address - offset in earlier[-1:] else offset
+    if earlier and earlier[-1] == address - offset:
+        return -offset or ALIGNMENT
+    return offset + ALIGNMENT * (address in earlier[-1:])
 
 
 def tensor_of(form: Form, before: str | None = None) -> Tensor:
@@ -79,7 +82,8 @@ def tensor_of(form: Form, before: str | None = None) -> Tensor:
     if offset % dtype.size:
         raise SpecError(f"{name} starts partway through a {dtype} element. Copy it first.")
     follows = before if offset == -dtype.size else None
-    return Tensor(name, dtype, tuple(shape), tuple(strides), offset == 0, follows)
+    place = offset % ALIGNMENT == 0, follows, before if offset >= ALIGNMENT else None
+    return Tensor(name, dtype, tuple(shape), tuple(strides), *place)
 
 
 def tensors_of(forms: Sequence[Form]) -> dict[str, Tensor]:

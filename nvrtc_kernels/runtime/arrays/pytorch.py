@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
-from nvrtc_kernels.runtime.arrays.library import HOST, Allocator, Form, StreamLibrary, misalignment
+from nvrtc_kernels.runtime.arrays.library import HOST, Allocator, Form, StreamLibrary, placement
 from nvrtc_kernels.runtime.arrays.pytorch_refusals import (
     require_plain_tensor,
     require_storage,
@@ -52,7 +52,9 @@ class PyTorch(StreamLibrary):
             try:
                 address = x.data_ptr()
                 ordinal = x.get_device() if x.is_cuda else HOST
-                offset = address % ALIGNMENT and misalignment(address, addresses)
+                offset = (address % ALIGNMENT or address in addresses) and placement(
+                    address, addresses
+                )
                 forms.append((name, x.shape, x.stride(), x.dtype, ordinal, offset))
                 is_short = not address or x.untyped_storage().nbytes() < x.nbytes
             except RuntimeError:

@@ -1,6 +1,7 @@
 """Attention against cuDNN."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,22 @@ def dense() -> Iterator[Row]:
 def padded() -> Iterator[Row]:
     yield race_attention(8, 16, 16, 4096, 128, causal=True, shortest=1024)
     yield race_attention(8, 16, 16, 4096, 128, biased=True)
+
+
+def wide() -> Iterator[Row]:
+    """cuDNN has no such heads, so PyTorch runs its memory-efficient kernel."""
+
+    def make_entrants(head_dim: int) -> Entrants:
+        q, k, v, out = normal(4, 2, 8, 4096, head_dim)
+        return Entrants(
+            lambda: attention(q, k, v, causal=True, out=out),
+            lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+            (q, k, v),
+        )
+
+    for head_dim in (320, 512):
+        flops = 2 * 2 * 8 * 4096**2 * head_dim
+        yield race(f"2,8/8,4096,{head_dim}, causal", flops, partial(make_entrants, head_dim))
 
 
 def race_attention(

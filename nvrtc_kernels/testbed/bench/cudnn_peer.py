@@ -21,6 +21,8 @@ _TYPES = {
     torch.float32: cudnn.data_type.FLOAT,
     torch.float8_e4m3fn: cudnn.data_type.FP8_E4M3,
 }
+# A race of small calls has hundreds of sets of inputs, and planning takes milliseconds.
+_attention_plans: dict[Any, tuple[Any, list[Any]]] = {}
 
 
 def cudnn_attention(
@@ -38,26 +40,30 @@ def cudnn_attention(
     return_stats: bool = False,
 ) -> Callable[[], Any]:
     """Plans the call that `nk.attention` would make. Give both lengths, as int32, or neither."""
-    graph = _new_graph(q)
     arrays = {"q": q, "k": k, "v": v} | ({} if bias is None else {"bias": bias})
     if seq_len_q is not None:
         arrays["seq_len_q"] = seq_len_q.view(-1, 1, 1, 1)
         arrays["seq_len_kv"] = seq_len_kv.view(-1, 1, 1, 1)
-    inputs = {name: graph.tensor_like(array) for name, array in arrays.items()}
-    left, right = window
-    outputs = graph.sdpa(
-        **inputs,
-        attn_scale=q.shape[-1] ** -0.5 if scale is None else scale,
-        use_padding_mask=seq_len_q is not None,
-        diagonal_alignment=getattr(cudnn.diagonal_alignment, align.upper()),
-        diagonal_band_left_bound=None if left is None else left + 1,  # it counts the diagonal
-        diagonal_band_right_bound=0 if causal else right,
-        generate_stats=return_stats,
-    )
     results = [q.new_empty(*q.shape[:3], v.shape[-1])]
     if return_stats:
         results.append(q.new_empty(*q.shape[:3], 1, dtype=torch.float32))
-    execute = _build(graph, {inputs[name]: x for name, x in arrays.items()}, outputs, results)
+    forms = [(name, x.shape, x.stride(), x.dtype) for name, x in arrays.items()]
+    if (key := (*forms, scale, causal, align, window, return_stats)) not in _attention_plans:
+        graph, (left, right) = _new_graph(q), window
+        inputs = {name: graph.tensor_like(array) for name, array in arrays.items()}
+        outputs = graph.sdpa(
+            **inputs,
+            attn_scale=q.shape[-1] ** -0.5 if scale is None else scale,
+            use_padding_mask=seq_len_q is not None,
+            diagonal_alignment=getattr(cudnn.diagonal_alignment, align.upper()),
+            diagonal_band_left_bound=None if left is None else left + 1,  # it counts the diagonal
+            diagonal_band_right_bound=0 if causal else right,
+            generate_stats=return_stats,
+        )
+        _plan(graph, outputs, results)
+        _attention_plans[key] = graph, [*inputs.values(), *outputs]
+    graph, tensors = _attention_plans[key]
+    execute = _bind(graph, dict(zip(tensors, [*arrays.values(), *results], strict=False)))
 
     def run() -> Any:
         execute()
@@ -139,12 +145,19 @@ def _new_graph(operand: Any) -> Any:
 def _build(
     graph: Any, buffers: dict[Any, Any], outputs: Sequence[Any], results: Sequence[Any]
 ) -> Callable[[], None]:
+    _plan(graph, outputs, results)
+    return _bind(graph, buffers | dict(zip(outputs, results, strict=False)))
+
+
+def _plan(graph: Any, outputs: Sequence[Any], results: Sequence[Any]) -> None:
     for output, result in zip(outputs, results, strict=False):
         output.set_output(True).set_dim(list(result.shape)).set_stride(list(result.stride()))
         output.set_data_type(_TYPES[result.dtype])
-        buffers[output] = result
     graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    workspace = results[0].new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
+
+
+def _bind(graph: Any, buffers: dict[Any, Any]) -> Callable[[], None]:
+    workspace = torch.empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8, device="cuda")
 
     def execute() -> None:
         cudnn.set_stream(handle=_handle(), stream=torch.cuda.current_stream().cuda_stream)

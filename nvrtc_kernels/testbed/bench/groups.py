@@ -56,9 +56,18 @@ GROUPS = {
         "FlashAttention-4", "training", "against_flash_attention", optional_peer="flash_attn.cute"
     ),
     "attention-dropout": Group("cuDNN", "training", "dropout", needs=_CUDNN),
-    "decode": Group("cuDNN", "serving", "decode", needs=_CUDNN),
-    "decode-other": Group("cuDNN", "serving", "other_decoding", needs=_CUDNN),
-    "attention-packed": Group("our dense kernel", "serving", "packed", _CUDNN, is_rival=False),
+    "decode": Group("cuDNN", "decoding", "long", needs=_CUDNN),
+    "decode-short": Group("cuDNN", "decoding", "short", needs=_CUDNN),
+    "decode-fp8": Group("cuDNN in bf16", "decoding", "fp8", needs=_CUDNN),
+    "decode-other": Group("cuDNN", "decoding", "other", needs=_CUDNN),
+    "decode-mla": Group("FlashInfer", "decoding", "latent", optional_peer="flashinfer"),
+    "decode-flashinfer": Group(
+        "FlashInfer", "decoding", "against_flashinfer", optional_peer="flashinfer"
+    ),
+    "decode-mla-fp8": Group("our kernel in bf16", "decoding", "latent_in_fp8", is_rival=False),
+    "decode-invariant": Group("our default", "decoding", "invariant", is_rival=False),
+    "attention-packed": Group("our dense kernel", "packed_attention", "packed", is_rival=False),
+    "attention-wide": Group("PyTorch's attention", "attention", "wide", needs=_CUDNN),
     "gemm-fp8": Group("cuBLASLt", "scaled_gemm", "per_tensor"),
     "gemm-blockwise": Group("cuBLASLt", "scaled_gemm", "blockwise"),
     "gemm-mxfp8": Group("cuBLAS in bf16", "scaled_gemm", "mx"),

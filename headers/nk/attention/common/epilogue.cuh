@@ -4,6 +4,7 @@
 #include "nk/attention/common/rows.cuh"
 #include "nk/attention/common/softmax.cuh"
 #include "nk/attention/common/store_row.cuh"
+#include "nk/primitives/accumulator.cuh"
 #include "nk/primitives/functions.cuh"
 
 namespace nk::attention {
@@ -15,37 +16,44 @@ class Epilogue {
   using Result = typename Traits::Result;
 
  public:
-  // Writes the LSE of a thread's two rows, and gives the factors that normalise their output: 0 for
-  // a padded row, or one that saw no key. `first_row` is the warp's, within the tile.
+  // Writes the LSE of one of a thread's two rows, and gives the factor that normalises its output:
+  // 0 for a padded row, or one that saw no key. `first_row` is the warp's, within the tile.
+  static NK_DEVICE float close_row(const Params& p, const Work& work, int first_row, int half,
+                                   ExpSum of_keys, int lift) {
+    const Row row = own_row(p, work, first_row, half);
+    const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
+    ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
+    float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << lift);
+    if constexpr (Traits::kHasDropout) kept = __fdividef(kept, p.keep_share);
+    if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
+    if (exists(p, work, row) && lane_index() % 4 == 0) store_lse(p, work, row, total);
+    return live ? __fdividef(kept, total.weight) : 0;
+  }
+
   template <class Softmax>
   static NK_DEVICE void close_rows(const Params& p, const Work& work, int first_row,
                                    const Softmax& softmax, float scale, float (&norms)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const ExpSum of_keys = softmax.total(half, scale, Softmax::kLift);
-      const Row row = own_row(p, work, first_row, half);
-      const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
-      ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
-      float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << Softmax::kLift);
-      if constexpr (Traits::kHasDropout) kept = __fdividef(kept, p.keep_share);
-      if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
-      if (exists(p, work, row) && lane_index() % 4 == 0) store_lse(p, work, row, total);
-      norms[half] = live ? __fdividef(kept, total.weight) : 0;
+      norms[half] = close_row(p, work, first_row, half, of_keys, Softmax::kLift);
     }
   }
 
-  // A norm of 0 gives zeros even if the accumulators are NaN.
-  template <class AccO>
-  static NK_DEVICE void store(const Params& p, const Work work, int first_row, const AccO& acc_o,
-                              const float (&norms)[2]) {
+  // Stores the columns from `first` on. A norm of 0 gives zeros even if the accumulators are NaN.
+  template <int Width>
+  static NK_DEVICE void store(const Params& p, const Work work, int first_row,
+                              const Accumulator<Width>& acc_o, const float (&norms)[2],
+                              int first = 0) {
+    const int columns = p.head_dim_v - first;
     if constexpr (Traits::kSplitKv) {
       if (work.partial != Work::kWhole) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Row row = own_row(p, work, first_row, half);
-          store_row<Traits::kHeadDimV>(p.partial_o + row_in_partials(p, work, row) * p.head_dim_v,
-                                       p.head_dim_v, exists(p, work, row), acc_o.values + 2 * half,
-                                       norms[half] != 0, norms[half]);
+          float* const to = p.partial_o + uint64_t{row_in_partials(p, work, row)} * p.head_dim_v;
+          store_row<Width>(to + first, columns, exists(p, work, row), acc_o.values + 2 * half,
+                           norms[half] != 0, norms[half]);
         }
         return;
       }
@@ -55,9 +63,8 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       const float norm = Traits::kHasScales ? norms[half] * work.scales.of_result : norms[half];
       const Row row = own_row(p, work, first_row, half);
-      store_row<Traits::kHeadDimV>(p.o + offset(p.o_strides, work, row), p.head_dim_v,
-                                   exists(p, work, row), acc_o.values + 2 * half, norms[half] != 0,
-                                   norm);
+      store_row<Width>(p.o + offset(p.o_strides, work, row) + first, columns, exists(p, work, row),
+                       acc_o.values + 2 * half, norms[half] != 0, norm);
     }
   }
 

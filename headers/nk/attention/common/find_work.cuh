@@ -33,7 +33,10 @@ NK_DEVICE void find_work(const Params& p, Work& work, const Sequence& at, int fi
     const int last = min(first_query + Rows<Traits>::tile_queries(p), at.len_q) - 1;
     KeyRange keys = {Traits::first_key(p, at, first_query), Traits::end_key(p, at, last)};
     if (last < first_query || keys.empty()) keys = {};
-    work.keys = {keys.first & -p.key_alignment, keys.end};
+    // Where they can, tiles count from the first real key, so that left padding changes no bit.
+    constexpr bool kSkipsPadding = Traits::kSplitKv && !Traits::kIsPaged && !Traits::kHasDropout;
+    const int origin = kSkipsPadding && !keys.empty() ? at.start_kv : 0;
+    work.keys = {origin + (keys.first - origin & -p.key_alignment), keys.end};
     work.unmasked = {Traits::first_key(p, at, last), Traits::end_key(p, at, first_query)};
   }
   if constexpr (Traits::kHasScales) work.scales = read_head_scales(p, at);

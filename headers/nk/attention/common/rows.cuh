@@ -15,7 +15,7 @@ struct Row {
 template <class Traits>
 struct Rows {
   using Params = typename Traits::Params;
-  static constexpr uint32_t kStripRows = 64;
+  static constexpr uint32_t kStripRows = Traits::kTileM < 64 ? Traits::kTileM : 64;
   static constexpr int kNoQuery = 1 << 29;
 
   static NK_DEVICE int tile_queries(const Params& p) {

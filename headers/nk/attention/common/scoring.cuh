@@ -8,10 +8,11 @@
 
 namespace nk::attention {
 
-template <class Traits>
+// The warp takes `Keys` at a time.
+template <class Traits, int Keys = Traits::kTileN>
 class Scoring {
   using Params = typename Traits::Params;
-  using Scores = Accumulator<Traits::kTileN>;
+  using Scores = Accumulator<Keys>;
 
  public:
   // `first_row` is the warp's, within the tile.
@@ -39,7 +40,7 @@ class Scoring {
   // Read while the scores are on their way. A lane has every 32nd key's, and its own two rows'.
   struct MaskTerms {
     typename Traits::QueryTerms queries[2];
-    typename Traits::KeyTerms keys[(Traits::kTileN + kWarpSize - 1) / kWarpSize];
+    typename Traits::KeyTerms keys[(Keys + kWarpSize - 1) / kWarpSize];
   };
 
   NK_DEVICE MaskTerms read_mask_terms(const Work& work, KeyTile tile) const {
@@ -51,7 +52,7 @@ class Scoring {
       terms.queries[half] = Traits::query_terms(p_, Rows<Traits>::sequence(work, row), row.query);
     }
 #pragma unroll
-    for (int key = 0; key < Traits::kTileN; key += kWarpSize) {
+    for (int key = 0; key < Keys; key += kWarpSize) {
       terms.keys[key / kWarpSize] =
           Traits::key_terms(p_, work.sequence, tile.first + key + lane_index());
     }
@@ -71,16 +72,27 @@ class Scoring {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float& score = scores[upper + 2 * half];
-        const int i = rows[half].query, j = within_tile<Traits::kTileN>(key, column);
+        const int i = rows[half].query, j = within_tile<Keys>(key, column);
         score = Traits::mask(p_, at[half], i, j, terms.queries[half], of_key) ? score : -kInfinity;
       }
     }
   }
 
+  // Turns scores into weights. If it returns true, earlier ones must be scaled by `rescale`.
+  template <class Softmax>
+  NK_DEVICE bool weigh(Scores& scores, Softmax& softmax, float (&rescale)[2], const Work& work,
+                       KeyTile keys) const {
+    apply_score(scores, work, keys.first);
+    if (keys.is_masked) apply_mask(scores, work, keys.first, read_mask_terms(work, keys));
+    const bool rescales = softmax.weigh(scores, rescale);
+    apply_dropout(scores, work, keys.first);
+    return rescales;
+  }
+
   // After the softmax has summed the weights. With dropout, heads do not share a tile.
   NK_DEVICE void apply_dropout(Scores& weights, const Work& work, int key) const {
     if constexpr (Traits::kHasDropout) {
-      draw_dropout<Traits::kTileN, false>(
+      draw_dropout<Keys, false>(
           work.dropout_origin, p_.dropout_threshold, work.first_query + first_row_, key,
           [&](int i, bool is_kept) { weights[i] = is_kept ? weights[i] : 0; });
     }

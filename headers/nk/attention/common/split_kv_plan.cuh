@@ -1,7 +1,8 @@
-// The split-KV schedule, which the planner writes on the device for the kernels after it.
+// The split-KV schedule. The planner writes it for the kernels after it, and the decode kernel
+// works out its own.
 #pragma once
 
-#include "nk/attention/common/work.cuh"
+#include "nk/attention/common/lengths.cuh"
 
 namespace nk::attention {
 
@@ -16,7 +17,7 @@ struct alignas(16) PlanEntry {
   uint32_t splits;  // of each of its tiles
   Sequence sequence;
   Tokens tokens;
-  uint32_t tiles, steps;  // the second, of its last tile
+  uint32_t tiles, steps;  // the second, of its last tile, if that may be split
 };
 
 struct alignas(16) Plan {
@@ -31,6 +32,40 @@ struct alignas(16) PartialInfo {
   int split, splits;
   float result_scale;  // a reciprocal
 };
+
+// A sequence ends at the largest of these so far, so bad cu_seqlens only make sequences empty.
+template <class Params>
+NK_DEVICE uint32_t read_offset(const Params& p, int side, uint32_t index) {
+  const int tokens = side ? p.seq_kv : p.seq_q;
+  if (!p.cu_seqlens[side] || index > p.batch) return tokens;
+  return max(0, min(p.cu_seqlens[side][index * p.cu_seqlens_strides[side]], tokens));
+}
+
+// Fills in all but `first` and `splits`, from where the queries and the keys start and end. After
+// a varlen batch, two more sequences hold the padding: the queries past the last offset, and then
+// those before the first.
+template <class Params>
+NK_DEVICE void describe_sequence(const Params& p, PlanEntry& entry, uint32_t b, uint32_t tile_keys,
+                                 const uint32_t (&starts)[2], const uint32_t (&ends)[2]) {
+  const bool leads = b > p.batch;
+  int queries = leads ? read_offset(p, 0, 0) : max(ends[0], starts[0]) - starts[0];
+  const int keys = max(ends[1], starts[1]) - starts[1];
+  // Spelled out, since in a conditional NVRTC leaves omitted members unset.
+  Sequence at =
+      b < p.batch ? read_sequence(p, b, 0, queries, keys) : Sequence{int(b), 0, 0, 0, 0, 0};
+
+  // Where two launches share a batch, the first clears the rows of the second's short sequences.
+  queries = at.len_q > p.most_len_q ? 0 : min(queries, p.most_len_q);
+  if (at.len_q < p.least_len_q || at.len_q > p.most_len_q) at.len_q = 0;
+
+  const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
+  const int end = min(at.len_kv, at.len_q + at.delta + p.right);
+  entry.sequence = at;
+  entry.tokens = {leads ? 0 : int(starts[0]), int(starts[1]), queries};
+  entry.tiles = divide_up(queries, p.tile_queries);
+  const bool may_split = at.len_q && queries <= p.likely_len_q;
+  entry.steps = may_split && first < end ? divide_up(end - first, tile_keys) : 0;
+}
 
 // A whole warp moves `b` on, to the sequence that holds this unit or tile.
 template <uint32_t PlanCounts::* Count, class Params>

@@ -2,7 +2,6 @@
 // decides how finely to split their keys so that every SM has as much to do. One block runs this.
 #pragma once
 
-#include "nk/attention/common/lengths.cuh"
 #include "nk/attention/common/split_kv_plan.cuh"
 #include "nk/primitives/grid.cuh"
 #include "nk/primitives/warp.cuh"
@@ -28,41 +27,17 @@ class SplitKvPlanner {
   }
 
  private:
-  // A sequence ends at the largest of cu_seqlens so far, within the tokens, so bad ones only make
-  // sequences empty. Two more hold the padding: the queries past the last offset, and then those
-  // before the first.
   static NK_DEVICE void read_sequences(const Params& p) {
-    const auto offset = [&](int side, uint32_t index, int most) -> uint32_t {
-      return max(0, min(p.cu_seqlens[side][index * p.cu_seqlens_strides[side]], most));
-    };
-    const uint32_t leading = p.cu_seqlens[0] ? offset(0, 0, p.seq_q) : 0;
-    uint32_t end_q = leading, end_kv = p.cu_seqlens[1] ? offset(1, 0, p.seq_kv) : 0;
+    uint32_t largest[2] = {read_offset(p, 0, 0), read_offset(p, 1, 0)};
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
-      const bool is_real = b < p.batch;
-      const uint32_t last_q = is_real && p.cu_seqlens[0] ? offset(0, b + 1, p.seq_q) : p.seq_q;
-      const uint32_t last_kv = is_real && p.cu_seqlens[1] ? offset(1, b + 1, p.seq_kv) : p.seq_kv;
-      const uint32_t first_q = p.cu_seqlens[0] ? scan(last_q, end_q, Larger()) : 0;
-      const uint32_t first_kv = p.cu_seqlens[1] ? scan(last_kv, end_kv, Larger()) : 0;
-      if (b >= p.sequences) continue;
-
-      PlanEntry& entry = p.plan->entries[b];
-      const bool leads = b > p.batch;
-      const int queries = leads ? leading : max(last_q, first_q) - first_q;
-      const int keys = max(last_kv, first_kv) - first_kv;
-      // Spelled out, since in a conditional NVRTC leaves omitted members unset.
-      const Sequence at =
-          is_real ? read_sequence(p, b, 0, queries, keys) : Sequence{int(b), 0, 0, 0, 0, 0};
-      entry.sequence = at;
-      entry.tokens = {leads ? 0 : int(first_q), int(first_kv), queries};
-      entry.tiles = divide_up(queries, p.tile_queries);
-      entry.steps = count_steps(p, at);
+      const uint32_t ends[2] = {read_offset(p, 0, b + 1), read_offset(p, 1, b + 1)};
+      uint32_t starts[2] = {};
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        if (p.cu_seqlens[side]) starts[side] = scan(ends[side], largest[side], Larger());
+      }
+      if (b < p.sequences) describe_sequence(p, p.plan->entries[b], b, p.tile_keys, starts, ends);
     }
-  }
-
-  static NK_DEVICE uint32_t count_steps(const Params& p, const Sequence& at) {
-    const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
-    const int end = min(at.len_kv, at.len_q + at.delta + p.right);
-    return at.len_q && first < end ? divide_up(end - first, p.tile_keys) : 0;
   }
 
   static NK_DEVICE uint32_t count_splits(const Params& p, uint32_t steps, uint32_t limit) {
@@ -70,6 +45,7 @@ class SplitKvPlanner {
   }
 
   static NK_DEVICE uint32_t choose_limit(const Params& p) {
+    if (p.is_invariant) return p.least_split_steps;
     __shared__ float times[kWarps];
     __shared__ uint32_t limits[kWarps];
     float share = 0;
@@ -107,7 +83,7 @@ class SplitKvPlanner {
     units = __reduce_add_sync(kAllLanes, units);
     partials = __reduce_add_sync(kAllLanes, partials);
     longest = __reduce_max_sync(kAllLanes, longest);
-    if (partials > p.max_partials) return 1e38f;
+    if (partials > p.section_partials) return 1e38f;
     const uint32_t waves = divide_up(units, p.blocks);
     const float combining =
         partials ? kCombineCost + kPartialRowCost * p.partial_rows * partials / p.blocks : 0;
@@ -131,6 +107,7 @@ class SplitKvPlanner {
     if (threadIdx.x == 0) {
       p.plan->total = total;
       p.plan->claimed = 0;
+      if (p.partial_counts) *p.partial_counts = total.partials;
     }
   }
 

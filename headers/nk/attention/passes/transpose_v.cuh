@@ -43,6 +43,7 @@ NK_DEVICE void transpose_v(const Params& p) {
     uint8_t* const to = p.to + at.b * p.to_strides[0] + at.h * p.to_strides[1] + key;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
+      if (channel + c >= p.head_dim_v) break;
       // Two channels of two keys, so that neighbouring channels share the work.
       const auto interleave = [&](int i) {
         const uint32_t select = c % 4 < 2 ? 0x5140 : 0x7362;

@@ -95,8 +95,12 @@ class PortableLoader {
       const int dead = kAligns ? Traits::first_key(p_, work.sequence, 0) - first : 0;
       const bool is_whole = dead <= 0 && at.first + Traits::kTileN <= at.end &&
                             p_.row_bytes[Which] == kRowBytes<Which> / kWidening;
-      is_whole && !Traits::kIsPaged ? copy_whole<Which>(stage, at)
-                                    : copy_rows<Which>(stage, at, dead);
+      if constexpr (Traits::kIsPaged) {
+        p_.kv_alignment < kUnitBytes ? copy_misaligned<Which>(stage, at, dead)
+                                     : copy_rows<Which>(stage, at, dead);
+      } else {
+        is_whole ? copy_whole<Which>(stage, at) : copy_rows<Which>(stage, at, dead);
+      }
     }
     commit_copies();
   }
@@ -105,7 +109,7 @@ class PortableLoader {
   template <Side Which>
   NK_DEVICE void copy_whole(uint32_t stage, KeyPlace at) const {
     using Slabs = Tile<Which>;
-    const int64_t* const strides = p_.kv_strides + 3 * Which;
+    const int64_t* const strides = p_.kv_strides + 4 * Which;
     const int byte = Slabs::own_byte();
     const char* from = p_.kv[Which] + at.b * strides[0] + at.head * strides[1] +
                        (at.first + Slabs::own_row()) * strides[2] + byte;
@@ -124,18 +128,31 @@ class PortableLoader {
     constexpr int kBatch = Traits::kIsPaged ? Slabs::kPasses : 1;
 #pragma unroll 1
     for (int first = 0; first < Slabs::kPasses; first += kBatch) {
-      int64_t offsets[kBatch];
+      const char* rows[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int row = (first + i) * Slabs::kPassRows + Slabs::own_row();
-        offsets[i] = row < dead ? kAbsent : find_row<Traits, Which>(p_, at, at.first + row);
+        rows[i] = row < dead ? nullptr : find_row<Traits, Which>(p_, at, at.first + row);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const char* const from = p_.kv[Which] + (offsets[i] & ~kAbsent) + Slabs::own_byte();
-        Slabs::copy(stage, first + i, {from, p_.row_bytes[Which] - Slabs::own_byte()},
-                    !(offsets[i] & kAbsent));
+        const int byte = Slabs::own_byte();
+        Slabs::copy(stage, first + i, {rows[i] + byte, p_.row_bytes[Which] - byte}, rows[i]);
       }
+    }
+  }
+
+  template <Side Which>
+  NK_DEVICE void copy_misaligned(uint32_t stage, KeyPlace at, int dead) const {
+    using Slabs = Tile<Which>;
+#pragma unroll 1
+    for (int i = 0; i < Slabs::kPasses * Slabs::kSlabs; ++i) {
+      const int pass = i / Slabs::kSlabs, slab = i % Slabs::kSlabs;
+      const int row = pass * Slabs::kPassRows + Slabs::own_row();
+      copy_misaligned_unit<Traits, Which>(
+          p_, Slabs::own_unit(stage, pass, slab),
+          row < dead ? nullptr : find_row<Traits, Which>(p_, at, at.first + row),
+          slab * kSlabRowBytes / kWidening + Slabs::own_byte());
     }
   }
 

@@ -11,13 +11,14 @@ namespace nk::attention {
 template <class Traits>
 class PortableMainloop {
   using Params = typename Traits::Params;
-  using Loader = PortableLoader<Traits>;
   using Scores = Accumulator<Traits::kTileN>;
   using AccO = Accumulator<Traits::kHeadDimV>;
   static constexpr int kStripRows = Rows<Traits>::kStripRows, kStrips = Traits::kTileM / kStripRows;
   static constexpr int kBlock = 16, kPerUnit = kUnitBytes / sizeof(typename Traits::Element);
 
  public:
+  using Loader = PortableLoader<Traits>;
+
   NK_DEVICE PortableMainloop(const Params& p, int warp) : p_(p), warp_(warp) {}
 
   NK_DEVICE void run() {
@@ -32,7 +33,12 @@ class PortableMainloop {
       const uint32_t values = loader.template take<kValues>(place);
       const KeyTile keys = find_keys<Traits>(work, work.unmasked, place);
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) weigh(scores[strip], strip, work, keys);
+      for (int strip = 0; strip < kStrips; ++strip) {
+        float rescale[2];
+        if (scoring(strip).weigh(scores[strip], softmaxes_[strip], rescale, work, keys)) {
+          acc_o_[strip].scale_rows(rescale);
+        }
+      }
       multiply_values(scores, values);
     }
 #pragma unroll
@@ -67,15 +73,6 @@ class PortableMainloop {
         }
       }
     }
-  }
-
-  NK_DEVICE void weigh(Scores& scores, int strip, const Work& work, KeyTile keys) {
-    const Scoring<Traits> own = scoring(strip);
-    own.apply_score(scores, work, keys.first);
-    if (keys.is_masked) own.apply_mask(scores, work, keys.first, own.read_mask_terms(work, keys));
-    float rescale[2];
-    if (softmaxes_[strip].weigh(scores, rescale)) acc_o_[strip].scale_rows(rescale);
-    own.apply_dropout(scores, work, keys.first);
   }
 
   NK_DEVICE void multiply_values(const Scores (&weights)[kStrips], uint32_t values) {

@@ -1,6 +1,7 @@
 // Rows of a tile that are padding may hold NaN, which a weight of 0 would not hide.
 #pragma once
 
+#include "nk/attention/common/work.cuh"
 #include "nk/primitives/sm90/tile.cuh"
 
 namespace nk::attention {
@@ -22,6 +23,17 @@ NK_DEVICE void clear_rows_outside(uint32_t tile, int first, int end, int barrier
   }
   fence_async_proxy();
   NamedBarrier<kWarpgroupSize>{barrier}.sync();
+}
+
+// Those that no query of the sequence sees, in the tile from `key` on. TMA has zeroed those past
+// the tensor.
+template <class Traits, class Tile>
+NK_DEVICE void clear_dead_values(const typename Traits::Params& p, const Work& work, int key,
+                                 uint32_t tile, int barrier) {
+  const Sequence& at = work.sequence;
+  const int first = uniform(Traits::first_key(p, at, 0)) - key, end = uniform(at.len_kv) - key;
+  if (first <= 0 && end >= min(Tile::kRows, p.seq_kv - key)) return;
+  clear_rows_outside<Tile>(tile, first, end, barrier);
 }
 
 }  // namespace nk::attention

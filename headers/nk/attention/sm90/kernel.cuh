@@ -29,7 +29,7 @@ class HopperKernel {
         prefetch(p.q);
         if constexpr (!kSame<KvLoad, CpAsyncLoad<Traits>>) {
           prefetch(p.kv[kKeys]);
-          prefetch(p.kv[kValues]);
+          if constexpr (!Traits::kIsLatent) prefetch(p.kv[kValues]);
         }
       }
       Smem::init();
@@ -90,7 +90,7 @@ class HopperKernel {
   // Queries have one buffer, which comes free too late for a trip to memory.
   static NK_DEVICE void prefetch_queries(const Params& p, const Work& work) {
 #pragma unroll 1
-    for (int consumer = 0; consumer < Traits::kConsumers; ++consumer) {
+    for (int consumer = 0; consumer < Smem::kStrips; ++consumer) {
       BoxOrigin at = query_origin<Traits>(p, work, consumer);
 #pragma unroll
       for (at.column = 0; at.column < Traits::kHeadDimQk; at.column += Smem::TileQ::kSlabColumns) {

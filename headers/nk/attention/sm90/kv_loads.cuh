@@ -21,12 +21,20 @@ struct TmaLoad {
   }
 };
 
-// Each lane of a warp loads a run of keys within one page, by TMA. Outside the pool, they are zero.
+// Each lane of a warp takes a run of a tile's keys that lies within one page, if any is left.
+template <int TileRows, class Entry = int, class Params>
+NK_DEVICE PagedRow find_run(const Params& p, KeyPlace at) {
+  at.end = min(at.end, at.first + TileRows);
+  return find_page<true, Entry>(p, at, at.first + lane_index() * p.run_keys);
+}
+
+// Each lane loads its run by TMA. Outside the pool, the keys are zero.
 template <class Traits>
 struct PagedTmaLoad {
   template <class Tile, Side Which, class Stages>
   static NK_DEVICE void load(const typename Traits::Params& p, Stages& stages, KeyPlace at) {
-    const auto [row, page, within] = PagedRun::find<Tile::kRows>(p, at);
+    const int row = lane_index() * p.run_keys;
+    const auto [page, within] = find_run<Tile::kRows>(p, at);
     const auto stage = stages.producer_wait();
     if (lane_index() == 0) stage.full.arrive_expecting(Tile::kBytes);
     if (row < Tile::kRows) {
@@ -52,13 +60,17 @@ class CpAsyncLoad {
  public:
   template <class Tile, Side Which, class Stages>
   static NK_DEVICE void load(const Params& p, Stages& stages, KeyPlace at) {
-    int64_t next = find_row<Traits, Which>(p, at, at.first + lane_index());
+    const char* next = find_row<Traits, Which>(p, at, at.first + lane_index());
     const auto stage = stages.producer_wait();
 #pragma unroll 1
     for (int first = 0; first < Tile::kRows; first += kWarpSize) {
-      const int64_t rows = next;
+      const char* const rows = next;
       next = find_row<Traits, Which>(p, at, at.first + first + kWarpSize + lane_index());
-      copy_rows<Tile, Which>(p, stage.data, first, rows);
+      if (Traits::kIsPaged && p.kv_alignment < kUnitBytes) {
+        copy_rows<Tile, Which, false>(p, stage.data, first, rows);
+      } else {
+        copy_rows<Tile, Which, true>(p, stage.data, first, rows);
+      }
     }
     finish_copies();
     if constexpr (kWidening > 1) widen_rows<Tile>(stage.data);
@@ -68,23 +80,25 @@ class CpAsyncLoad {
   }
 
  private:
-  // Each lane has brought the offset of one of these 32 rows.
-  template <class Tile, Side Which>
-  static NK_DEVICE void copy_rows(const Params& p, uint32_t tile, int first, int64_t rows) {
+  // Each lane has brought the address of one of these 32 rows.
+  template <class Tile, Side Which, bool IsAligned>
+  static NK_DEVICE void copy_rows(const Params& p, uint32_t tile, int first, const char* rows) {
     const int unit = lane_index() % kLanesPerRow;
-#pragma unroll 2
+#pragma unroll(IsAligned ? 2 : 1)
     for (int down = 0; down < kWarpSize; down += kRowsAtOnce) {
       if (Tile::kRows % kWarpSize && first + down >= Tile::kRows) break;
       const int row = down + lane_index() / kLanesPerRow;
-      const int64_t offset = __shfl_sync(kAllLanes, rows, row);
-      const bool exists = !(offset & kAbsent);
-      const char* const from = p.kv[Which] + (offset & ~kAbsent) + unit * kUnitBytes;
+      const char* const from = from_lane(rows, row);
       const uint32_t to = tile + slab_offset(first + row, unit * kWidening);
-#pragma unroll
+#pragma unroll(IsAligned ? Tile::kSlabs : 1)
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        const int left = p.row_bytes[Which] - slab * kSlabBytes - unit * kUnitBytes;
-        copy_unit_async(to + slab * Tile::kSlabBytes, from + slab * kSlabBytes,
-                        exists ? max(0, min(left, kUnitBytes)) : 0);
+        const int byte = slab * kSlabBytes + unit * kUnitBytes;
+        if constexpr (IsAligned) {
+          copy_unit_async(to + slab * Tile::kSlabBytes, from + byte,
+                          from ? max(0, min(p.row_bytes[Which] - byte, kUnitBytes)) : 0);
+        } else {
+          copy_misaligned_unit<Traits, Which>(p, to + slab * Tile::kSlabBytes, from, byte);
+        }
       }
     }
   }

@@ -2,7 +2,7 @@
 // block's first keys, and brings them into L2 until the real work arrives.
 #pragma once
 
-#include "nk/attention/common/kv_rows.cuh"
+#include "nk/attention/sm90/kv_loads.cuh"
 #include "nk/attention/sm90/shared_storage.cuh"
 
 namespace nk::attention {
@@ -48,7 +48,7 @@ class KvPrefetch {
   // This lane's box of a tile, whose last coordinate is negative if it has none.
   static NK_DEVICE BoxOrigin find_rows(const Params& p, int b, int first, int end) {
     if constexpr (Traits::kIsPaged) {
-      const auto run = PagedRun::find<kTileN, volatile int>(p, {first, end, 0, b});
+      const auto run = find_run<kTileN, volatile int>(p, {first, end, 0, b});
       return {0, run.within, 0, run.page};
     }
     return {0, first, 0, lane_index() == 0 ? b : -1};

@@ -48,7 +48,7 @@ class HopperLoader {
         Smem::Queue::consumer_release(stage);
       }
     }
-    if constexpr (!Smem::kIsFp8) load_owed_values();
+    if constexpr (Traits::kValuesTrail) load_owed_values();
   }
 
  private:
@@ -66,10 +66,10 @@ class HopperLoader {
         const auto staged = staging_.producer_acquire();
         Smem::TileStaged::load(staged.data, p_.staged, work.first_query, key, h, b, staged.full);
       }
-      if constexpr (!Smem::kIsFp8) load_owed_values();
+      if constexpr (Traits::kValuesTrail) load_owed_values();
       owed_ = {before + key, end, head_v, b};
       if (leads_ && place == keys.first) load_queries(work, tiles);
-      if constexpr (Smem::kIsFp8) load_owed_values();
+      if constexpr (!Traits::kValuesTrail && !Traits::kIsLatent) load_owed_values();
 
       const int left = keys.end - place;
       if (left <= kClaimAhead && (place == keys.first || left > kClaimAhead - Traits::kTileN)) {
@@ -83,7 +83,7 @@ class HopperLoader {
     int bytes = TileQ::kBytes;
     if constexpr (Traits::kSplitKv) bytes = p_.query_box_rows * TileQ::kSlabs * kSlabRowBytes;
 #pragma unroll 1
-    for (int consumer = 0; consumer < Traits::kConsumers; ++consumer) {
+    for (int consumer = 0; consumer < Smem::kStrips; ++consumer) {
       const BoxOrigin at = query_origin<Traits>(p_, work, consumer);
       const auto stage = Smem::queries(consumer).after(tiles).producer_acquire(bytes);
       TileQ::load(stage.data, p_.q, at.row, 0, at.inner_batch, at.outer_batch, stage.full);
@@ -109,7 +109,7 @@ class HopperLoader {
   int loads_to_skip_;
   typename Smem::Stages stages_ = Smem::stages();
   typename Smem::Staging staging_ = Smem::staging();
-  KeyPlace owed_ = {-1};  // in 16 bits, values trail their keys by a step
+  KeyPlace owed_ = {-1};  // values may trail their keys by a step
 };
 
 }  // namespace nk::attention

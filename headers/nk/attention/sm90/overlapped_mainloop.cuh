@@ -157,7 +157,10 @@ class OverlappedMainloop {
   }
 
   NK_DEVICE void start_values(uint32_t values) {
-    if (last_.keys.is_masked) clear_dead_values(values);
+    if (last_.keys.is_masked) {
+      clear_dead_values<Traits, typename Smem::TileV>(p_, last_.work(), last_.keys.first, values,
+                                                      pingpong_.kBarriers + pingpong_.consumer);
+    }
     mma_begin();
 #pragma unroll
     for (int key = 0; key < kTileN; key += kDepth) {
@@ -171,16 +174,6 @@ class OverlappedMainloop {
     mma_wait<0>();
     acc_o_.pin();
     Stages::consumer_release(values);
-  }
-
-  // Those that no query of the sequence sees. TMA has zeroed those past the tensor.
-  NK_DEVICE void clear_dead_values(uint32_t tile) const {
-    const Sequence& at = last_.work().sequence;
-    const int key = last_.keys.first;
-    const int first = uniform(Traits::first_key(p_, at, 0)) - key, end = uniform(at.len_kv) - key;
-    if (first <= 0 && end >= min(kTileN, p_.seq_kv - key)) return;
-    clear_rows_outside<typename Smem::TileV>(tile, first, end,
-                                             pingpong_.kBarriers + pingpong_.consumer);
   }
 
   NK_DEVICE void close_rows(float (&norms)[2]) {

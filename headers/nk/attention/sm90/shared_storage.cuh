@@ -15,6 +15,7 @@ class SharedStorage {
   static constexpr int whole_slabs(int columns) { return (columns + kSlab - 1) / kSlab * kSlab; }
 
  public:
+  static constexpr int kStrips = Traits::kTileM / kMmaRows;
   using TileQ = OperandTile<Element, Major::K, kMmaRows, whole_slabs(Traits::kHeadDimQk)>;
   using TileK = OperandTile<Element, Major::K, Traits::kTileN, whole_slabs(Traits::kHeadDimQk)>;
   // FP8 values were transposed beforehand.
@@ -25,25 +26,28 @@ class SharedStorage {
   // The score functor's own tile, such as a bias. It is never completed if there is none.
   using TileStaged = OperandTile<typename Traits::Staged, Major::K, Traits::kTileM, Traits::kTileN>;
 
-  // Each consumer has its own queries, so that its next ones need not wait for the others.
+  // Each strip of queries has its own, so that its next ones need not wait for the others.
   using Queries = Pipeline<1, TileQ::kBytes>;
   // Keys and values share a pipeline, in the order of use, and on across tiles. That is K0, K1, V0,
-  // K2, V1 in 16 bits, and K0, V0, K1, V1 in FP8.
+  // K2, V1 if the values trail, and otherwise K0, V0, K1, V1.
   using Stages =
       Pipeline<Traits::kStages, (TileK::kBytes > TileV::kBytes ? TileK::kBytes : TileV::kBytes)>;
   using Staging = Pipeline<2, Traits::kStagedBytes>;
+  // From one consumer to another, if they share their rows.
+  using Handover = Pipeline<1, Traits::kHandoverBytes>;
   // Consumers hold two: the tile that they are finishing, and the one that they are starting.
   using Queue = Pipeline<4, sizeof(Work)>;
 
  private:
   static constexpr int kQueriesAt = Stages::kDataBytes;
-  static constexpr int kStagingAt = kQueriesAt + kConsumers * Queries::kDataBytes;
-  static constexpr int kQueueAt = kStagingAt + Staging::kDataBytes;
+  static constexpr int kStagingAt = kQueriesAt + kStrips * Queries::kDataBytes;
+  static constexpr int kHandoverAt = kStagingAt + Staging::kDataBytes;
+  static constexpr int kQueueAt = kHandoverAt + Handover::kDataBytes;
   static constexpr int kStagesBarriersAt = kQueueAt + Queue::kDataBytes;
   static constexpr int kQueriesBarriersAt = kStagesBarriersAt + Stages::kBarrierBytes;
-  static constexpr int kStagingBarriersAt =
-      kQueriesBarriersAt + kConsumers * Queries::kBarrierBytes;
-  static constexpr int kQueueBarriersAt = kStagingBarriersAt + Staging::kBarrierBytes;
+  static constexpr int kStagingBarriersAt = kQueriesBarriersAt + kStrips * Queries::kBarrierBytes;
+  static constexpr int kHandoverBarriersAt = kStagingBarriersAt + Staging::kBarrierBytes;
+  static constexpr int kQueueBarriersAt = kHandoverBarriersAt + Handover::kBarrierBytes;
   static constexpr int kNearlyLoadedAt = kQueueBarriersAt + Queue::kBarrierBytes;
 
  public:
@@ -51,6 +55,7 @@ class SharedStorage {
 
   static NK_DEVICE Stages stages() { return {at(0), at(kStagesBarriersAt)}; }
   static NK_DEVICE Staging staging() { return {at(kStagingAt), at(kStagingBarriersAt)}; }
+  static NK_DEVICE Handover handover() { return {at(kHandoverAt), at(kHandoverBarriersAt)}; }
   static NK_DEVICE Queue queue() { return {at(kQueueAt), at(kQueueBarriersAt)}; }
   static NK_DEVICE Queries queries(int consumer) {
     return {at(kQueriesAt + consumer * Queries::kDataBytes),
@@ -64,10 +69,10 @@ class SharedStorage {
     constexpr int kConsumerWarps = kConsumers * kWarpsPerGroup;
     stages().init(kConsumerWarps);
     if constexpr (Traits::kStagedBytes > 0) staging().init(kConsumerWarps);
+    if constexpr (Traits::kHandoverBytes > 0) handover().init(kWarpsPerGroup, kWarpsPerGroup);
     queue().init(kConsumerWarps + (Traits::kLoaders > 1 ? Traits::kLoaders : 0));
 #pragma unroll
-    for (int consumer = 0; consumer < kConsumers; ++consumer)
-      queries(consumer).init(kWarpsPerGroup);
+    for (int strip = 0; strip < kStrips; ++strip) queries(strip).init(kWarpsPerGroup);
     nearly_loaded().init(1);
   }
 

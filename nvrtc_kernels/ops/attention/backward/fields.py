@@ -8,9 +8,11 @@ from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
 from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.ops.attention.backward.options import WRT
 from nvrtc_kernels.ops.attention.base import AttentionBase
+from nvrtc_kernels.ops.attention.fields import LARGEST_NARROW_HEAD
 from nvrtc_kernels.ops.attention.problem import ARRAY_AXES
 
 _DIFFERENTIABLE = (FP16, BF16, FP32, FP64)
+_HEAD_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class BackwardFields(AttentionBase):
             )
         if any(each in FP8 for each in (*self._dtypes, parse_dtype(self.out_dtype))):
             raise UnsupportedError("FP8 attention has no backward pass. Train in fp16 or bf16.")
+        if self._is_wide or self.head_dim % _HEAD_MULTIPLE or self.head_dim_v % _HEAD_MULTIPLE:
+            raise UnsupportedError(
+                f"Heads of {self.head_dim} and {self.head_dim_v} have no backward pass. Use "
+                f"multiples of {_HEAD_MULTIPLE} up to {LARGEST_NARROW_HEAD}; padding with zeros "
+                "changes no result but the default scale."
+            )
         if len(set(self._wanted.values())) < len(self._wanted):
             raise SpecError(f"wrt is {self.wrt!r}, which names an input twice. Name it once.")
 

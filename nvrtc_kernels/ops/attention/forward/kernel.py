@@ -26,6 +26,8 @@ class Path(Enum):
     STAGED_BIAS = "dense, with a bias that TMA loads; otherwise each element is read where it lies"
     DENSE = "a tile is one head's, and takes all its keys"
     SPLIT_KV = "heads share a tile, and keys are split"
+    MISALIGNED_POOL = "the same, on pages that TMA cannot read"
+    DECODE = "the same, for so few rows that a tile's warps divide the keys"
 
 
 class KvLoad(Enum):
@@ -40,7 +42,7 @@ class KvLoad(Enum):
 class Operands:
     """What a kernel needs to know of a problem."""
 
-    path: Path
+    path: Path  # one of the first three
     dtype: DType
     stored: DType  # of K and V in global memory
     out_dtype: DType
@@ -51,6 +53,7 @@ class Operands:
     has_scales: bool  # for each head
     promotes: bool
     is_paged: bool
+    is_latent: bool
     kv_load: KvLoad
 
     @property
@@ -86,10 +89,17 @@ class AttentionKernel(Family):
     arch: ClassVar[str]  # names its template and its kernels
     has_tma: ClassVar[bool] = False
     has_fp8_mma: ClassVar[bool] = False
+    only_splits_kv: ClassVar[bool] = False
+    copies_whole_units: ClassVar[bool] = False  # of 16 bytes, unless it takes its slow path
     query_params: ClassVar[dict[str, ParamType]]  # one of which is "q"
     least_default_stages: ClassVar[int] = 0
 
     # Which kernels there are.
+
+    @classmethod
+    def for_wide_heads(cls) -> "type[AttentionKernel]":
+        """The family's kernels for heads over 256."""
+        return cls
 
     @classmethod
     @abstractmethod
@@ -123,6 +133,10 @@ class AttentionKernel(Family):
     @property
     @abstractmethod
     def shared_bytes(self) -> int: ...
+
+    @property
+    def scheduler(self) -> str:
+        return "split_kv" if self.operands.is_split_kv else "dense"
 
     @property
     def blocks_per_sm(self) -> int:

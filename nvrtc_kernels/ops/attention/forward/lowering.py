@@ -1,5 +1,7 @@
 """Turns an attention call into steps: one kernel, with what it needs before and after."""
 
+from collections.abc import Sequence
+
 from nvrtc_kernels.core.dtypes import INT32, DType
 from nvrtc_kernels.core.expressions.binding import bind_input
 from nvrtc_kernels.core.extents import ceil_div, round_up
@@ -11,9 +13,10 @@ from nvrtc_kernels.ops.arch.sm90 import slab_map
 from nvrtc_kernels.ops.attention.expressions import Formulas
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel
 from nvrtc_kernels.ops.attention.forward.loads import load_arguments
+from nvrtc_kernels.ops.attention.forward.selection import Launch
 from nvrtc_kernels.ops.attention.forward.variant import variant
 from nvrtc_kernels.ops.attention.options import LENGTHS, OPEN_SIDE
-from nvrtc_kernels.ops.attention.params import functor_arguments, sequence_arguments
+from nvrtc_kernels.ops.attention.params import STORED_COLUMNS, functor_arguments, sequence_arguments
 from nvrtc_kernels.ops.attention.passes import block_sparse, split_kv, transpose_v
 from nvrtc_kernels.ops.attention.problem import SCALED, Problem
 from nvrtc_kernels.ops.attention.tiling import Tiling, packed_heads
@@ -29,7 +32,8 @@ def helpers(kernel: AttentionKernel, dtype: DType, dtype_kv: DType) -> list[Vari
     operands = kernel.operands
     variants = [block_sparse.lists_variant(kernel.list_builder)] if kernel.list_builder else []
     if operands.is_split_kv:
-        variants += [split_kv.PLAN_VARIANT, split_kv.combine_variant(operands.out_dtype)]
+        variants += [split_kv.PLAN_VARIANT] * (kernel.scheduler == "split_kv")
+        variants.append(split_kv.combine_variant(operands.out_dtype))
     if operands.is_fp8:
         variants.append(transpose_v.VARIANT)
     for given, taken in ((dtype, operands.dtype), (dtype_kv, operands.stored)):
@@ -39,21 +43,17 @@ def helpers(kernel: AttentionKernel, dtype: DType, dtype_kv: DType) -> list[Vari
 
 
 def lower(
-    problem: Problem,
-    formulas: Formulas,
-    kernel: AttentionKernel,
-    max_splits: int | None,
-    target: Target,
+    problem: Problem, formulas: Formulas, launches: Sequence[Launch], target: Target
 ) -> Program:
-    program, operands, views = Program(), kernel.operands, problem.views
+    program, views = Program(), problem.views
     out, lse, amax = views["out"], views.get("stats"), views.get("amax")
     if amax:
         program.add_memset(amax)
     if out.size == 0:
         return program
-    group = packed_heads(problem, operands.functors.has_dropout) if operands.is_split_kv else 1
-    tiling = Tiling(problem, kernel.tile[0], kernel.tile[1], group)
-    o = out if tma_can_write(out) else program.add_scratch("result", out.dtype, out.shape)
+    o, columns = out, round_up(problem.head_dim_v, STORED_COLUMNS)
+    if not tma_can_write(out) or columns != problem.head_dim_v:
+        o = program.add_scratch("result", out.dtype, (*out.shape[:3], columns))
     arguments: dict[str, Argument] = {
         "o": o,
         "o_strides": o.broadcast_to(o.shape).strides[:3],
@@ -61,31 +61,52 @@ def lower(
         "lse_strides": lse and lse.strides[:3],
         "amax": amax,
         "scale": Scalar("scale", default=problem.head_dim**-0.5),
-        "right": Scalar("right", default=OPEN_SIDE),
-        **{name: getattr(problem, name) for name in ("batch", "heads", "head_dim_v")},
+        "batch": problem.batch,
+        "heads": problem.heads,
+        "head_dim_v": columns,
         "heads_per_k": problem.heads // problem.heads_k,
         "heads_per_v": problem.heads // problem.heads_v,
         **sequence_arguments(problem),
         **_head_scales(problem),
-        **_bias(problem, kernel),
-        **functor_arguments(operands.functors, formulas, problem),
     }
+    for launch in launches:
+        with program.temporaries():
+            _add_launch(program, problem, formulas, launch, target, arguments)
+    if o is not out:
+        add_copy(program, o.with_axes(out.shape, o.strides), out)
+    return program
+
+
+def _add_launch(
+    program: Program,
+    problem: Problem,
+    formulas: Formulas,
+    launch: Launch,
+    target: Target,
+    shared: dict[str, Argument],
+) -> None:
+    kernel, rule = launch
+    operands, (rows, keys) = kernel.operands, kernel.tile
+    has_dropout = operands.functors.has_dropout
+    group = packed_heads(problem, has_dropout, rows) if operands.is_split_kv else 1
+    tiling = Tiling(problem, rows, keys, group)
+    arguments = shared | _bias(problem, kernel)
+    arguments |= functor_arguments(operands.functors, formulas, problem)
+    arguments["right"] = 0 if operands.causal else Scalar("right", default=OPEN_SIDE)
     blocks = resident = target.sm_count * kernel.blocks_per_sm
-    if operands.is_split_kv:
-        for_planner = arguments | {"right": 0} if operands.causal else arguments
-        arguments |= split_kv.add_plan(program, tiling, max_splits, blocks, for_planner)
+    if kernel.scheduler == "decode":
+        blocks, schedule = split_kv.add_decode_schedule(program, tiling, rule, resident)
+    elif kernel.scheduler == "split_kv":
+        schedule = split_kv.add_plan(program, tiling, rule, resident, arguments)
     else:
         blocks = min(problem.heads * tiling.most_tiles, resident)
-        arguments |= _dense_schedule(program, tiling, kernel, resident)
-    arguments |= load_arguments(program, kernel, tiling)
+        schedule = _dense_schedule(program, tiling, kernel, resident)
+    arguments |= schedule | load_arguments(program, kernel, tiling, rule.is_invariant)
     if kernel.list_builder:
         arguments |= block_sparse.add_lists(program, kernel.list_builder, tiling, arguments)
     program.add_kernel(variant(kernel), blocks, arguments)
     if operands.is_split_kv:
-        split_kv.add_combine(program, out.dtype, target, arguments)
-    if o is not out:
-        add_copy(program, o, out)
-    return program
+        split_kv.add_combine(program, operands.out_dtype, target, arguments)
 
 
 def _bias(problem: Problem, kernel: AttentionKernel) -> dict[str, Argument]:

@@ -57,7 +57,7 @@ def add_lists(
     """`arguments` are the attention kernel's so far, and this returns the rest. A list is a count,
     and then an entry for each tile. Heads share their lists if the mask cannot tell them apart."""
     problem, by_head = tiling.problem, varies_by_head(builder.functors, tiling.problem)
-    groups, heads = (problem.heads // tiling.group, tiling.group) if by_head else (1, 1)
+    groups, heads = (tiling.groups, tiling.group) if by_head else (1, 1)
     count, stride = tiling.most_tiles * groups, 1 + ceil_div(problem.seq_kv, tiling.keys)
     lists = program.add_scratch("block-sparse lists", INT32, (count * stride,))
     added: dict[str, Argument] = dict(zip(LIST_PARAMS, (lists, stride, groups), strict=True))

@@ -3,14 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from nvrtc_kernels.core.dtypes import E4M3
+from nvrtc_kernels.core.dtypes import E4M3, FP32
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.params import TENSOR_MAP
 from nvrtc_kernels.core.program import Argument
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.arch import sm90
-from nvrtc_kernels.ops.attention.forward.kernel import WORK_BYTES, AttentionKernel, KvLoad, Operands
+from nvrtc_kernels.ops.attention.forward.kernel import (
+    WORK_BYTES,
+    AttentionKernel,
+    KvLoad,
+    Operands,
+    Path,
+)
 from nvrtc_kernels.ops.attention.tiling import Tiling
 
 TILE_QUERIES = (64, 128, 192)
@@ -35,6 +41,10 @@ class HopperAttention(AttentionKernel):
     has_tma = has_fp8_mma = True
     query_params = {"q": TENSOR_MAP}  # noqa: RUF012
     least_default_stages = 4  # two each of K and V
+
+    @classmethod
+    def for_wide_heads(cls) -> type[AttentionKernel]:
+        return WideHopperAttention
 
     @classmethod
     def default_tiles(cls, operands: Operands) -> dict[int, tuple[int, ...]]:
@@ -178,6 +188,10 @@ class HopperAttention(AttentionKernel):
         return self.tile[0] * self.tile[1] * self.staged.size if self.staged else 0
 
     @property
+    def handover_bytes(self) -> int:
+        return 0
+
+    @property
     def stage_bytes(self) -> int:
         keys = self.tile[1] * self._row_bytes(self.operands.head_dim_qk)
         rows, columns = self.value_tile
@@ -193,7 +207,8 @@ class HopperAttention(AttentionKernel):
     def shared_bytes(self) -> int:
         queries = self.tile[0] * self._row_bytes(self.operands.head_dim_qk)
         others = _BIAS_STAGES * self.staged_bytes + _QUEUE_STAGES * WORK_BYTES
-        barriers = 2 * (self.consumers + _BIAS_STAGES + _QUEUE_STAGES) + 1
+        others += self.handover_bytes
+        barriers = 2 * (self.strips + _BIAS_STAGES + _QUEUE_STAGES + 1) + 1
         return self.stages * self.stage_bytes + queries + others + barriers * sm90.BARRIER_BYTES
 
     @property
@@ -202,7 +217,11 @@ class HopperAttention(AttentionKernel):
         scores = self.tile[1] // 2
         direct = scores if self.operands.functors.reads_by_key else 0
         weights = 0 if self.operands.is_fp8 else scores // 2  # in FP8 they replace the scores
-        return scores + weights + self.operands.head_dim_v // 2 + direct + _WORKING_REGISTERS
+        return scores + weights + self._output_registers + direct + _WORKING_REGISTERS
+
+    @property
+    def _output_registers(self) -> int:
+        return self.operands.head_dim_v // 2
 
     @property
     def _most_registers(self) -> sm90.Registers:
@@ -225,6 +244,50 @@ class HopperAttention(AttentionKernel):
         if self.operands.is_fp8 or self.staged:  # a staged bias leaves no smaller tile to take
             return _REGISTER_MARGIN
         return _STORING_MARGINS[self.operands.out_dtype.size]
+
+
+@dataclass(frozen=True)
+class WideHopperAttention(HopperAttention):
+    """For heads over 256. Two consumers share 64 rows, and each has half of the output."""
+
+    has_fp8_mma, least_default_stages = False, 2
+    mainloop, consumers, queries_in_registers, reads_keys_once = "wide", 2, False, False
+
+    @classmethod
+    def default_tiles(cls, operands: Operands) -> dict[int, tuple[int, ...]]:
+        return {sm90.MMA_ROWS: (64, 32)}
+
+    @classmethod
+    def configure(
+        cls, operands: Operands, tile: tuple[int, ...], stages: int | None, target: Target
+    ) -> Self:
+        if tile[0] != sm90.MMA_ROWS:
+            raise SpecError(f"tile is {tile}. With a head over 256, use 16 or 64 queries.")
+        if operands.path is Path.STAGED_BIAS:
+            raise SpecError("A head over 256 leaves no room to stage a bias.")
+        return super().configure(operands, tile, stages, target)
+
+    @property
+    def partial_width(self) -> int:
+        return self.operands.head_dim_v // self.consumers
+
+    @property
+    def handover_bytes(self) -> int:
+        """Of the weights, and of each thread's two factors."""
+        weights = sm90.MMA_ROWS * self.tile[1] * self.operands.dtype.size
+        return weights + 2 * sm90.WARPGROUP_THREADS * FP32.size
+
+    @property
+    def registers(self) -> sm90.Registers:
+        return _LEAN_CP_ASYNC
+
+    @property
+    def may_spill(self) -> bool:
+        return self._needed_registers + _REGISTER_MARGIN > self.registers.consumer
+
+    @property
+    def _output_registers(self) -> int:
+        return self.partial_width // 2
 
 
 FAMILY = HopperAttention

@@ -1,68 +1,20 @@
-"""Decoding against cuDNN, and packed or paged prefill against our own dense kernel."""
+"""Packed or paged prefill against our own dense kernel."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from nvrtc_kernels.ops.attention.api import attention, attention_varlen
-from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 _HEADS, _HEADS_KV, _HEAD_DIM = 32, 8, 128
 
 
-def decode() -> Iterator[Row]:
-    for page_size in (None, 16):
-        yield race_decode(32, 8192, page_size)
-        yield race_decode(1, 65_536, page_size)
-
-
-def other_decoding() -> Iterator[Row]:
-    yield race_decode(32, 8192, 16, shortest=128)
-    yield race_decode(8, 2048, 16)
-    yield race_decode(8, 8192, 16, queries=16)
-    yield race_decode(32, 8192, 1)
-    yield race_decode(32, 8192, 16, dtype=torch.float8_e4m3fn)
-
-
 def packed() -> Iterator[Row]:
     for page_size in (None, 16, 256):
         yield race_packed(8, 4096, page_size)
-
-
-def race_decode(
-    batch: int,
-    keys: int,
-    page_size: int | None,
-    *,
-    queries: int = 1,
-    shortest: int | None = None,
-    dtype: Any = torch.bfloat16,
-) -> Row:
-    """The peer has the same values in bf16, without pages."""
-    lengths = np.random.default_rng(0).integers(shortest or keys, keys + 1, batch)
-
-    def make_entrants() -> Entrants:
-        q, out = normal(2, batch, _HEADS, queries, _HEAD_DIM)
-        k, v = normal(2, batch, _HEADS_KV, keys, _HEAD_DIM).to(dtype)
-        options = {"seq_len_kv": torch.tensor(lengths, dtype=torch.int32, device="cuda")}
-        padding = options | {"seq_len_q": torch.full_like(options["seq_len_kv"], queries)}
-        peer = cudnn_attention(q, k.to(q.dtype), v.to(q.dtype), **(padding if shortest else {}))
-        if page_size:
-            k, v, options["page_table"] = _paged(k, v, page_size)
-        return Entrants(lambda: attention(q, k, v, **options, out=out), peer, (k, v))
-
-    features = {
-        f"{queries} queries": queries > 1,
-        f"lengths from {shortest}": shortest,
-        f"pages of {page_size}": page_size,
-        "e4m3": dtype.itemsize == 1,
-    }
-    case = ", ".join([f"{batch} x {keys} keys", *filter(features.get, features)])
-    return race(case, 4 * _HEADS * _HEAD_DIM * queries * int(lengths.sum()), make_entrants)
 
 
 def race_packed(batch: int, length: int, page_size: int | None) -> Row:

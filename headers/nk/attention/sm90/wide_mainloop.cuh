@@ -1,0 +1,166 @@
+// A consumer warpgroup of an attention kernel for heads over 256, such as latent attention's.
+#pragma once
+
+#include "nk/attention/common/epilogue.cuh"
+#include "nk/attention/common/scoring.cuh"
+#include "nk/attention/sm90/clear_rows.cuh"
+#include "nk/attention/sm90/shared_storage.cuh"
+
+namespace nk::attention {
+
+// An output of 64 x 512 fills half of an SM's registers. So both consumers have the same 64 rows,
+// and each has half of the columns. The first computes the scores and the softmax, and each of its
+// threads hands its weights to the same thread of the second.
+//
+// Under latent attention the values are the first columns of the keys' own stage.
+template <class Traits>
+class WideMainloop {
+  using Params = typename Traits::Params;
+  using Element = typename Traits::Element;
+  using Smem = SharedStorage<Traits>;
+  using Stages = typename Smem::Stages;
+  using Handover = typename Smem::Handover;
+  using Scores = Accumulator<Traits::kTileN>;
+  using AccO = Accumulator<Traits::kPartialWidth>;
+  static constexpr int kTileN = Traits::kTileN, kDepth = kMmaDepth<Element>;
+
+  // After a tile's last step, one more carries only its norms, in place of `rescale`.
+  struct Weights {
+    uint32_t pairs[kTileN / kDepth][4];
+    float rescale[2];
+  };
+  static_assert(sizeof(Weights) * kWarpgroupSize == Traits::kHandoverBytes);
+
+ public:
+  NK_DEVICE WideMainloop(const Params& p, int warp)
+      : p_(p), consumer_(warp / kWarpsPerGroup), first_row_(warp % kWarpsPerGroup * kWarpRows) {}
+
+  NK_DEVICE void run() { consumer_ == 0 ? run_as<true>() : run_as<false>(); }
+
+ private:
+  template <bool Leads>
+  NK_DEVICE void run_as() {
+    auto queue = Smem::queue();
+    // With the wait at the top of the loop, ptxas would take the warp to have diverged.
+    auto stage = queue.consumer_wait();
+#pragma unroll 1
+    while (true) {
+      const Work& work = shared_at<Work>(stage.data);
+      const KeyRange keys = {uniform(work.keys.first), uniform(work.keys.end)};
+      if (keys.empty()) return;
+      attend<Leads>(work, keys);
+      __syncwarp();
+      Smem::Queue::consumer_release(stage);
+      stage = queue.consumer_wait();
+    }
+  }
+
+  template <bool Leads>
+  NK_DEVICE void attend(const Work& work, KeyRange keys) {
+    const KeyRange unmasked = {uniform(work.unmasked.first), uniform(work.unmasked.end)};
+    const Scoring<Traits> scoring(p_, first_row_);
+    LazySoftmax<Element> softmax;
+    softmax.set_scale(scoring.softmax_scale(work));
+    AccO acc_o = {};
+    Weights weights = {};
+    typename Smem::Queries::Stage queries;
+    if constexpr (Leads) queries = queries_.consumer_wait();
+    int place = keys.first;
+#pragma unroll 1
+    do {
+      auto stage = stages_.consumer_wait();
+      const KeyTile tile = find_keys<Traits>(work, unmasked, place);
+      Scores scores = {};
+      if constexpr (Leads) {
+        multiply_keys(scores, queries.data, stage.data);
+        if (place + kTileN >= keys.end) Smem::Queries::consumer_release(queries);
+      }
+      if constexpr (!Traits::kIsLatent) Stages::consumer_release(stage);
+      if constexpr (Leads) {
+        weights.rescale[0] = weights.rescale[1] = 1;
+        scoring.weigh(scores, softmax, weights.rescale, work, tile);
+#pragma unroll
+        for (int i = 0; i < Scores::kSize / 2; ++i) {
+          weights.pairs[i / 4][i % 4] = pack<Element>(scores[2 * i], scores[2 * i + 1]);
+        }
+      }
+      hand_over<Leads>(weights);
+      if (__any_sync(kAllLanes, weights.rescale[0] != 1 || weights.rescale[1] != 1)) {
+        acc_o.scale_rows(weights.rescale);
+      }
+      if constexpr (!Traits::kIsLatent) stage = stages_.consumer_wait();
+      if (tile.is_masked)
+        clear_dead_values<Traits, typename Smem::TileV>(p_, work, tile.first, stage.data,
+                                                        1 + consumer_);
+      multiply_values(acc_o, weights, stage.data);
+      Stages::consumer_release(stage);
+    } while ((place += kTileN) < keys.end);
+
+    if constexpr (Leads) {
+      Epilogue<Traits>::close_rows(p_, work, first_row_, softmax, scoring.softmax_scale(work),
+                                   weights.rescale);
+    }
+    hand_over<Leads>(weights);
+    Epilogue<Traits>::store(p_, work, first_row_, acc_o, weights.rescale,
+                            Leads ? 0 : Traits::kPartialWidth);
+  }
+
+  static NK_DEVICE void multiply_keys(Scores& scores, uint32_t queries, uint32_t keys) {
+    mma_begin();
+#pragma unroll
+    for (int d = 0; d < Traits::kHeadDimQk; d += kDepth) {
+      mma<typename Traits::ScoreAtom>(scores, Smem::TileQ::descriptor(queries, 0, d),
+                                      Smem::TileK::descriptor(keys, 0, d), d > 0);
+    }
+    mma_commit();
+    mma_wait<0>();
+    scores.pin();
+  }
+
+  NK_DEVICE void multiply_values(AccO& acc_o, Weights& weights, uint32_t values) const {
+    values += Smem::TileV::offset(consumer_ * Traits::kPartialWidth, 0);
+    acc_o.pin();
+#pragma unroll
+    for (auto& operand : weights.pairs) pin(operand);
+    mma_begin();
+#pragma unroll
+    for (int key = 0; key < kTileN; key += kDepth) {
+      const uint64_t v = Smem::TileV::descriptor(values, 0, key);
+      mma<typename Traits::ValueAtom>(acc_o, weights.pairs[key / kDepth], v, true);
+    }
+    mma_commit();
+    mma_wait<0>();
+    acc_o.pin();
+  }
+
+  template <bool Leads>
+  NK_DEVICE void hand_over(Weights& weights) {
+    const auto stage = Leads ? handover_.producer_wait() : handover_.consumer_wait();
+    uint32_t at = stage.data;
+    const auto move = [&](auto& values) {
+      constexpr int kCount = sizeof(values) / sizeof(values[0]);
+      using Vector = AlignedArray<decltype(+values[0]), kCount>;
+      Vector& slot = shared_at<Vector>(at + threadIdx.x % kWarpgroupSize * sizeof(Vector));
+      Vector held;
+      if constexpr (!Leads) held = slot;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        Leads ? held.values[i] = values[i] : values[i] = held.values[i];
+      if constexpr (Leads) slot = held;
+      at += kWarpgroupSize * sizeof(Vector);
+    };
+#pragma unroll
+    for (auto& operand : weights.pairs) move(operand);
+    move(weights.rescale);
+    __syncwarp();
+    if (lane_index() == 0) (Leads ? stage.full : stage.empty()).arrive();
+  }
+
+  const Params& p_;
+  const int consumer_, first_row_;
+  typename Smem::Queries queries_ = Smem::queries(0);
+  Stages stages_ = Smem::stages();
+  Handover handover_ = Smem::handover();
+};
+
+}  // namespace nk::attention
