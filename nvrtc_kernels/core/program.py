@@ -13,7 +13,7 @@ from nvrtc_kernels.core.kernel import NO_CLUSTER, Dim3, Variant
 from nvrtc_kernels.core.tensor import ALIGNMENT, Shape, Tensor
 
 SCRATCH_ALIGNMENT = 256
-MOST_LOOPING_BLOCKS = 2**20
+_MOST_LOOPING_BLOCKS = 2**20
 _L2_LINE_BYTES = 128
 _TMA_STRIDE_LIMIT = 2**40
 
@@ -125,10 +125,17 @@ class Program:
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}'") if name in self.scratch or name in self.views else name
 
-    def add_kernel(self, variant: Variant, blocks: int, known: Mapping[str, Argument]) -> None:
-        """One that loops over its work. It takes those of the known arguments that it declares."""
+    def add_kernel(
+        self,
+        variant: Variant,
+        blocks: int | Dim3,
+        known: Mapping[str, Argument],
+        cluster: Dim3 = NO_CLUSTER,
+    ) -> None:
+        """It takes those of the known arguments that it declares."""
         arguments = {field.name: known[field.name] for field in variant.params.fields}
-        self.steps.append(KernelStep(variant, min(blocks, MOST_LOOPING_BLOCKS), arguments))
+        blocks = min(blocks, _MOST_LOOPING_BLOCKS) if isinstance(blocks, int) else blocks
+        self.steps.append(KernelStep(variant, blocks, arguments, cluster))
 
     def add_memset(self, tensor: Tensor) -> None:
         self.steps.append(MemsetStep(tensor.buffer, tensor.span[1]))

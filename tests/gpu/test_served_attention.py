@@ -54,7 +54,8 @@ def test_random_decoding_problems(device, spec, data):
 
 @each(SERVED_SPECS)
 def test_many_units_for_each_block(spec):
-    lengths = {"seq_q": 2000 if spec.packed else 70, "seq_kv": 2048}
+    page = spec.page_size or 1
+    lengths = {"seq_q": 2000 if spec.packed else 70, "seq_kv": 2048 // page * page}
     assert_passes(replace(spec, batch=9, heads=12, **lengths), padded=True)
 
 

@@ -89,11 +89,25 @@ def test_any_call_lowers_to_the_specs_kernels_and_has_the_dense_calls_reference(
 def test_decoding_shares_a_tile_among_heads_and_may_split_its_keys():
     q, k = np.zeros((2, 32, 1, 128), "f2"), np.zeros((2, 8, 4096, 128), "f2")
     spec, operands = nk.AttentionSpec(128, dtype="fp16"), {"q": q, "k": k, "v": k}
-    attend, merge = steps_of(spec, **operands)
+    (attend,) = steps_of(spec, **operands)
     assert (attend.arguments["group_heads"], attend.variant.traits.tile[0]) == (4, 16)
-    assert merge.variant.name == "nk_split_kv_combine_fp16"
-    assert len(steps_of(spec, config=nk.AttentionConfig(split_kv=1), **operands)) == 1
-    assert len(steps_of(spec, q=q, k=k[:, :, :256], v=k[:, :, :256])) == 1
+    assert (attend.blocks, attend.cluster) == ((8, 8, 2), (8, 1, 1))
+    (whole,) = steps_of(
+        spec, config=nk.AttentionConfig(split_kv=1), q=q, k=k[:, :, :256], v=k[:, :, :256]
+    )
+    assert whole.blocks == (1, 8, 2)
+
+
+def test_a_batch_that_may_be_uneven_is_planned():
+    q, k = (
+        np.zeros((32, 32, 1, 128), "f2"),
+        np.broadcast_to(np.zeros(128, "f2"), (32, 8, 2**15, 128)),
+    )
+    plan, _, combine = steps_of(nk.AttentionSpec(128, dtype="fp16"), q=q, k=k, v=k)
+    assert (plan.variant.name, combine.variant.name) == (
+        "nk_split_kv_plan",
+        "nk_split_kv_combine_fp16",
+    )
 
 
 @pytest.mark.parametrize("queries", [1, 100])

@@ -70,6 +70,8 @@ class Interpreter(WeightKernels, MoeKernels):
         assert set(step.arguments) == {field.name for field in step.variant.params.fields}
         assert 1 in (prod(step.cluster), step.variant.cluster_size)
         cluster = step.arguments.get("cluster", step.variant.cluster)
+        if step.arguments.get("plan", True) is None:
+            cluster = step.blocks[:1]
         if step.arguments.get("split_tiles") and not step.arguments["partials"]:
             assert step.blocks == (step.arguments["units"], 1, 1)
             cluster = (step.arguments["units"] / step.arguments["split_tiles"],)

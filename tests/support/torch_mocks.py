@@ -110,6 +110,7 @@ def exact_attention(
     start_kv=None,
     dropout=0,
     seed=None,
+    batch_invariant=False,
     first_b=0,
 ):
     """o and stats in float64, which autograd can follow."""
@@ -151,15 +152,23 @@ def dropout_mask(like, share, seed, first_b):
     return torch.tensor(np.array(heads), device=like.device).view(like.shape)
 
 
-def exact_varlen(q, k, v, offsets_q, offsets_kv=None, **options):
-    o = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float64)
+def exact_varlen(q, k, v, offsets_q, offsets_kv=None, page_table=None, max_len_q=None, **options):
+    o = q.new_zeros(*q.shape[:2], v.shape[-1], dtype=torch.float64)
     stats = o.new_full(q.shape[1::-1], -torch.inf)
+    if page_table is not None:
+        starts, lengths = options.pop("start_kv", None), options.pop("seq_len_kv")
     sides = (
         pairwise(x.tolist()) for x in (offsets_q, offsets_q if offsets_kv is None else offsets_kv)
     )
     for b, (queries, keys) in enumerate(zip(*sides, strict=True)):
-        queries, keys = slice(*queries), slice(*keys)
-        operands = (x.transpose(0, 1)[None] for x in (q[queries], k[keys], v[keys]))
+        queries, own_kv = slice(*queries), [x[slice(*keys)] for x in (k, v)]
+        if page_table is not None:
+            own_kv = [x[page_table[b]].transpose(1, 2).flatten(0, 1)[: lengths[b]] for x in (k, v)]
+            if starts is not None:
+                options["start_kv"] = starts[b]
+                for x in own_kv:
+                    x[: starts[b]] = 0
+        operands = (x.transpose(0, 1)[None] for x in (q[queries], *own_kv))
         own, stats[None, :, queries] = exact_attention(*operands, **options, first_b=b)
         o[queries] = own[0].transpose(0, 1)
     return o, stats

@@ -45,6 +45,18 @@ NK_DEVICE uint32_t in_block(uint32_t address, int rank) {
   return twin;
 }
 
+template <class Value>
+NK_DEVICE const Value& in_block(const Value& own, int rank) {
+  const Value* twin;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(&own), "r"(rank));
+  return *twin;
+}
+
+// Every thread of the cluster meets here, and then sees what the others wrote.
+NK_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // True in one lane of a converged warp, and always the same lane.
 NK_DEVICE bool elect_one() {
   uint32_t elected;

@@ -12,6 +12,7 @@ from nvrtc_kernels.interop.transformers.attention import attend
 from nvrtc_kernels.interop.transformers.experts import run_experts, trace_gates_on_loading
 from nvrtc_kernels.interop.transformers.loading import admit_own_attention
 from nvrtc_kernels.interop.transformers.masks import make_mask
+from nvrtc_kernels.interop.transformers.paged import attend_paged
 from nvrtc_kernels.interop.transformers.quantized import load_quantized
 
 __all__ = ["IMPLEMENTATION", "load_quantized"]
@@ -19,6 +20,7 @@ __all__ = ["IMPLEMENTATION", "load_quantized"]
 IMPLEMENTATION = "nvrtc_kernels"
 
 AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionInterface.register(f"paged|{IMPLEMENTATION}", attend_paged)
 AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
 admit_own_attention(IMPLEMENTATION)
 ExpertsInterface.register(IMPLEMENTATION, run_experts)

@@ -42,12 +42,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     if output_attentions:
         raise UnsupportedError('The weights are never stored. Use attn_implementation="eager".')
-    for name, given in others.items():
-        if given is not None and name not in _HARMLESS:
-            raise UnsupportedError(
-                f"This model's attention is given {name}, whose effect we do not know. Leave it "
-                'out, or use attn_implementation="eager".'
-            )
+    require_harmless(others)
 
     mask = attention_mask
     if isinstance(mask, LazyMask) and _is_intact(mask, query, key):
@@ -80,6 +75,15 @@ def attend(
     if lazy is not None and lazy.empty is not None and s_aux is None:
         o = _fill_empty_rows(o, v, lazy.empty)
     return o.contiguous(), None
+
+
+def require_harmless(others: dict[str, Any]) -> None:
+    for name, given in others.items():
+        if given is not None and name not in _HARMLESS:
+            raise UnsupportedError(
+                f"This model's attention is given {name}, whose effect we do not know. Leave it "
+                'out, or use attn_implementation="eager".'
+            )
 
 
 def _is_intact(mask: LazyMask, query: Tensor, key: Tensor) -> bool:

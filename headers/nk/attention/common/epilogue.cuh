@@ -1,6 +1,7 @@
 // Writes the results straight from registers, which leaves all of shared memory to the operands.
 #pragma once
 
+#include "nk/attention/common/combine.cuh"
 #include "nk/attention/common/rows.cuh"
 #include "nk/attention/common/softmax.cuh"
 #include "nk/attention/common/store_row.cuh"
@@ -16,27 +17,16 @@ class Epilogue {
   using Result = typename Traits::Result;
 
  public:
-  // Writes the LSE of one of a thread's two rows, and gives the factor that normalises its output:
-  // 0 for a padded row, or one that saw no key. `first_row` is the warp's, within the tile.
-  static NK_DEVICE float close_row(const Params& p, const Work& work, int first_row, int half,
-                                   ExpSum of_keys, int lift) {
-    const Row row = own_row(p, work, first_row, half);
-    const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
-    ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
-    float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << lift);
-    if constexpr (Traits::kHasDropout) kept = __fdividef(kept, p.keep_share);
-    if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
-    if (exists(p, work, row) && lane_index() % 4 == 0) store_lse(p, work, row, total);
-    return live ? __fdividef(kept, total.weight) : 0;
-  }
-
+  // Writes the LSE of a thread's two rows, and gives the factors that normalise their output.
+  // `first_row` is the warp's, within the tile.
   template <class Softmax>
   static NK_DEVICE void close_rows(const Params& p, const Work& work, int first_row,
                                    const Softmax& softmax, float scale, float (&norms)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const ExpSum of_keys = softmax.total(half, scale, Softmax::kLift);
-      norms[half] = close_row(p, work, first_row, half, of_keys, Softmax::kLift);
+      norms[half] = close_row(p, work, own_row(p, work, first_row, half), of_keys, Softmax::kLift,
+                              lane_index() % 4 == 0);
     }
   }
 
@@ -51,14 +41,13 @@ class Epilogue {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Row row = own_row(p, work, first_row, half);
-          float* const to = p.partial_o + uint64_t{row_in_partials(p, work, row)} * p.head_dim_v;
-          store_row<Width>(to + first, columns, exists(p, work, row), acc_o.values + 2 * half,
-                           norms[half] != 0, norms[half]);
+          store_row<Width>(partial_row(p, work, row) + first, columns, exists(p, work, row),
+                           acc_o.values + 2 * half, norms[half] != 0, norms[half]);
         }
         return;
       }
     }
-    if (p.amax) record_amax(p.amax, acc_o, norms);
+    if (p.amax) record_amax(p.amax, largest_magnitude(acc_o, norms));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float norm = Traits::kHasScales ? norms[half] * work.scales.of_result : norms[half];
@@ -66,6 +55,28 @@ class Epilogue {
       store_row<Width>(p.o + offset(p.o_strides, work, row) + first, columns, exists(p, work, row),
                        acc_o.values + 2 * half, norms[half] != 0, norm);
     }
+  }
+
+  // The same two steps, for a row that exists, and that a whole warp holds.
+  template <int Runs>
+  static NK_DEVICE void store_whole_row(const Params& p, const Work& work, Row row,
+                                        const RunShare (&sums)[Runs], ExpSum of_keys, int lift) {
+    const float norm = close_row(p, work, row, of_keys, lift, lane_index() == 0);
+    const bool is_whole = work.partial == Work::kWhole;
+    uint32_t amax = 0;
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+      const int column = run * kRunColumns + lane_index() * kLaneColumns;
+      if (column >= p.head_dim_v) break;
+      if (is_whole) {
+        const float scale = Traits::kHasScales ? work.scales.of_result : 1;
+        Result* const to = p.o + offset(p.o_strides, work, row);
+        amax = max(amax, store_share(to + column, sums[run], norm, scale));
+      } else {
+        store_share(partial_row(p, work, row) + column, sums[run], norm, 1);
+      }
+    }
+    if (is_whole && p.amax) record_amax(p.amax, amax);
   }
 
   // A whole tile that sees no key, by one warp.
@@ -87,6 +98,18 @@ class Epilogue {
   }
 
  private:
+  // The factor is 0 for a padded row, or one that saw no key.
+  static NK_DEVICE float close_row(const Params& p, const Work& work, Row row, ExpSum of_keys,
+                                   int lift, bool stores_lse) {
+    const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
+    ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
+    float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << lift);
+    if constexpr (Traits::kHasDropout) kept = __fdividef(kept, p.keep_share);
+    if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
+    if (exists(p, work, row) && stores_lse) store_lse(p, work, row, total);
+    return live ? __fdividef(kept, total.weight) : 0;
+  }
+
   static NK_DEVICE Row own_row(const Params& p, const Work& work, int first_row, int half) {
     return Rows<Traits>::locate(p, work, first_row + lane_index() / 4 + half * 8);
   }
@@ -121,7 +144,7 @@ class Epilogue {
 
   // As integers, magnitudes keep their order and NaN comes above them all.
   template <class AccO>
-  static NK_DEVICE void record_amax(uint32_t* amax, const AccO& acc_o, const float (&norms)[2]) {
+  static NK_DEVICE uint32_t largest_magnitude(const AccO& acc_o, const float (&norms)[2]) {
     float tops[2] = {};
 #pragma unroll
     for (int i = 0; i < AccO::kSize; ++i)
@@ -131,13 +154,16 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       if (norms[half] != 0) top = max(top, __float_as_uint(tops[half] * fabsf(norms[half])));
     }
-    top = __reduce_max_sync(kAllLanes, top);
-    if (lane_index() == 0) atomicMax(amax, top);
+    return top;
   }
 
   static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, Row row) {
     const int token = row.query + (Traits::kSplitKv ? work.tokens.first_query : 0);
     return work.sequence.b * strides[0] + row.h * strides[1] + token * strides[2];
+  }
+
+  static NK_DEVICE float* partial_row(const Params& p, const Work& work, Row row) {
+    return p.partial_o + uint64_t{row_in_partials(p, work, row)} * p.head_dim_v;
   }
 
   static NK_DEVICE uint32_t row_in_partials(const Params& p, const Work& work, Row row) {

@@ -1,5 +1,4 @@
-// The split-KV schedule. The planner writes it for the kernels after it, and the decode kernel
-// works out its own.
+// The split-KV schedule, which the planner writes on the device for the kernels after it.
 #pragma once
 
 #include "nk/attention/common/lengths.cuh"
@@ -41,11 +40,11 @@ NK_DEVICE uint32_t read_offset(const Params& p, int side, uint32_t index) {
   return max(0, min(p.cu_seqlens[side][index * p.cu_seqlens_strides[side]], tokens));
 }
 
-// Fills in all but `first` and `splits`, from where the queries and the keys start and end. After
+// Fills in `sequence` and `tokens`, from where the queries and the keys start and end. After
 // a varlen batch, two more sequences hold the padding: the queries past the last offset, and then
 // those before the first.
 template <class Params>
-NK_DEVICE void describe_sequence(const Params& p, PlanEntry& entry, uint32_t b, uint32_t tile_keys,
+NK_DEVICE void describe_sequence(const Params& p, PlanEntry& entry, uint32_t b,
                                  const uint32_t (&starts)[2], const uint32_t (&ends)[2]) {
   const bool leads = b > p.batch;
   int queries = leads ? read_offset(p, 0, 0) : max(ends[0], starts[0]) - starts[0];
@@ -57,14 +56,8 @@ NK_DEVICE void describe_sequence(const Params& p, PlanEntry& entry, uint32_t b, 
   // Where two launches share a batch, the first clears the rows of the second's short sequences.
   queries = at.len_q > p.most_len_q ? 0 : min(queries, p.most_len_q);
   if (at.len_q < p.least_len_q || at.len_q > p.most_len_q) at.len_q = 0;
-
-  const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
-  const int end = min(at.len_kv, at.len_q + at.delta + p.right);
   entry.sequence = at;
   entry.tokens = {leads ? 0 : int(starts[0]), int(starts[1]), queries};
-  entry.tiles = divide_up(queries, p.tile_queries);
-  const bool may_split = at.len_q && queries <= p.likely_len_q;
-  entry.steps = may_split && first < end ? divide_up(end - first, tile_keys) : 0;
 }
 
 // A whole warp moves `b` on, to the sequence that holds this unit or tile.

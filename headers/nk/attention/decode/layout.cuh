@@ -8,32 +8,44 @@
 namespace nk::attention {
 
 // Every warp has the same 16 rows of queries. A team of warps takes a run of each tile's keys. Its
-// members each take a slice of the head, so that Q and the output fit in their registers. Up to a
-// head size of 128, a team is one warp, and never waits for another.
+// members take turns along the head, 16 columns each, so that Q and the output fit in their
+// registers. Up to a head size of 128, a team is one warp, and never waits for another.
 template <class Traits>
 struct DecodeLayout {
-  using Stored = typename Traits::Stored;
   static constexpr int kTeamWarps = Traits::kTeamWarps, kTeams = kWarpsPerGroup / kTeamWarps;
   static constexpr int kTeamKeys = Traits::kTileN / kTeams;
-  static constexpr int kDepth = Traits::kHeadDimQk / kTeamWarps;
-  static constexpr int kWidth = Traits::kHeadDimV / kTeamWarps;
 
-  // A row of a stage holds a key and then its value, as they are stored. It is padded to an odd
-  // number of units, so that no two of ldmatrix's rows share a bank.
-  static constexpr int kKeyBytes = Traits::kHeadDimQk * sizeof(Stored);
-  static constexpr int kValueBytes = Traits::kHeadDimV * sizeof(Stored);
-  static constexpr int kValuesAt = Traits::kIsLatent ? 0 : kKeyBytes;
+  // In a stage, each team has the slabs of its keys, and then those of its values. They stay as
+  // they are stored.
+  template <Side Which>
   static constexpr int kRowBytes =
-      (Traits::kIsLatent ? kKeyBytes : kKeyBytes + kValueBytes) | kUnitBytes;
-  static constexpr int kStageBytes = Traits::kTileN * kRowBytes;
+      (Which == kKeys ? Traits::kHeadDimQk : Traits::kHeadDimV) * sizeof(typename Traits::Stored);
+  template <Side Which>
+  static constexpr int kSlabs = (kRowBytes<Which> + kSlabRowBytes - 1) / kSlabRowBytes;
+  static constexpr int kSlabBytes = kTeamKeys * kSlabRowBytes;
+  static constexpr int kValuesAt = Traits::kIsLatent ? 0 : kSlabs<kKeys> * kSlabBytes;
+  static constexpr int kTeamSlabs = kSlabs<kKeys> + (Traits::kIsLatent ? 0 : kSlabs<kValues>);
+  static constexpr int kTeamBytes = kTeamSlabs * kSlabBytes, kStageBytes = kTeams * kTeamBytes;
 
-  // The stages come first, then the members' partial scores, and then the Work.
+  // After the stages come the members' partial scores, the Work, and each team's barriers.
   static constexpr int kScoresAt = Traits::kStages * kStageBytes;
   static constexpr int kWarpScoreBytes = kTeamWarps > 1 ? kWarpRows * kTeamKeys * sizeof(float) : 0;
   static constexpr int kWorkAt = kScoresAt + kWarpsPerGroup * kWarpScoreBytes;
-  static constexpr int kBytes = kWorkAt + sizeof(Work);
+  static constexpr int kBarriersAt = kWorkAt + sizeof(Work);
+  static constexpr int kBytes = kBarriersAt + Traits::kStages * kTeams * sizeof(uint64_t);
 
+  static NK_DEVICE Work& work() { return shared_at<Work>(shared_memory() + kWorkAt); }
   static NK_DEVICE void sync_team() { kTeamWarps > 1 ? __syncthreads() : __syncwarp(); }
+
+  int team, member;
+
+  NK_DEVICE explicit DecodeLayout(int warp) : team(warp / kTeamWarps), member(warp % kTeamWarps) {}
+
+  NK_DEVICE int first_key() const { return team * kTeamKeys; }
+
+  NK_DEVICE uint32_t slabs(int stage) const {
+    return shared_memory() + stage * kStageBytes + team * kTeamBytes;
+  }
 };
 
 }  // namespace nk::attention

@@ -16,19 +16,22 @@ class DecodeProducts {
   using Element = typename Traits::Element;
   using Stored = typename Traits::Stored;
   static constexpr bool kWidens = sizeof(Stored) == 1;
-  static constexpr int kBlock = 16, kSteps = Layout::kDepth / kBlock;
+  static constexpr int kBlock = 16, kTurn = kBlock * Layout::kTeamWarps;
+  static constexpr int kSteps = Traits::kHeadDimQk / kTurn,
+                       kWidth = Traits::kHeadDimV / Layout::kTeamWarps;
+  static constexpr int kBlockUnits = sizeof(Stored);
   static constexpr int kKeysAtOnce = kWidens ? 32 : 16;  // that one ldmatrix reads
 
  public:
   using Operand = Conditional<kWidens, fp16, Element>;
   using Scores = Accumulator<Layout::kTeamKeys>;
-  using AccO = Accumulator<Layout::kWidth>;
+  using AccO = Accumulator<kWidth>;
 
   // Reads this warp's slice of the queries.
   NK_DEVICE DecodeProducts(const Params& p, const Work& work, int member) : member_(member) {
     // ldmatrix gives a lane four neighbours of FP8, so its queries follow that order of depths.
     constexpr int kLaneBytes = kWidens ? 8 : 4, kPairBytes = kWidens ? 4 : 16;
-    const int own = member * Layout::kDepth * sizeof(Element) + lane_index() % 4 * kLaneBytes;
+    const int own = member * kBlock * sizeof(Element) + lane_index() % 4 * kLaneBytes;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row row = Rows<Traits>::locate(p, work, Scores::row(2 * half));
@@ -37,7 +40,7 @@ class DecodeProducts {
       const int bytes = row.query < work.sequence.len_q ? p.query_bytes - own : 0;
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
-        const int byte = i / 2 * kBlock * sizeof(Element) + i % 2 * kPairBytes;
+        const int byte = i / 2 * kTurn * sizeof(Element) + i % 2 * kPairBytes;
         uint32_t& pair = q_[i / 2][i % 2 * 2 + half];
         pair = byte < bytes ? *reinterpret_cast<const uint32_t*>(from + byte) : 0;
         if (byte + sizeof(Element) == bytes) pair &= 0xffff;
@@ -46,34 +49,38 @@ class DecodeProducts {
     }
   }
 
-  // `rows` are the team's, in a stage.
-  NK_DEVICE Scores multiply_keys(uint32_t rows) const {
+  NK_DEVICE Scores multiply_keys(uint32_t slabs) const {
     const int row = kWidens ? lane_index() : lane_index() % 8 + lane_index() / 16 * 8;
-    const int unit = kWidens ? 0 : lane_index() / 8 % 2;
-    rows += row * Layout::kRowBytes + unit * kUnitBytes + member_ * Layout::kDepth * sizeof(Stored);
-    Scores scores = {};
+    const uint32_t own = slabs + own_offset(row, kWidens ? 0 : lane_index() / 8 % 2);
+    // With few keys, two chains of MMAs halve the wait for the last.
+    constexpr int kChains = Layout::kTeamKeys == kBlock && kSteps > 1 ? 2 : 1;
+    Scores chains[kChains] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int key = 0; key < Layout::kTeamKeys; key += kKeysAtOnce) {
         uint32_t k[4];
-        load_matrices(k, rows + key * Layout::kRowBytes + step * kBlock * sizeof(Stored));
+        load_matrices(k, address(own, key, step));
+        float* const sums = chains[step % kChains].values + key / 2;
         if constexpr (kWidens) {
-          multiply(scores.values + key / 2, q_[step], k[0], k[1]);
-          multiply(scores.values + key / 2 + 8, q_[step], k[2], k[3]);
+          multiply(sums, q_[step], k[0], k[1]);
+          multiply(sums + 8, q_[step], k[2], k[3]);
         } else {
-          warp_mma<typename Traits::Atom>(scores.values + key / 2, q_[step], k);
+          warp_mma<typename Traits::Atom>(sums, q_[step], k);
         }
       }
+    }
+    Scores& scores = chains[0];
+    if constexpr (kChains > 1) {
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) scores[i] += chains[1][i];
     }
     if constexpr (!kSame<Operand, Element>) scores.scale_rows(unscale_);
     return scores;
   }
 
-  NK_DEVICE void multiply_values(AccO& acc_o, const Scores& weights, uint32_t rows) const {
-    const int row = lane_index() % kKeysAtOnce, unit = lane_index() / kKeysAtOnce;
-    rows += row * Layout::kRowBytes + unit * kUnitBytes + Layout::kValuesAt +
-            member_ * Layout::kWidth * sizeof(Stored);
+  NK_DEVICE void multiply_values(AccO& acc_o, const Scores& weights, uint32_t slabs) const {
+    const uint32_t own = slabs + own_offset(lane_index() % kKeysAtOnce, lane_index() / kKeysAtOnce);
     uint32_t rounded[Layout::kTeamKeys / kBlock][4];
 #pragma unroll
     for (int i = 0; i < Scores::kSize / 2; ++i) {
@@ -82,9 +89,9 @@ class DecodeProducts {
 #pragma unroll
     for (int key = 0; key < Layout::kTeamKeys; key += kKeysAtOnce) {
 #pragma unroll
-      for (int column = 0; column < Layout::kWidth; column += kBlock) {
+      for (int column = 0; column < kWidth; column += kBlock) {
         uint32_t v[4];
-        load_transposed_matrices(v, rows + key * Layout::kRowBytes + column * sizeof(Stored));
+        load_transposed_matrices(v, address(own, key, column / kBlock));
         float* const sums = acc_o.values + column / 2;
         if constexpr (kWidens) {
           // A word has two columns of two keys. The even columns go to one MMA, the odd to another.
@@ -104,9 +111,9 @@ class DecodeProducts {
   template <class Use>
   NK_DEVICE void for_each_pair(const AccO& acc_o, int half, Use use) const {
 #pragma unroll
-    for (int pair = 0; pair < Layout::kWidth / 8; ++pair) {
+    for (int pair = 0; pair < kWidth / 8; ++pair) {
       const float* const block = acc_o.values + pair / 2 * 8 + 2 * half;
-      const int first = member_ * Layout::kWidth + pair / 2 * kBlock, odd = pair % 2;
+      const int first = member_ * kBlock + pair / 2 * kTurn, odd = pair % 2;
       if constexpr (kWidens) {
         use(first + lane_index() % 4 * 4 + 2 * odd, float2{block[odd], block[4 + odd]});
       } else {
@@ -116,6 +123,17 @@ class DecodeProducts {
   }
 
  private:
+  // Of the unit that this lane gives ldmatrix, in the member's first block of columns.
+  NK_DEVICE uint32_t own_offset(int row, int unit) const {
+    return slab_offset(row, member_ * kBlockUnits + unit);
+  }
+
+  static NK_DEVICE uint32_t address(uint32_t own, int key, int turn) {
+    const int byte = turn * kTurn * sizeof(Stored);
+    return (own ^ byte % kSlabRowBytes) + byte / kSlabRowBytes * Layout::kSlabBytes +
+           key * kSlabRowBytes;
+  }
+
   // Each word of FP8 is a lane's share of one 16 x 8 operand.
   static NK_DEVICE void multiply(float* sums, const uint32_t (&a)[4], uint32_t left,
                                  uint32_t right) {

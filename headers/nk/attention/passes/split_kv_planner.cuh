@@ -36,8 +36,19 @@ class SplitKvPlanner {
       for (int side = 0; side < 2; ++side) {
         if (p.cu_seqlens[side]) starts[side] = scan(ends[side], largest[side], Larger());
       }
-      if (b < p.sequences) describe_sequence(p, p.plan->entries[b], b, p.tile_keys, starts, ends);
+      if (b >= p.sequences) continue;
+      PlanEntry entry = {};
+      describe_sequence(p, entry, b, starts, ends);
+      entry.tiles = divide_up(entry.tokens.queries, p.tile_queries);
+      entry.steps = entry.tokens.queries > p.likely_len_q ? 0 : count_steps(p, entry.sequence);
+      p.plan->entries[b] = entry;
     }
+  }
+
+  static NK_DEVICE uint32_t count_steps(const Params& p, const Sequence& at) {
+    const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
+    const int end = min(at.len_kv, at.len_q + at.delta + p.right);
+    return at.len_q && first < end ? divide_up(end - first, p.tile_keys) : 0;
   }
 
   static NK_DEVICE uint32_t count_splits(const Params& p, uint32_t steps, uint32_t limit) {
@@ -45,7 +56,7 @@ class SplitKvPlanner {
   }
 
   static NK_DEVICE uint32_t choose_limit(const Params& p) {
-    if (p.is_invariant) return p.least_split_steps;
+    if (p.fixed_limit) return p.fixed_limit;
     __shared__ float times[kWarps];
     __shared__ uint32_t limits[kWarps];
     float share = 0;
@@ -83,7 +94,7 @@ class SplitKvPlanner {
     units = __reduce_add_sync(kAllLanes, units);
     partials = __reduce_add_sync(kAllLanes, partials);
     longest = __reduce_max_sync(kAllLanes, longest);
-    if (partials > p.section_partials) return 1e38f;
+    if (partials > p.max_partials) return 1e38f;
     const uint32_t waves = divide_up(units, p.blocks);
     const float combining =
         partials ? kCombineCost + kPartialRowCost * p.partial_rows * partials / p.blocks : 0;
@@ -107,7 +118,6 @@ class SplitKvPlanner {
     if (threadIdx.x == 0) {
       p.plan->total = total;
       p.plan->claimed = 0;
-      if (p.partial_counts) *p.partial_counts = total.partials;
     }
   }
 

@@ -2,15 +2,15 @@
 // one multiplies while the other takes its softmax, or changes tiles.
 #pragma once
 
-#include "nk/attention/common/epilogue.cuh"
+#include "nk/attention/sm80/mainloop.cuh"
 #include "nk/primitives/grid.cuh"
 
 namespace nk::attention {
 
-template <class Traits, class Scheduler, class Mainloop>
+template <class Traits, class Scheduler>
 class PortableKernel {
   using Params = typename Traits::Params;
-  using Loader = typename Mainloop::Loader;
+  using Loader = PortableLoader<Traits>;
 
  public:
   static constexpr int kThreads = kWarpgroupSize, kSharedBytes = Loader::kSharedBytes;
@@ -19,15 +19,15 @@ class PortableKernel {
     const int warp = warp_index();
     Scheduler tiles(p);
     wait_for_previous_kernel();
-    let_next_kernel_start();
     while (true) {
       if (warp == 0) find_work(p, tiles);
       __syncthreads();
       if (Loader::work().keys.empty()) break;
-      Mainloop(p, warp).run();
+      PortableMainloop<Traits>(p, warp).run();
       if (warp == 0) tiles.advance();
       __syncthreads();
     }
+    let_next_kernel_start();
   }
 
  private:

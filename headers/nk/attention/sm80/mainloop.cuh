@@ -11,14 +11,13 @@ namespace nk::attention {
 template <class Traits>
 class PortableMainloop {
   using Params = typename Traits::Params;
+  using Loader = PortableLoader<Traits>;
   using Scores = Accumulator<Traits::kTileN>;
   using AccO = Accumulator<Traits::kHeadDimV>;
   static constexpr int kStripRows = Rows<Traits>::kStripRows, kStrips = Traits::kTileM / kStripRows;
   static constexpr int kBlock = 16, kPerUnit = kUnitBytes / sizeof(typename Traits::Element);
 
  public:
-  using Loader = PortableLoader<Traits>;
-
   NK_DEVICE PortableMainloop(const Params& p, int warp) : p_(p), warp_(warp) {}
 
   NK_DEVICE void run() {

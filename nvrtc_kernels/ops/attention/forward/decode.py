@@ -1,4 +1,4 @@
-"""The decode kernel: 16 rows, whose warps divide the keys and the head. Both families use it.
+"""The decode kernel: 16 rows, whose warps divide the keys and the head. Each family has it.
 
 It also runs heads over 256 for the `portable` family, since its Q takes no shared memory.
 """
@@ -10,9 +10,9 @@ from nvrtc_kernels.core.dtypes import FP8, FP16, FP32
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.arch import sm80
-from nvrtc_kernels.ops.attention.forward.kernel import WORK_BYTES, Operands
+from nvrtc_kernels.ops.arch.sm90 import BARRIER_BYTES, SLAB_ROW_BYTES
+from nvrtc_kernels.ops.attention.forward.kernel import WORK_BYTES, AttentionKernel, Operands
 from nvrtc_kernels.ops.attention.forward.sm80_kernel import Sm80Kernel
 
 ROWS = 16
@@ -25,7 +25,15 @@ _MOST_DEFAULT_STAGES = 6
 
 @dataclass(frozen=True)
 class DecodeAttention(Sm80Kernel):
-    mainloop, only_splits_kv, copies_whole_units = "decode", True, True
+    arch, is_decode = "decode", True
+
+    @classmethod
+    def for_decoding(cls) -> type[AttentionKernel]:
+        return cls
+
+    @classmethod
+    def for_wide_heads(cls) -> type[AttentionKernel]:
+        return cls
 
     @classmethod
     def default_tiles(cls, operands: Operands) -> dict[int, tuple[int, ...]]:
@@ -48,9 +56,12 @@ class DecodeAttention(Sm80Kernel):
         return bare.with_stages(True, stages, _MOST_DEFAULT_STAGES)
 
     @property
-    def scheduler(self) -> str:
-        """Block-sparse lists are made from the planner's schedule."""
-        return "split_kv" if self.operands.functors.user_mask else "decode"
+    def box_keys(self) -> int:
+        return self.tile[1] * self.team_warps // _WARPS
+
+    @property
+    def reads_keys_once(self) -> bool:
+        return True
 
     @property
     def team_warps(self) -> int:
@@ -63,7 +74,10 @@ class DecodeAttention(Sm80Kernel):
 
     @property
     def stage_bytes(self) -> int:
-        return self.tile[1] * (_stored_row_bytes(self.operands) | ALIGNMENT)
+        return (
+            self.tile[1] * _stored_row_bytes(self.operands)
+            + _WARPS // self.team_warps * BARRIER_BYTES
+        )
 
     @property
     def shared_bytes(self) -> int:
@@ -92,4 +106,5 @@ def _tile_keys(operands: Operands) -> tuple[int, int]:
 
 def _stored_row_bytes(operands: Operands) -> int:
     values = 0 if operands.is_latent else operands.head_dim_v
-    return (operands.head_dim_qk + values) * operands.stored.size
+    sizes = (n * operands.stored.size for n in (operands.head_dim_qk, values))
+    return sum(round_up(size, SLAB_ROW_BYTES) for size in sizes)

@@ -26,8 +26,13 @@ class Path(Enum):
     STAGED_BIAS = "dense, with a bias that TMA loads; otherwise each element is read where it lies"
     DENSE = "a tile is one head's, and takes all its keys"
     SPLIT_KV = "heads share a tile, and keys are split"
-    MISALIGNED_POOL = "the same, on pages that TMA cannot read"
-    DECODE = "the same, for so few rows that a tile's warps divide the keys"
+    MISALIGNED_POOL = "split-KV, on pages that TMA cannot read"
+    DECODE = "heads share a tile, whose rows are so few that its warps divide the keys"
+    MISALIGNED_DECODE = "the same, on pages that TMA cannot read"
+
+
+DECODING = Path.DECODE, Path.MISALIGNED_DECODE
+MISALIGNED = Path.MISALIGNED_POOL, Path.MISALIGNED_DECODE
 
 
 class KvLoad(Enum):
@@ -89,17 +94,21 @@ class AttentionKernel(Family):
     arch: ClassVar[str]  # names its template and its kernels
     has_tma: ClassVar[bool] = False
     has_fp8_mma: ClassVar[bool] = False
-    only_splits_kv: ClassVar[bool] = False
-    copies_whole_units: ClassVar[bool] = False  # of 16 bytes, unless it takes its slow path
+    is_decode: ClassVar[bool] = False
     query_params: ClassVar[dict[str, ParamType]]  # one of which is "q"
     least_default_stages: ClassVar[int] = 0
 
     # Which kernels there are.
 
     @classmethod
+    @abstractmethod
+    def for_decoding(cls) -> "type[AttentionKernel]":
+        """The family's kernels for up to 16 rows."""
+
+    @classmethod
+    @abstractmethod
     def for_wide_heads(cls) -> "type[AttentionKernel]":
         """The family's kernels for heads over 256."""
-        return cls
 
     @classmethod
     @abstractmethod
@@ -135,10 +144,6 @@ class AttentionKernel(Family):
     def shared_bytes(self) -> int: ...
 
     @property
-    def scheduler(self) -> str:
-        return "split_kv" if self.operands.is_split_kv else "dense"
-
-    @property
     def blocks_per_sm(self) -> int:
         return 1
 
@@ -162,6 +167,11 @@ class AttentionKernel(Family):
     def reads_keys_once(self) -> bool:
         """As in decoding. Then they should not push anything else out of L2."""
         return self.operands.is_split_kv and self.strips == 1
+
+    @property
+    def box_keys(self) -> int:
+        """The most that one TMA load takes."""
+        return self.tile[1]
 
     @property
     def staged(self) -> DType | None:

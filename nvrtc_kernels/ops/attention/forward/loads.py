@@ -29,13 +29,13 @@ def load_params(kernel: AttentionKernel) -> dict[str, ParamType]:
     if kernel.operands.is_paged:
         fields |= {"page_table": pointer_to("const int"), "table_strides": LONG.array(2)}
         fields |= {"page_size": INT, "page_reciprocal": UINT, "page_shift": INT}
-    return fields | ({"run_keys": INT} if kernel.operands.kv_load is KvLoad.PAGED_TMA else {})
+    return fields | ({} if kernel.operands.kv_load is KvLoad.CP_ASYNC else {"run_keys": INT})
 
 
 def load_arguments(
     program: Program, kernel: AttentionKernel, tiling: Tiling, is_invariant: bool
 ) -> dict[str, Argument]:
-    operands, problem, keys = kernel.operands, tiling.problem, tiling.keys
+    operands, problem, keys, box = kernel.operands, tiling.problem, tiling.keys, kernel.box_keys
     if not problem.seq_kv or not problem.batch:  # nothing is loaded
         return dict.fromkeys(load_params(kernel))
 
@@ -54,7 +54,7 @@ def load_arguments(
         v = add_transposed_v(program, problem, keys)
     else:
         v = k if operands.is_latent else readable("v")
-    run = gcd(problem.page_size or 0, keys & -keys)  # lies within one page, and divides the tile
+    run = gcd(problem.page_size or 0, box & -box)  # lies within one page, and divides the box
     alignment = _ALIGNED_KEYS if kernel.has_tma or operands.functors.has_dropout else 1
     if kernel.has_tma and (is_invariant or operands.kv_load is KvLoad.PAGED_TMA):
         alignment = keys & -keys if is_invariant else run
@@ -69,7 +69,7 @@ def load_arguments(
             "kv_alignment": min(_alignment(x, kernel) for x in (k, v)),
             "pages": k.shape[0],
         }
-    rows = run if problem.page_size else keys
+    rows = run if problem.page_size else box
     boxes = (k, rows), (v, operands.head_dim_v if operands.is_fp8 else rows)
     return arguments | {"kv": [slab_map(x, (n,), kernel.reads_keys_once) for x, n in boxes]}
 
@@ -89,7 +89,7 @@ def _page_arguments(table: Tensor, size: int) -> dict[str, Argument]:
 def _alignment(x: Tensor, kernel: AttentionKernel) -> int:
     """The bytes that one copy can take from a row."""
     row_bytes = x.shape[3] * x.dtype.size
-    if tma_can_read(x) and not (kernel.copies_whole_units and row_bytes % ALIGNMENT):
+    if tma_can_read(x) and not (kernel.is_decode and row_bytes % ALIGNMENT):
         return ALIGNMENT
     steps = row_bytes, *x.byte_strides[:3]
     has_words = x.aligned and x.strides[3] == 1 and not any(n % _WORD_BYTES for n in steps)

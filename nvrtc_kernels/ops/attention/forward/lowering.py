@@ -11,6 +11,7 @@ from nvrtc_kernels.core.program import Argument, Program, Scalar, tma_can_write
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch.sm90 import slab_map
 from nvrtc_kernels.ops.attention.expressions import Formulas
+from nvrtc_kernels.ops.attention.forward import direct
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel
 from nvrtc_kernels.ops.attention.forward.loads import load_arguments
 from nvrtc_kernels.ops.attention.forward.selection import Launch
@@ -32,8 +33,7 @@ def helpers(kernel: AttentionKernel, dtype: DType, dtype_kv: DType) -> list[Vari
     operands = kernel.operands
     variants = [block_sparse.lists_variant(kernel.list_builder)] if kernel.list_builder else []
     if operands.is_split_kv:
-        variants += [split_kv.PLAN_VARIANT] * (kernel.scheduler == "split_kv")
-        variants.append(split_kv.combine_variant(operands.out_dtype))
+        variants += [split_kv.PLAN_VARIANT, split_kv.combine_variant(operands.out_dtype)]
     if operands.is_fp8:
         variants.append(transpose_v.VARIANT)
     for given, taken in ((dtype, operands.dtype), (dtype_kv, operands.stored)):
@@ -94,9 +94,13 @@ def _add_launch(
     arguments |= functor_arguments(operands.functors, formulas, problem)
     arguments["right"] = 0 if operands.causal else Scalar("right", default=OPEN_SIDE)
     blocks = resident = target.sm_count * kernel.blocks_per_sm
-    if kernel.scheduler == "decode":
-        blocks, schedule = split_kv.add_decode_schedule(program, tiling, rule, resident)
-    elif kernel.scheduler == "split_kv":
+    if splits := direct.count_splits(kernel, tiling, rule, target):
+        arguments |= split_kv.without_plan(tiling, rule, splits)
+        arguments |= load_arguments(program, kernel, tiling, rule.is_invariant)
+        grid = splits, tiling.groups, tiling.sequences
+        program.add_kernel(variant(kernel), grid, arguments, cluster=(splits, 1, 1))
+        return
+    if operands.is_split_kv:
         schedule = split_kv.add_plan(program, tiling, rule, resident, arguments)
     else:
         blocks = min(problem.heads * tiling.most_tiles, resident)

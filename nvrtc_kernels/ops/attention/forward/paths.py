@@ -8,7 +8,13 @@ from nvrtc_kernels.core.extents import bounds, ceil_div, clamp, round_up
 from nvrtc_kernels.ops.arch.sm90 import MMA_DEPTH_BYTES, MMA_ROWS
 from nvrtc_kernels.ops.attention.fields import WIDE_COLUMNS, AttentionFields
 from nvrtc_kernels.ops.attention.forward import decode
-from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel, KvLoad, Operands, Path
+from nvrtc_kernels.ops.attention.forward.kernel import (
+    MISALIGNED,
+    AttentionKernel,
+    KvLoad,
+    Operands,
+    Path,
+)
 from nvrtc_kernels.ops.attention.options import MOST_DECODING_QUERIES
 
 _V_HEAD_DIMS = (32, 64, 96, 128, 192, 256)
@@ -28,7 +34,7 @@ class Shape(NamedTuple):
 def path_of(spec: AttentionFields, shape: Shape, is_aligned: bool = True) -> Path:
     """`is_aligned` says whether TMA can read the pools, or else the bias."""
     if spec._suits_decode_kernel and shape.seq_q * shape.group <= decode.ROWS:
-        return Path.DECODE
+        return Path.MISALIGNED_DECODE if spec.page_size and not is_aligned else Path.DECODE
     if spec.page_size:
         return Path.SPLIT_KV if is_aligned else Path.MISALIGNED_POOL
     steps = ceil_div(shape.heads, _WAVE_HEADS) * ceil_div(shape.seq_kv, _STEP_KEYS)
@@ -55,15 +61,16 @@ def paths(spec: AttentionFields) -> list[Path]:
 def operands_of(spec: AttentionFields, path: Path, family: type[AttentionKernel]) -> Operands:
     """Only a dense kernel multiplies in FP8: if q is FP8 too, and none is MXFP8."""
     (dtype, given_kv), out_dtype = spec._dtypes, parse_dtype(spec.out_dtype)
-    is_split_kv = family.only_splits_kv or path not in (Path.STAGED_BIAS, Path.DENSE)
+    is_split_kv = family.is_decode or path not in (Path.STAGED_BIAS, Path.DENSE)
     is_plain_fp8 = given_kv in FP8 and not spec.mx
     if spec.mx:
         dtype = BF16
     elif dtype in FP8 and (is_split_kv or not family.has_fp8_mma):
         dtype = FP16
     kv_load = KvLoad.PAGED_TMA if spec.page_size else KvLoad.TMA
-    suits_tma = path is not Path.MISALIGNED_POOL and not (spec.page_size or 0) % _TMA_PAGE_MULTIPLE
-    if not family.has_tma or not suits_tma or (is_split_kv and is_plain_fp8):
+    suits_tma = path not in MISALIGNED and not (spec.page_size or 0) % _TMA_PAGE_MULTIPLE
+    widens_on_load = is_split_kv and is_plain_fp8 and not family.is_decode
+    if not family.has_tma or not suits_tma or widens_on_load:
         kv_load = KvLoad.CP_ASYNC
     if is_split_kv or not family.has_tma:
         path = Path.SPLIT_KV if is_split_kv else Path.DENSE

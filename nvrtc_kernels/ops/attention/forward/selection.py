@@ -12,9 +12,8 @@ from nvrtc_kernels.core.targets import Target, every_card
 from nvrtc_kernels.ops.attention.config import MOST_SPLITS, AttentionConfig
 from nvrtc_kernels.ops.attention.fields import AttentionFields
 from nvrtc_kernels.ops.attention.forward import decode, families
-from nvrtc_kernels.ops.attention.forward.decode import DecodeAttention
 from nvrtc_kernels.ops.attention.forward.heuristic import fastest, rank
-from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel, Operands, Path
+from nvrtc_kernels.ops.attention.forward.kernel import DECODING, AttentionKernel, Operands, Path
 from nvrtc_kernels.ops.attention.forward.paths import Shape, operands_of, path_of, paths
 from nvrtc_kernels.ops.attention.options import MOST_DECODING_QUERIES
 from nvrtc_kernels.ops.attention.passes.split_kv import SplitRule
@@ -27,7 +26,7 @@ FAMILIES = Families[AttentionKernel](families)
 _TUNING_EXTRAS = ((64, 128), (128, 64), (128, 176), (192, 64))  # the heuristic never picks them
 
 # Under `batch_invariant`. A larger tile's partial results cost more, so it has fewer splits.
-_INVARIANT_DECODE_SPLITS, _INVARIANT_SPLITS = SplitRule(8, own_keys=512), SplitRule(4, 1024)
+_INVARIANT_DECODE_SPLITS, _INVARIANT_SPLITS = SplitRule(16, 4096), SplitRule(4, 4096)
 _SHORT_QUERIES = 2
 
 Kernels = tuple[AttentionKernel, ...]
@@ -41,10 +40,7 @@ class Launch(NamedTuple):
 def choose(
     spec: AttentionFields, config: AttentionConfig, problem: Problem, target: Target
 ) -> list[Launch]:
-    queries = problem.seq_q
-    if problem.packed:  # as many tokens as sequences are taken to be one each
-        guess = 1 if queries <= problem.batch and not spec.batch_invariant else queries
-        queries = min(queries, problem.options.get("max_len_q", guess))
+    queries = min(problem.seq_q, problem.options.get("max_len_q", problem.seq_q))
     group = packed_heads(problem, spec.dropout) if problem.heads else 1
     shape = Shape(problem.batch * problem.heads, queries, problem.seq_kv, group)
     # Neither is ever copied. A copy of a bias would be Sq x Skv.
@@ -58,17 +54,23 @@ def choose(
         return kernels[computed(partial(fastest, kernels, target), *shape)]
 
     if not spec.batch_invariant:
-        return [Launch(kernel_for(shape), SplitRule(config.split_kv or MOST_SPLITS))]
+        rule = SplitRule(config.split_kv or MOST_SPLITS, likely_len_q=queries)
+        if problem.packed and queries <= problem.batch and not problem.options.get("max_len_q"):
+            shape = shape._replace(seq_q=1)  # as many tokens as sequences are likely to be one each
+        return [Launch(kernel_for(shape), rule)]
 
     # A sequence's own lengths decide its kernel and its splits. Only short queries are split.
     short = kernel_for(shape._replace(seq_q=1))
     most_len_q, rule = _SHORT_QUERIES, _INVARIANT_SPLITS
-    if short.tile[0] == decode.ROWS:
+    if short.is_decode:
         most_len_q, rule = max(decode.ROWS // group, 1), _INVARIANT_DECODE_SPLITS
     if queries <= most_len_q:
         return [Launch(short, rule._replace(likely_len_q=most_len_q))]
     return [
-        Launch(kernel_for(shape), rule._replace(most_splits=1, least_len_q=most_len_q + 1)),
+        Launch(
+            kernel_for(shape),
+            rule._replace(most_splits=1, likely_len_q=queries, least_len_q=most_len_q + 1),
+        ),
         Launch(short, rule._replace(likely_len_q=most_len_q, most_len_q=most_len_q)),
     ]
 
@@ -122,14 +124,14 @@ def _kernels(spec: AttentionFields, path: Path, config: AttentionConfig, target:
     """A config must suit the kernel of a long call. Any other that it does not suit ignores it."""
     family = FAMILIES.choose(config.family, target)
     family = family.for_wide_heads() if spec._is_wide else family
-    family = DecodeAttention if config.tile and config.tile[0] == decode.ROWS else family
+    family = family.for_decoding() if config.tile and config.tile[0] == decode.ROWS else family
     if spec.batch_invariant and (config.tile or config.split_kv):
         raise SpecError("batch_invariant fixes the tile and the splits. Leave them out of config.")
     long_path = path_of(spec, Shape(1, MOST_DECODING_QUERIES + 1, 1))
     of_long = _fitting(spec, long_path, family, target)
     kernels = _configured(family, of_long, config, target)
-    if path is Path.DECODE and not config.tile and family is not DecodeAttention:
-        family, config = DecodeAttention, AttentionConfig()
+    if path in DECODING and not config.tile and not family.is_decode:
+        family, config = family.for_decoding(), AttentionConfig()
     operands = _fitting(spec, path, family, target)
     if spec.batch_invariant:  # one tile, which fits however the keys are loaded
         copied = operands_of(spec, Path.MISALIGNED_POOL, family)

@@ -17,7 +17,7 @@ from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel, KvLoad
 from nvrtc_kernels.ops.attention.forward.loads import load_params
 from nvrtc_kernels.ops.attention.params import SEQUENCE_PARAMS, bias_params, result_params
 from nvrtc_kernels.ops.attention.passes.block_sparse import LIST_PARAMS
-from nvrtc_kernels.ops.attention.passes.split_kv import SCHEDULER_PARAMS
+from nvrtc_kernels.ops.attention.passes.split_kv import DIRECT_PARAMS, SCHEDULE_PARAMS
 from nvrtc_kernels.ops.attention.problem import SCALED
 
 _DENSE_PARAMS = {
@@ -32,7 +32,7 @@ def variant(kernel: AttentionKernel) -> Variant:
     operands = kernel.operands
     features = {
         f"{'staged' if kernel.staged else 'direct'}_{operands.bias}": operands.bias,
-        "split_kv": operands.is_split_kv,
+        "split_kv": operands.is_split_kv and not kernel.is_decode,
         "paged": operands.is_paged,
         "latent": operands.is_latent,
         "cp_async": operands.kv_load is KvLoad.CP_ASYNC and kernel.has_tma,
@@ -77,7 +77,8 @@ def _params(kernel: AttentionKernel) -> Params:
         scale=FLOAT,
         right=INT,
         **dict.fromkeys(("heads_per_k", "heads_per_v"), UINT),
-        **SCHEDULER_PARAMS.get(kernel.scheduler, _DENSE_PARAMS),
+        **(SCHEDULE_PARAMS if operands.is_split_kv else _DENSE_PARAMS)
+        | (DIRECT_PARAMS if kernel.is_decode else {}),
         **operands.functors.params,
         **(LIST_PARAMS if operands.functors.user_mask else {}),
     )

@@ -21,7 +21,9 @@ _SECOND_STRIP_GAIN = 0.2
 
 @dataclass(frozen=True)
 class PortableAttention(Sm80Kernel):
-    mainloop = "portable"
+    @classmethod
+    def for_decoding(cls) -> type[AttentionKernel]:
+        return DecodeAttention
 
     @classmethod
     def for_wide_heads(cls) -> type[AttentionKernel]:
