@@ -102,9 +102,12 @@ def test_one_graph_serves_a_whole_generation(torch, cache):
             assert torch.equal(o, first)
 
 
-def test_lengths_may_come_from_the_kernel_just_before(torch, cache):
+@pytest.mark.parametrize("rows", [1, 40])
+def test_lengths_may_come_from_the_kernel_just_before(torch, cache, rows):
     """Our kernels overlap, so the guess at the first keys is then made from stale lengths."""
     q, k, v, table = cache
+    q = q.repeat(1, 1, rows, 1)
+    k, v = (x.repeat(1, 4, 1, 1) for x in (k, v))  # enough heads that one row needs no planner
     wanted = torch.tensor([4096, 17, 900], device="cuda", dtype=torch.int32)
     expected = nk.attention(q, k, v, page_table=table, seq_len_kv=wanted)
     is_counted = (torch.arange(2**16, device="cuda") < wanted[:, None]).to(torch.int8)

@@ -73,6 +73,23 @@ NK_DEVICE uint32_t shared_memory() {
   return static_cast<uint32_t>(__cvta_generic_to_shared(dynamic_shared));
 }
 
+template <class Value>
+struct WordsOf {
+  uint32_t values[sizeof(Value) / sizeof(uint32_t)];
+};
+
+// Of a struct with no padding.
+template <class Value>
+NK_DEVICE bool same_bits(Value a, Value b) {
+  const auto left = __builtin_bit_cast(WordsOf<Value>, a),
+             right = __builtin_bit_cast(WordsOf<Value>, b);
+  uint32_t differences = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(Value) / sizeof(uint32_t); ++i)
+    differences |= left.values[i] ^ right.values[i];
+  return differences == 0;
+}
+
 // Neighbours that one instruction loads or stores.
 template <class Element, int Width>
 struct alignas(Width * sizeof(Element)) AlignedArray {

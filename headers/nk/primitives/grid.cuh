@@ -52,9 +52,13 @@ NK_DEVICE const Value& in_block(const Value& own, int rank) {
   return *twin;
 }
 
-// Every thread of the cluster meets here, and then sees what the others wrote.
+// Every thread of the cluster meets here, and then sees what the others wrote to shared memory. A
+// plain barrier would also wait for their stores to global memory.
 NK_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      " barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+          : "memory");
 }
 
 // True in one lane of a converged warp, and always the same lane.

@@ -22,9 +22,12 @@ struct ScaleAxis {
 };
 
 // An fp32 or an e8m0 scale, by its size. An operand with none has a size of 0.
+template <bool PastL1 = false>
 NK_DEVICE float read_scale(const char* at, int bytes) {
-  if (bytes == sizeof(e8m0)) return to_float(*reinterpret_cast<const e8m0*>(at));
-  return bytes ? *reinterpret_cast<const float*>(at) : 1;
+  using Byte = Conditional<PastL1, const volatile uint8_t, const uint8_t>;
+  using Real = Conditional<PastL1, const volatile float, const float>;
+  if (bytes == sizeof(e8m0)) return to_float(e8m0{*reinterpret_cast<Byte*>(at)});
+  return bytes ? *reinterpret_cast<Real*>(at) : 1;
 }
 
 }  // namespace nk

@@ -128,11 +128,6 @@ class AttentionFields(ATTENTION.spec_fields(), _OperandFields):  # type: ignore[
         return max(self.head_dim, self.head_dim_v) > LARGEST_NARROW_HEAD
 
     @property
-    def _suits_decode_kernel(self) -> bool:
-        """A mask needs the planner anyway, and under dropout heads cannot share a tile."""
-        return not (self.mask or self.mask_tensor or self.dropout)
-
-    @property
     def _typical_shape(self) -> Shape:
         """Of the scores of the call at which its candidates are ranked."""
         return tuple(clamp(value, getattr(self, name)) for name, value in _TYPICAL.items())

@@ -17,6 +17,7 @@ from nvrtc_kernels.ops.attention import reference, samples
 from nvrtc_kernels.ops.attention.base import AttentionBase
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.forward import lowering, selection
+from nvrtc_kernels.ops.attention.forward.launches import plan_launches
 from nvrtc_kernels.ops.attention.forward.variant import variant
 from nvrtc_kernels.ops.attention.options import (
     ATTENTION,
@@ -96,7 +97,7 @@ class AttentionSpec(AttentionBase):
         self, tensors: Tensors, options: Options, target: Target, config: AttentionConfig | None
     ) -> Program:
         problem, config = read_problem(tensors, options), config or AttentionConfig()
-        launches = selection.choose(self, config, problem, target)
+        launches = plan_launches(self, config, problem, target)
         return lowering.lower(problem, self._formulas, launches, target)
 
     def _typical_call(self) -> tuple[Tensors, Options]:

@@ -46,11 +46,14 @@ class Step:
         return (576, 512) if self.is_latent else (128, 128)
 
     @cached_property
+    def lengths(self) -> Any:
+        least, rng = self.shortest or self.keys, np.random.default_rng(0)
+        return torch.tensor(rng.integers(least, self.keys + 1, self.batch), device="cuda").int()
+
+    @cached_property
     def options(self) -> dict[str, Any]:
-        drawn = np.random.default_rng(0).integers(
-            self.shortest or self.keys, self.keys + 1, self.batch
-        )
-        options: dict[str, Any] = {"seq_len_kv": torch.tensor(drawn, device="cuda").int()}
+        """Neither side is given lengths that it has no need of."""
+        options = {"seq_len_kv": self.lengths} if self.page_size or self.shortest else {}
         if self.page_size:
             pages = -(-self.keys // self.page_size)
             table = torch.randperm(self.batch * pages, device="cuda").int().view(self.batch, -1)
@@ -87,7 +90,7 @@ class Step:
             ours = partial(attention, q, k, v, **self.options, **options, out=out)
             return Entrants(ours, peer(q, k, v), [k] if self.is_latent else [k, v])
 
-        scores = self.heads * self.queries * int(self.options["seq_len_kv"].sum())
+        scores = self.heads * self.queries * int(self.lengths.sum())
         return race(str(self), 2 * scores * sum(self.head_sizes), make_entrants)
 
 
@@ -145,7 +148,7 @@ def invariant() -> Iterator[Row]:
 def race_cudnn(step: Step) -> Row:
     from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
 
-    lengths = step.options["seq_len_kv"]
+    lengths = step.lengths
     padding = {"seq_len_kv": lengths, "seq_len_q": torch.full_like(lengths, step.queries)}
     options = padding if step.shortest else {}
     return step.race(

@@ -12,7 +12,7 @@ template <class Params>
 NK_DEVICE HeadScales read_head_scales(const Params& p, const Sequence& at) {
   const auto read = [&](const char* scales, int which, uint32_t head) {
     const int64_t offset = at.b * p.scale_batch_strides[which] + head * p.scale_head_strides[which];
-    return read_scale(scales + offset, p.scale_bytes[which]);
+    return read_scale<true>(scales + offset, p.scale_bytes[which]);  // as the lengths are
   };
   return {p.scale * read(p.q_scales, 0, at.h) * read(p.k_scales, 1, at.h / p.heads_per_k),
           read(p.v_scales, 2, at.h / p.heads_per_v), __fdividef(1, read(p.out_scales, 3, at.h))};

@@ -1,4 +1,5 @@
-// Reads a batch entry's lengths, which live on the device.
+// Reads a batch entry's lengths, which live on the device. They are read past L1, since the decode
+// kernel first looks at them while the kernel before it may still be writing them.
 #pragma once
 
 #include "nk/attention/common/work.cuh"
@@ -12,8 +13,9 @@ NK_DEVICE Sequence read_sequence(const Params& p, int b, int h, int queries, int
   const auto length = [&](const char* lengths, int which, int absent, int most) -> int {
     if (!lengths) return absent;
     const char* own = lengths + b * p.length_strides[which];
-    const int64_t given = p.length_bytes[which] == 8 ? *reinterpret_cast<const int64_t*>(own)
-                                                     : *reinterpret_cast<const int*>(own);
+    const int64_t given = p.length_bytes[which] == 8
+                              ? *reinterpret_cast<const volatile int64_t*>(own)
+                              : *reinterpret_cast<const volatile int*>(own);
     return given < 0 ? 0 : given > most ? most : given;
   };
   const int len_q = length(p.seq_len_q, 0, queries, queries);

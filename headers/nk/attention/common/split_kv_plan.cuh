@@ -37,7 +37,8 @@ template <class Params>
 NK_DEVICE uint32_t read_offset(const Params& p, int side, uint32_t index) {
   const int tokens = side ? p.seq_kv : p.seq_q;
   if (!p.cu_seqlens[side] || index > p.batch) return tokens;
-  return max(0, min(p.cu_seqlens[side][index * p.cu_seqlens_strides[side]], tokens));
+  const volatile int* const offsets = p.cu_seqlens[side];  // as the lengths are
+  return max(0, min(offsets[index * p.cu_seqlens_strides[side]], tokens));
 }
 
 // Fills in `sequence` and `tokens`, from where the queries and the keys start and end. After

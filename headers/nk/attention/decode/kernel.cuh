@@ -10,50 +10,91 @@
 
 namespace nk::attention {
 
-template <class Traits, class Copy>
+template <class Traits>
 class DecodeKernel {
   using Params = typename Traits::Params;
   using Layout = DecodeLayout<Traits>;
-  using Loader = DecodeLoader<Traits, Copy>;
+  using Loader = DecodeLoader<Traits>;
   using Products = DecodeProducts<Traits>;
   using Scores = typename Products::Scores;
   using Softmax = LazySoftmax<typename Products::Operand>;
   using Merge = DecodeMerge<Traits>;
+  static constexpr bool kGuesses = kArchitecture >= 90 && !Traits::kHasDropout;
 
  public:
   static constexpr int kThreads = kWarpgroupSize, kSharedBytes = Layout::kBytes;
 
+  // Without a plan, the work is found while the kernel before still runs. That one may change the
+  // lengths, so the work is found again once the first loads are on their way, and rarely differs.
   static NK_DEVICE void run(const Params& p) {
     const int warp = warp_index();
-    Loader loader(p, Layout(warp));
+    const Layout layout(warp);
+    const Work& work = Layout::work();
     DecodeScheduler<Traits> tiles(p);
-    if constexpr (Traits::kPrefetchesKv) Copy::prefetch_first_keys(p, warp);
-    wait_for_previous_kernel();
-#ifdef XEARLY
-    let_next_kernel_start();
-#endif
+    bool is_guess = kGuesses && !p.plan;
+    if (!is_guess) wait_for_previous_kernel();
     if (p.plan) let_next_kernel_start();
     while (true) {
-      bool is_found = false;
-      if (warp == 0) {
-        Work work = {};
-        is_found = tiles.find(work);
-        if (lane_index() == 0) Layout::work() = work;
+      const bool is_found = find_work(tiles, warp);
+      if (!is_found && !is_guess) break;
+      Loader loader(p, work, layout);
+      if (is_guess) {
+        loader.prefetch();
+        wait_for_previous_kernel();
+#ifdef XEARLY
+        let_next_kernel_start();
+#endif
       }
-      if (!__syncthreads_or(is_found)) break;
-      attend(p, warp, loader);
+      loader.fill_every_stage();
+      Products products(p, work, layout.member);
+      if (is_guess) {
+        is_guess = false;
+        if (!is_found || has_changed(tiles, work)) {
+          finish_copies();
+          __syncthreads();
+          continue;
+        }
+      }
+      if (!p.plan && work.sequence.len_q == 0) return store_padding(p, work, warp);
+      attend(p, work, warp, loader, products);
       let_next_kernel_start();  // any sooner, and its prefetch would compete with these loads
-      if (warp == 0) tiles.advance();
-      Merge::run(p, Layout::work(), warp, Softmax::kLift);
+      if (warp == 0) tiles.advance(work);
+      Merge::run(p, work, warp, Softmax::kLift);
     }
   }
 
  private:
-  static NK_DEVICE void attend(const Params& p, int warp, Loader& loader) {
-    const Work& work = Layout::work();
+  static NK_DEVICE bool find_work(DecodeScheduler<Traits>& tiles, int warp) {
+    bool is_found = false;
+    if (warp == 0) {
+      Work work = {};
+      is_found = tiles.find(work);
+      if (lane_index() == 0) Layout::work() = work;
+    }
+    return __syncthreads_or(is_found);
+  }
+
+  // The rest of the work follows from these.
+  static NK_DEVICE bool has_changed(const DecodeScheduler<Traits>& tiles, const Work& guess) {
+    Work work = {};
+    tiles.find_own(work);
+    return !same_bits(work.sequence, guess.sequence) | !same_bits(work.tokens, guess.tokens) |
+           !same_bits(work.scales, guess.scales);
+  }
+
+  // All of a sequence that has no real query, such as the padding of a varlen batch.
+  static NK_DEVICE void store_padding(const Params& p, Work work, int warp) {
+    const int stride = gridDim.x * kWarpsPerGroup * p.tile_queries;
+    for (work.first_query = (blockIdx.x * kWarpsPerGroup + warp) * p.tile_queries;
+         work.first_query < work.tokens.queries; work.first_query += stride) {
+      Epilogue<Traits>::store_empty(p, work);
+    }
+  }
+
+  static NK_DEVICE void attend(const Params& p, const Work& work, int warp, Loader& loader,
+                               Products& products) {
     const Layout layout(warp);
-    loader.start(work);
-    const Products products(p, work, layout.member);
+    products.prepare_queries(p);
     const Scoring<Traits, Layout::kTeamKeys> scoring(p, 0);
     const KeyRange places = work.keys, unmasked = work.unmasked;
     Softmax softmax;
@@ -63,7 +104,7 @@ class DecodeKernel {
     for (int place = places.first; place < places.end; place += Traits::kTileN) {
       KeyTile keys = find_keys<Traits>(work, unmasked, place);
       keys.first += layout.first_key();
-      const uint32_t slabs = loader.take(work, keys);
+      const uint32_t slabs = loader.take();
       Scores scores = products.multiply_keys(slabs);
       if constexpr (Layout::kTeamWarps > 1) sum_over_team(scores, warp);
       float rescale[2];

@@ -27,12 +27,11 @@ struct DecodeLayout {
   static constexpr int kTeamSlabs = kSlabs<kKeys> + (Traits::kIsLatent ? 0 : kSlabs<kValues>);
   static constexpr int kTeamBytes = kTeamSlabs * kSlabBytes, kStageBytes = kTeams * kTeamBytes;
 
-  // After the stages come the members' partial scores, the Work, and each team's barriers.
+  // After the stages come the members' partial scores, and then the Work.
   static constexpr int kScoresAt = Traits::kStages * kStageBytes;
   static constexpr int kWarpScoreBytes = kTeamWarps > 1 ? kWarpRows * kTeamKeys * sizeof(float) : 0;
   static constexpr int kWorkAt = kScoresAt + kWarpsPerGroup * kWarpScoreBytes;
-  static constexpr int kBarriersAt = kWorkAt + sizeof(Work);
-  static constexpr int kBytes = kBarriersAt + Traits::kStages * kTeams * sizeof(uint64_t);
+  static constexpr int kBytes = kWorkAt + sizeof(Work);
 
   static NK_DEVICE Work& work() { return shared_at<Work>(shared_memory() + kWorkAt); }
   static NK_DEVICE void sync_team() { kTeamWarps > 1 ? __syncthreads() : __syncwarp(); }

@@ -49,7 +49,6 @@ class DecodeMerge {
           });
       Epilogue<Traits>::store_whole_row(p, work, row, sums, total, lift);
     }
-    if constexpr (Traits::kHasClusters) fence_async_proxy();  // TMA may write here next
     meet(blocks);
   }
 

@@ -27,11 +27,9 @@ class DecodeProducts {
   using Scores = Accumulator<Layout::kTeamKeys>;
   using AccO = Accumulator<kWidth>;
 
-  // Reads this warp's slice of the queries.
+  // Starts to read this warp's slice of the queries.
   NK_DEVICE DecodeProducts(const Params& p, const Work& work, int member) : member_(member) {
-    // ldmatrix gives a lane four neighbours of FP8, so its queries follow that order of depths.
-    constexpr int kLaneBytes = kWidens ? 8 : 4, kPairBytes = kWidens ? 4 : 16;
-    const int own = member * kBlock * sizeof(Element) + lane_index() % 4 * kLaneBytes;
+    const int own = query_byte(0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row row = Rows<Traits>::locate(p, work, Scores::row(2 * half));
@@ -40,10 +38,23 @@ class DecodeProducts {
       const int bytes = row.query < work.sequence.len_q ? p.query_bytes - own : 0;
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
-        const int byte = i / 2 * kTurn * sizeof(Element) + i % 2 * kPairBytes;
-        uint32_t& pair = q_[i / 2][i % 2 * 2 + half];
-        pair = byte < bytes ? *reinterpret_cast<const uint32_t*>(from + byte) : 0;
-        if (byte + sizeof(Element) == bytes) pair &= 0xffff;
+        const int byte = query_byte(i) - own;
+        q_[i / 2][i % 2 * 2 + half] =
+            byte < bytes ? *reinterpret_cast<const uint32_t*>(from + byte) : 0;
+      }
+    }
+  }
+
+  // Apart from the loads, so that other work can hide them.
+  NK_DEVICE void prepare_queries(const Params& p) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (p.query_bytes % sizeof(uint32_t)) {
+#pragma unroll
+        for (int i = 0; i < 2 * kSteps; ++i) {
+          if (query_byte(i) + sizeof(Element) == p.query_bytes)
+            q_[i / 2][i % 2 * 2 + half] &= 0xffff;
+        }
       }
       if constexpr (!kSame<Operand, Element>) narrow_queries(half);
     }
@@ -123,6 +134,14 @@ class DecodeProducts {
   }
 
  private:
+  // Where a lane's i-th pair lies in a query. ldmatrix gives it four neighbours of FP8, so then its
+  // queries follow that order of depths.
+  NK_DEVICE int query_byte(int i) const {
+    constexpr int kLaneBytes = kWidens ? 8 : 4, kPairBytes = kWidens ? 4 : 16;
+    const int column = i / 2 * kTurn + member_ * kBlock;
+    return column * sizeof(Element) + lane_index() % 4 * kLaneBytes + i % 2 * kPairBytes;
+  }
+
   // Of the unit that this lane gives ldmatrix, in the member's first block of columns.
   NK_DEVICE uint32_t own_offset(int row, int unit) const {
     return slab_offset(row, member_ * kBlockUnits + unit);

@@ -1,7 +1,6 @@
 // Finds the decode kernel's work. A whole warp runs this.
 #pragma once
 
-#include "nk/attention/common/epilogue.cuh"
 #include "nk/attention/common/split_kv_scheduler.cuh"
 
 namespace nk::attention {
@@ -23,29 +22,25 @@ class DecodeScheduler {
       planned_.find(work);
       return true;
     }
-    if (first_query_ >= queries_) return false;
+    return !is_done_ && find_own(work);
+  }
+
+  // Without a plan.
+  NK_DEVICE bool find_own(Work& work) const {
     const PlanEntry entry = read_own_sequence();
-    queries_ = entry.tokens.queries;
     Sequence at = entry.sequence;
     at.h = blockIdx.y * p_.group_heads;
     find_work<Traits>(p_, work, at, first_query_, 0, 0);
     work.keys = share_of_keys(work.keys);
     work.tokens = entry.tokens;
     work.partial = Work::kWhole;
-    if (at.len_q > 0) return true;
-
-    // Such as the padding of a varlen batch, which may be long.
-    const int stride = gridDim.x * p_.tile_queries;
-    for (work.first_query = blockIdx.x * p_.tile_queries; work.first_query < queries_;
-         work.first_query += stride) {
-      Epilogue<Traits>::store_empty(p_, work);
-    }
-    return false;
+    return first_query_ < entry.tokens.queries;
   }
 
-  NK_DEVICE void advance() {
+  NK_DEVICE void advance(const Work& last) {
     if (p_.plan) planned_.advance();
     first_query_ += p_.tile_queries;
+    is_done_ = first_query_ >= last.tokens.queries;
   }
 
  private:
@@ -78,7 +73,8 @@ class DecodeScheduler {
 
   const Params& p_;
   SplitKvScheduler<Traits> planned_;
-  int first_query_ = 0, queries_ = 1;
+  int first_query_ = 0;
+  bool is_done_ = false;
 };
 
 }  // namespace nk::attention

@@ -15,7 +15,8 @@ class SplitKvPlanner {
   static constexpr float kLeastShare = 0.125f, kTrialsPerOctave = 4;
   static constexpr uint32_t kNoLimit = 1u << 30;
   // In steps.
-  static constexpr float kUnitCost = 1, kCombineCost = 2, kPartialRowCost = 1.0f / 64;
+  static constexpr float kUnitCost = 1, kCombineCost = 2, kPartialRowCost = 1.0f / 64,
+                         kSplitCost = 1.0f / 8;
 
  public:
   static NK_DEVICE void run(const Params& p) {
@@ -83,21 +84,24 @@ class SplitKvPlanner {
 
   // Blocks claim units in order, so the last one ends within either of two bounds.
   static NK_DEVICE float estimate(const Params& p, float share, uint32_t limit) {
-    uint32_t units = 0, partials = 0, longest = 0;
+    uint32_t units = 0, partials = 0, longest = 0, most_splits = 0;
     for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
       const PlanEntry& entry = p.plan->entries[b];
       const uint32_t splits = count_splits(p, entry.steps, limit);
       units += entry.tiles * p.groups * splits;
       partials += splits > 1 ? entry.tiles * p.groups * splits : 0;
+      most_splits = max(most_splits, splits);
       longest = max(longest, divide_up(entry.steps, splits));
     }
     units = __reduce_add_sync(kAllLanes, units);
     partials = __reduce_add_sync(kAllLanes, partials);
     longest = __reduce_max_sync(kAllLanes, longest);
+    most_splits = __reduce_max_sync(kAllLanes, most_splits);
     if (partials > p.max_partials) return 1e38f;
     const uint32_t waves = divide_up(units, p.blocks);
-    const float combining =
-        partials ? kCombineCost + kPartialRowCost * p.partial_rows * partials / p.blocks : 0;
+    const float combining = partials ? kCombineCost + kSplitCost * most_splits +
+                                           kPartialRowCost * p.partial_rows * partials / p.blocks
+                                     : 0;
     return fminf(float(waves) * longest, share + longest) + waves * kUnitCost + combining;
   }
 

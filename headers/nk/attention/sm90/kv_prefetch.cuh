@@ -2,12 +2,13 @@
 // block's first keys, and brings them into L2 until the real work arrives.
 #pragma once
 
-#include "nk/attention/common/guess_keys.cuh"
 #include "nk/attention/sm90/kv_loads.cuh"
 #include "nk/attention/sm90/shared_storage.cuh"
 
 namespace nk::attention {
 
+// Earlier kernels may still be writing the lengths and the page table. A stale value only makes a
+// poor guess, and is read past L1 so that no later load sees it.
 template <class Traits>
 class KvPrefetch {
   using Params = typename Traits::Params;
@@ -21,7 +22,12 @@ class KvPrefetch {
 
  public:
   static NK_DEVICE void run(const Params& p) {
-    auto [key, end, h, b] = guess_keys<kTileN>(p, blockIdx.x);
+    if (p.prefetched_groups == 0) return;
+    const uint32_t splits = max(gridDim.x / p.prefetched_groups, 1u), group = blockIdx.x / splits;
+    if (group >= p.prefetched_groups) return;
+    const int b = group / p.groups, h = group % p.groups * p.group_heads;
+    const int end = guess_length(p, b), first = max(end - p.seq_q - p.left, 0) & -p.key_alignment;
+    int key = first + divide_up(end - first, kTileN) * (blockIdx.x % splits) / splits * kTileN;
 #pragma unroll 1
     for (int bytes = 0; bytes < kMostBytes && key < end; bytes += kStepBytes, key += kTileN) {
       const BoxOrigin at = find_rows(p, b, key, end);
@@ -31,6 +37,14 @@ class KvPrefetch {
   }
 
  private:
+  static NK_DEVICE int guess_length(const Params& p, int b) {
+    if (!p.seq_len_kv) return p.seq_kv;
+    // Of an int64, the low half will do.
+    const int given =
+        *reinterpret_cast<const volatile int*>(p.seq_len_kv + b * p.length_strides[1]);
+    return max(0, min(given, p.seq_kv));
+  }
+
   // This lane's box of a tile, whose last coordinate is negative if it has none.
   static NK_DEVICE BoxOrigin find_rows(const Params& p, int b, int first, int end) {
     if constexpr (Traits::kIsPaged) {

@@ -1,4 +1,4 @@
-"""The decode kernel: 16 rows, whose warps divide the keys and the head. Each family has it.
+"""The decode kernel: 16 rows, whose warps divide the keys and the head. Both families use it.
 
 It also runs heads over 256 for the `portable` family, since its Q takes no shared memory.
 """
@@ -11,7 +11,7 @@ from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch import sm80
-from nvrtc_kernels.ops.arch.sm90 import BARRIER_BYTES, SLAB_ROW_BYTES
+from nvrtc_kernels.ops.arch.sm90 import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.attention.forward.kernel import WORK_BYTES, AttentionKernel, Operands
 from nvrtc_kernels.ops.attention.forward.sm80_kernel import Sm80Kernel
 
@@ -25,11 +25,9 @@ _MOST_DEFAULT_STAGES = 6
 
 @dataclass(frozen=True)
 class DecodeAttention(Sm80Kernel):
-    arch, is_decode = "decode", True
+    has_clusters: bool = False
 
-    @classmethod
-    def for_decoding(cls) -> type[AttentionKernel]:
-        return cls
+    arch, is_decode = "decode", True
 
     @classmethod
     def for_wide_heads(cls) -> type[AttentionKernel]:
@@ -53,15 +51,8 @@ class DecodeAttention(Sm80Kernel):
             )
         depth = round_up(operands.head_dim_qk, _MMA_DEPTH * _team_warps(operands))
         bare = cls.bare(replace(operands, head_dim_qk=depth), tile, target)
+        bare = replace(bare, has_clusters=target.is_hopper)
         return bare.with_stages(True, stages, _MOST_DEFAULT_STAGES)
-
-    @property
-    def box_keys(self) -> int:
-        return self.tile[1] * self.team_warps // _WARPS
-
-    @property
-    def reads_keys_once(self) -> bool:
-        return True
 
     @property
     def team_warps(self) -> int:
@@ -74,10 +65,7 @@ class DecodeAttention(Sm80Kernel):
 
     @property
     def stage_bytes(self) -> int:
-        return (
-            self.tile[1] * _stored_row_bytes(self.operands)
-            + _WARPS // self.team_warps * BARRIER_BYTES
-        )
+        return self.tile[1] * _stored_row_bytes(self.operands)
 
     @property
     def shared_bytes(self) -> int:

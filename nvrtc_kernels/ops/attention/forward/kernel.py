@@ -28,11 +28,6 @@ class Path(Enum):
     SPLIT_KV = "heads share a tile, and keys are split"
     MISALIGNED_POOL = "split-KV, on pages that TMA cannot read"
     DECODE = "heads share a tile, whose rows are so few that its warps divide the keys"
-    MISALIGNED_DECODE = "the same, on pages that TMA cannot read"
-
-
-DECODING = Path.DECODE, Path.MISALIGNED_DECODE
-MISALIGNED = Path.MISALIGNED_POOL, Path.MISALIGNED_DECODE
 
 
 class KvLoad(Enum):
@@ -101,9 +96,9 @@ class AttentionKernel(Family):
     # Which kernels there are.
 
     @classmethod
-    @abstractmethod
-    def for_decoding(cls) -> "type[AttentionKernel]":
-        """The family's kernels for up to 16 rows."""
+    def leaves_decoding(cls, operands: Operands) -> bool:
+        """Whether the decode kernel is faster than its own, on few rows."""
+        return True
 
     @classmethod
     @abstractmethod
@@ -167,11 +162,6 @@ class AttentionKernel(Family):
     def reads_keys_once(self) -> bool:
         """As in decoding. Then they should not push anything else out of L2."""
         return self.operands.is_split_kv and self.strips == 1
-
-    @property
-    def box_keys(self) -> int:
-        """The most that one TMA load takes."""
-        return self.tile[1]
 
     @property
     def staged(self) -> DType | None:

@@ -29,13 +29,13 @@ def load_params(kernel: AttentionKernel) -> dict[str, ParamType]:
     if kernel.operands.is_paged:
         fields |= {"page_table": pointer_to("const int"), "table_strides": LONG.array(2)}
         fields |= {"page_size": INT, "page_reciprocal": UINT, "page_shift": INT}
-    return fields | ({} if kernel.operands.kv_load is KvLoad.CP_ASYNC else {"run_keys": INT})
+    return fields | ({"run_keys": INT} if kernel.operands.kv_load is KvLoad.PAGED_TMA else {})
 
 
 def load_arguments(
     program: Program, kernel: AttentionKernel, tiling: Tiling, is_invariant: bool
 ) -> dict[str, Argument]:
-    operands, problem, keys, box = kernel.operands, tiling.problem, tiling.keys, kernel.box_keys
+    operands, problem, keys = kernel.operands, tiling.problem, tiling.keys
     if not problem.seq_kv or not problem.batch:  # nothing is loaded
         return dict.fromkeys(load_params(kernel))
 
@@ -54,7 +54,7 @@ def load_arguments(
         v = add_transposed_v(program, problem, keys)
     else:
         v = k if operands.is_latent else readable("v")
-    run = gcd(problem.page_size or 0, box & -box)  # lies within one page, and divides the box
+    run = gcd(problem.page_size or 0, keys & -keys)  # lies within one page, and divides the tile
     alignment = _ALIGNED_KEYS if kernel.has_tma or operands.functors.has_dropout else 1
     if kernel.has_tma and (is_invariant or operands.kv_load is KvLoad.PAGED_TMA):
         alignment = keys & -keys if is_invariant else run
@@ -69,7 +69,7 @@ def load_arguments(
             "kv_alignment": min(_alignment(x, kernel) for x in (k, v)),
             "pages": k.shape[0],
         }
-    rows = run if problem.page_size else box
+    rows = run if problem.page_size else keys
     boxes = (k, rows), (v, operands.head_dim_v if operands.is_fp8 else rows)
     return arguments | {"kv": [slab_map(x, (n,), kernel.reads_keys_once) for x, n in boxes]}
 

@@ -13,8 +13,8 @@ from nvrtc_kernels.ops.arch.sm90 import slab_map
 from nvrtc_kernels.ops.attention.expressions import Formulas
 from nvrtc_kernels.ops.attention.forward import direct
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel
+from nvrtc_kernels.ops.attention.forward.launches import Launch
 from nvrtc_kernels.ops.attention.forward.loads import load_arguments
-from nvrtc_kernels.ops.attention.forward.selection import Launch
 from nvrtc_kernels.ops.attention.forward.variant import variant
 from nvrtc_kernels.ops.attention.options import LENGTHS, OPEN_SIDE
 from nvrtc_kernels.ops.attention.params import STORED_COLUMNS, functor_arguments, sequence_arguments
@@ -95,7 +95,7 @@ def _add_launch(
     arguments["right"] = 0 if operands.causal else Scalar("right", default=OPEN_SIDE)
     blocks = resident = target.sm_count * kernel.blocks_per_sm
     if splits := direct.count_splits(kernel, tiling, rule, target):
-        arguments |= split_kv.without_plan(tiling, rule, splits)
+        arguments |= split_kv.without_plan(tiling, rule)
         arguments |= load_arguments(program, kernel, tiling, rule.is_invariant)
         grid = splits, tiling.groups, tiling.sequences
         program.add_kernel(variant(kernel), grid, arguments, cluster=(splits, 1, 1))

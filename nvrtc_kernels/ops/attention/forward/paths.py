@@ -7,9 +7,7 @@ from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, parse_dtype
 from nvrtc_kernels.core.extents import bounds, ceil_div, clamp, round_up
 from nvrtc_kernels.ops.arch.sm90 import MMA_DEPTH_BYTES, MMA_ROWS
 from nvrtc_kernels.ops.attention.fields import WIDE_COLUMNS, AttentionFields
-from nvrtc_kernels.ops.attention.forward import decode
 from nvrtc_kernels.ops.attention.forward.kernel import (
-    MISALIGNED,
     AttentionKernel,
     KvLoad,
     Operands,
@@ -31,10 +29,10 @@ class Shape(NamedTuple):
     group: int = 1  # heads that can share a tile
 
 
-def path_of(spec: AttentionFields, shape: Shape, is_aligned: bool = True) -> Path:
+def path_of(spec: AttentionFields, shape: Shape, decode_rows: int, is_aligned: bool = True) -> Path:
     """`is_aligned` says whether TMA can read the pools, or else the bias."""
-    if spec._suits_decode_kernel and shape.seq_q * shape.group <= decode.ROWS:
-        return Path.MISALIGNED_DECODE if spec.page_size and not is_aligned else Path.DECODE
+    if decode_rows and shape.seq_q * shape.group <= decode_rows:
+        return Path.DECODE
     if spec.page_size:
         return Path.SPLIT_KV if is_aligned else Path.MISALIGNED_POOL
     steps = ceil_div(shape.heads, _WAVE_HEADS) * ceil_div(shape.seq_kv, _STEP_KEYS)
@@ -44,7 +42,7 @@ def path_of(spec: AttentionFields, shape: Shape, is_aligned: bool = True) -> Pat
     return Path.STAGED_BIAS if spec.bias and is_aligned else Path.DENSE
 
 
-def paths(spec: AttentionFields) -> list[Path]:
+def paths(spec: AttentionFields, decode_rows: int) -> list[Path]:
     """All that its calls can take, which are those of its extremes."""
     batch, heads, seq_q, seq_kv = map(bounds, (spec.batch, spec.heads, spec.seq_q, spec.seq_kv))
     queries = {*seq_q, clamp(MOST_DECODING_QUERIES, spec.seq_q)}
@@ -52,7 +50,7 @@ def paths(spec: AttentionFields) -> list[Path]:
         queries.add(1)
     groups = 1, min(heads[1] // max(bounds(spec.heads_k)[0], 1), MMA_ROWS)
     found = {
-        path_of(spec, Shape(batch[i] * heads[i], count, seq_kv[i], group), is_aligned)
+        path_of(spec, Shape(batch[i] * heads[i], count, seq_kv[i], group), decode_rows, is_aligned)
         for i, count, group, is_aligned in product((0, 1), queries, groups, (True, False))
     }
     return [path for path in Path if path in found]
@@ -68,9 +66,8 @@ def operands_of(spec: AttentionFields, path: Path, family: type[AttentionKernel]
     elif dtype in FP8 and (is_split_kv or not family.has_fp8_mma):
         dtype = FP16
     kv_load = KvLoad.PAGED_TMA if spec.page_size else KvLoad.TMA
-    suits_tma = path not in MISALIGNED and not (spec.page_size or 0) % _TMA_PAGE_MULTIPLE
-    widens_on_load = is_split_kv and is_plain_fp8 and not family.is_decode
-    if not family.has_tma or not suits_tma or widens_on_load:
+    suits_tma = path is not Path.MISALIGNED_POOL and not (spec.page_size or 0) % _TMA_PAGE_MULTIPLE
+    if not family.has_tma or not suits_tma or (is_split_kv and is_plain_fp8):
         kv_load = KvLoad.CP_ASYNC
     if is_split_kv or not family.has_tma:
         path = Path.SPLIT_KV if is_split_kv else Path.DENSE

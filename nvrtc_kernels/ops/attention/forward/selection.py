@@ -2,77 +2,48 @@
 
 from contextlib import suppress
 from functools import cache, partial
-from typing import NamedTuple
 
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import clamp
-from nvrtc_kernels.core.program import tma_can_read
 from nvrtc_kernels.core.symbols import computed
 from nvrtc_kernels.core.targets import Target, every_card
-from nvrtc_kernels.ops.attention.config import MOST_SPLITS, AttentionConfig
+from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
+from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.attention.fields import AttentionFields
 from nvrtc_kernels.ops.attention.forward import decode, families
 from nvrtc_kernels.ops.attention.forward.heuristic import fastest, rank
-from nvrtc_kernels.ops.attention.forward.kernel import DECODING, AttentionKernel, Operands, Path
+from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel, Operands, Path
 from nvrtc_kernels.ops.attention.forward.paths import Shape, operands_of, path_of, paths
 from nvrtc_kernels.ops.attention.options import MOST_DECODING_QUERIES
-from nvrtc_kernels.ops.attention.passes.split_kv import SplitRule
-from nvrtc_kernels.ops.attention.problem import Problem
-from nvrtc_kernels.ops.attention.tiling import packed_heads
 from nvrtc_kernels.ops.families import Families
 
 FAMILIES = Families[AttentionKernel](families)
 
 _TUNING_EXTRAS = ((64, 128), (128, 64), (128, 176), (192, 64))  # the heuristic never picks them
 
-# Under `batch_invariant`. A larger tile's partial results cost more, so it has fewer splits.
-_INVARIANT_DECODE_SPLITS, _INVARIANT_SPLITS = SplitRule(16, 4096), SplitRule(4, 4096)
-_SHORT_QUERIES = 2
-
 Kernels = tuple[AttentionKernel, ...]
 
 
-class Launch(NamedTuple):
-    kernel: AttentionKernel
-    rule: SplitRule
-
-
 def choose(
-    spec: AttentionFields, config: AttentionConfig, problem: Problem, target: Target
-) -> list[Launch]:
-    queries = min(problem.seq_q, problem.options.get("max_len_q", problem.seq_q))
-    group = packed_heads(problem, spec.dropout) if problem.heads else 1
-    shape = Shape(problem.batch * problem.heads, queries, problem.seq_kv, group)
-    # Neither is ever copied. A copy of a bias would be Sq x Skv.
-    tensors = [problem.views[x] for x in "kv"] if problem.page_size else [problem.bias]
-    is_aligned = all(x and tma_can_read(x) for x in tensors)
+    spec: AttentionFields, config: AttentionConfig, target: Target, is_aligned: bool, shape: Shape
+) -> AttentionKernel:
+    path = path_of(spec, shape, most_decode_rows(spec, config, target), is_aligned)
+    kernels = _kernels(spec, path, config, target)
+    if kernels[0].operands.is_split_kv:  # its choice is one comparison, which is quicker to replay
+        return rank(kernels, shape, target)[0]
+    return kernels[computed(partial(fastest, kernels, target), *shape)]
 
-    def kernel_for(shape: Shape) -> AttentionKernel:
-        kernels = _kernels(spec, path_of(spec, shape, is_aligned), config, target)
-        if kernels[0].operands.is_split_kv:  # its choice is one comparison, and quicker to replay
-            return rank(kernels, shape, target)[0]
-        return kernels[computed(partial(fastest, kernels, target), *shape)]
 
-    if not spec.batch_invariant:
-        rule = SplitRule(config.split_kv or MOST_SPLITS, likely_len_q=queries)
-        if problem.packed and queries <= problem.batch and not problem.options.get("max_len_q"):
-            shape = shape._replace(seq_q=1)  # as many tokens as sequences are likely to be one each
-        return [Launch(kernel_for(shape), rule)]
-
-    # A sequence's own lengths decide its kernel and its splits. Only short queries are split.
-    short = kernel_for(shape._replace(seq_q=1))
-    most_len_q, rule = _SHORT_QUERIES, _INVARIANT_SPLITS
-    if short.is_decode:
-        most_len_q, rule = max(decode.ROWS // group, 1), _INVARIANT_DECODE_SPLITS
-    if queries <= most_len_q:
-        return [Launch(short, rule._replace(likely_len_q=most_len_q))]
-    return [
-        Launch(
-            kernel_for(shape),
-            rule._replace(most_splits=1, likely_len_q=queries, least_len_q=most_len_q + 1),
-        ),
-        Launch(short, rule._replace(likely_len_q=most_len_q, most_len_q=most_len_q)),
-    ]
+def most_decode_rows(spec: AttentionFields, config: AttentionConfig, target: Target) -> int:
+    """Calls with up to so many rows of a group get the decode kernel, if this is not 0."""
+    if spec.mask or spec.mask_tensor or spec.dropout:  # a planner must run, or heads share no tile
+        return 0
+    if config.tile and config.tile[0] <= MMA_ROWS:  # a taller one is meant for longer calls
+        return 0
+    family = _family(spec, config, target)
+    operands = operands_of(spec, Path.DECODE, family)
+    # The other kernels widen FP8 so slowly that it is faster to read it for two tiles.
+    return family.leaves_decoding(operands) * decode.ROWS * 2 // operands.stored.size
 
 
 def reachable(
@@ -81,8 +52,9 @@ def reachable(
     """All that `choose` can return, on any card, the likeliest first."""
     shape, found = _typical_shape(spec), []
     exact = all(isinstance(n, int) for n in (spec.batch, spec.heads, spec.seq_q, spec.seq_kv))
-    likeliest = path_of(spec, shape)
-    for path in sorted(paths(spec), key=lambda path: path is not likeliest):
+    rows = most_decode_rows(spec, config, target)
+    likeliest = path_of(spec, shape, rows)
+    for path in sorted(paths(spec, rows), key=lambda path: path is not likeliest):
         kernels = _kernels(spec, path, config, target)
         ranked = rank(kernels, shape, target)
         if exact and not ranked[0].operands.is_split_kv:
@@ -94,23 +66,23 @@ def reachable(
 
 def candidates(spec: AttentionFields, target: Target) -> list[AttentionConfig]:
     """The heuristic's ranking, and then what only tuning tries."""
-    shape = _typical_shape(spec)
-    path = path_of(spec, shape)
     if spec.batch_invariant:  # a tuned tile would change the bits at some sizes
         return [AttentionConfig(family=FAMILIES.choose(None, target).family)]
-    kernels = rank(_kernels(spec, path, AttentionConfig(), target), shape, target)
-    if path is Path.DECODE:
-        others = rank(_kernels(spec, Path.SPLIT_KV, AttentionConfig(), target), shape, target)
-        kernels = list(dict.fromkeys(kernels + others))
+    shape = _typical_shape(spec)
+
+    def ranked(config: AttentionConfig, may_decode: bool = True) -> list[AttentionKernel]:
+        path = path_of(spec, shape, may_decode * most_decode_rows(spec, config, target))
+        return rank(_kernels(spec, path, config, target), shape, target)
+
+    kernels = ranked(AttentionConfig()) + ranked(AttentionConfig(), may_decode=False)
     last, configs = kernels[-1], []
     for tile in _TUNING_EXTRAS:
         with suppress(SpecError):
             extra = last.configure(last.operands, tile, None, target)
-            is_new = extra not in kernels
-            kernels += [extra] * (is_new and not extra.may_spill)
-    for kernel in kernels:
+            kernels += [extra] * (not extra.may_spill)
+    for kernel in dict.fromkeys(kernels):
         with suppress(SpecError):  # its config must be accepted, and lead back to it
-            configs += [kernel.config] * (_kernels(spec, path, kernel.config, target) == (kernel,))
+            configs += [kernel.config] * (ranked(kernel.config) == [kernel])
     return configs or [AttentionConfig(family=last.family)]
 
 
@@ -120,18 +92,25 @@ def _typical_shape(spec: AttentionFields) -> Shape:
     return Shape(batch * heads, seq_q, seq_kv, 1 if spec.dropout else heads // max(*shared, 1))
 
 
+def _family(
+    spec: AttentionFields, config: AttentionConfig, target: Target
+) -> type[AttentionKernel]:
+    family = FAMILIES.choose(config.family, target)
+    if config.tile and config.tile[0] == decode.ROWS:
+        return decode.DecodeAttention
+    return family.for_wide_heads() if spec._is_wide else family
+
+
 def _kernels(spec: AttentionFields, path: Path, config: AttentionConfig, target: Target) -> Kernels:
     """A config must suit the kernel of a long call. Any other that it does not suit ignores it."""
-    family = FAMILIES.choose(config.family, target)
-    family = family.for_wide_heads() if spec._is_wide else family
-    family = family.for_decoding() if config.tile and config.tile[0] == decode.ROWS else family
+    family = _family(spec, config, target)
     if spec.batch_invariant and (config.tile or config.split_kv):
         raise SpecError("batch_invariant fixes the tile and the splits. Leave them out of config.")
-    long_path = path_of(spec, Shape(1, MOST_DECODING_QUERIES + 1, 1))
+    long_path = path_of(spec, Shape(1, MOST_DECODING_QUERIES + 1, 1), decode_rows=0)
     of_long = _fitting(spec, long_path, family, target)
     kernels = _configured(family, of_long, config, target)
-    if path in DECODING and not config.tile and not family.is_decode:
-        family, config = family.for_decoding(), AttentionConfig()
+    if path is Path.DECODE and not family.is_decode:
+        family, config = decode.DecodeAttention, AttentionConfig()
     operands = _fitting(spec, path, family, target)
     if spec.batch_invariant:  # one tile, which fits however the keys are loaded
         copied = operands_of(spec, Path.MISALIGNED_POOL, family)

@@ -18,7 +18,7 @@ _PLAN_HEAD_BYTES, _ENTRY_BYTES, _INFO_BYTES = 16, 64, 32
 _MOST_PARTIALS, _MOST_PARTIAL_BYTES = 1024, 32 * 2**20
 _COMBINE_THREADS, _COMBINE_BLOCKS_PER_SM = 128, (2, 8)  # the fewest and the most
 _COMBINE_BLOCK_VALUES = 2**13
-_PREFETCHED_STEPS = 3
+_PREFETCHED_STEPS = 1
 
 PLAN_PARAMS = {
     "plan": pointer_to("nk::attention::Plan"),
@@ -41,7 +41,7 @@ SCHEDULE_PARAMS = {
     **PLAN_PARAMS,
     **_PARTIAL_PARAMS,
     **dict.fromkeys(("strip_queries", "group_reciprocal", "query_box_rows"), INT),
-    **dict.fromkeys(("groups", "prefetched_groups", "guessed_splits"), UINT),
+    **dict.fromkeys(("groups", "prefetched_groups"), UINT),
 }
 DIRECT_PARAMS = _BATCH_PARAMS | {"prefetched_steps": INT}
 
@@ -102,7 +102,7 @@ def add_plan(
         "partial_o": (FP32, partials * rows * columns),
         "partial_lse": (FP32, 2 * partials * rows),
     }
-    added = without_plan(tiling, rule, max(blocks // max(problem.batch * tiling.groups, 1), 1))
+    added = without_plan(tiling, rule)
     added["partial_rows"] = rows
     for name, (dtype, size) in sizes.items():
         added[name] = program.add_scratch(name, dtype, (size,)) if size else None
@@ -118,8 +118,8 @@ def add_plan(
     return added
 
 
-def without_plan(tiling: Tiling, rule: SplitRule, splits: int) -> dict[str, Argument]:
-    """The attention kernel's arguments, if it expects each sequence to have so many splits."""
+def without_plan(tiling: Tiling, rule: SplitRule) -> dict[str, Argument]:
+    """The attention kernel's arguments, where no planner runs."""
     problem = tiling.problem
     cu_seqlens = [problem.tensors.get(name) for name in CU_SEQLENS]
     cu_seqlens[1] = None if problem.page_size else cu_seqlens[1] or cu_seqlens[0]
@@ -137,7 +137,6 @@ def without_plan(tiling: Tiling, rule: SplitRule, splits: int) -> dict[str, Argu
         "strip_queries": tiling.strip_queries,
         "query_box_rows": tiling.box_queries * tiling.group,
         "prefetched_groups": problem.batch * tiling.groups if is_guessable else 0,
-        "guessed_splits": splits,
         "prefetched_steps": _PREFETCHED_STEPS,
     }
 

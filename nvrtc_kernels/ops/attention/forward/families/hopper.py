@@ -10,7 +10,6 @@ from nvrtc_kernels.core.program import Argument
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.ops.arch import sm90
-from nvrtc_kernels.ops.attention.forward.decode import DecodeAttention
 from nvrtc_kernels.ops.attention.forward.kernel import (
     WORK_BYTES,
     AttentionKernel,
@@ -42,10 +41,6 @@ class HopperAttention(AttentionKernel):
     has_tma = has_fp8_mma = True
     query_params = {"q": TENSOR_MAP}  # noqa: RUF012
     least_default_stages = 4  # two each of K and V
-
-    @classmethod
-    def for_decoding(cls) -> type[AttentionKernel]:
-        return HopperDecodeAttention
 
     @classmethod
     def for_wide_heads(cls) -> type[AttentionKernel]:
@@ -259,6 +254,10 @@ class WideHopperAttention(HopperAttention):
     mainloop, consumers, queries_in_registers, reads_keys_once = "wide", 2, False, False
 
     @classmethod
+    def leaves_decoding(cls, operands: Operands) -> bool:
+        return operands.stored.size == 1
+
+    @classmethod
     def default_tiles(cls, operands: Operands) -> dict[int, tuple[int, ...]]:
         """FP8 is widened by a warp for each stage, so it gains from more and smaller ones."""
         return {sm90.MMA_ROWS: (32,) if operands.stored.size == 1 else (64, 32)}
@@ -294,13 +293,6 @@ class WideHopperAttention(HopperAttention):
     @property
     def _output_registers(self) -> int:
         return self.partial_width // 2
-
-
-@dataclass(frozen=True)
-class HopperDecodeAttention(DecodeAttention):
-    """It loads by TMA, and a cluster can join its splits."""
-
-    family, has_tma = "hopper", True
 
 
 FAMILY = HopperAttention

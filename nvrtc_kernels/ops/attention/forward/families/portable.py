@@ -22,10 +22,6 @@ _SECOND_STRIP_GAIN = 0.2
 @dataclass(frozen=True)
 class PortableAttention(Sm80Kernel):
     @classmethod
-    def for_decoding(cls) -> type[AttentionKernel]:
-        return DecodeAttention
-
-    @classmethod
     def for_wide_heads(cls) -> type[AttentionKernel]:
         return DecodeAttention
 

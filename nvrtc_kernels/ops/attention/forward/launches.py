@@ -1,0 +1,61 @@
+"""The attention kernels that one call launches: one, or under `batch_invariant` up to two."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from nvrtc_kernels.core.extents import ceil_div
+from nvrtc_kernels.core.program import tma_can_read
+from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.ops.attention.config import MOST_SPLITS, AttentionConfig
+from nvrtc_kernels.ops.attention.fields import AttentionFields
+from nvrtc_kernels.ops.attention.forward import decode, selection
+from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel
+from nvrtc_kernels.ops.attention.forward.paths import Shape
+from nvrtc_kernels.ops.attention.passes.split_kv import SplitRule
+from nvrtc_kernels.ops.attention.problem import Problem
+from nvrtc_kernels.ops.attention.tiling import packed_heads
+
+# Under `batch_invariant`, a split's keys grow with a layer's tiles of 16 rows, up to a limit: more
+# of those keep the GPU busy with fewer splits, and make each split's results cost more.
+_KEYS_FOR_A_TILE, _MOST_SPLIT_KEYS = 1024, 4096
+_MOST_SPLITS, _MOST_SPLIT_ROWS = 16, 512  # the second bounds the scratch memory for a query
+_SHORT_QUERIES = 2
+
+
+class Launch(NamedTuple):
+    kernel: AttentionKernel
+    rule: SplitRule
+
+
+def plan_launches(
+    spec: AttentionFields, config: AttentionConfig, problem: Problem, target: Target
+) -> list[Launch]:
+    hint = problem.options.get("max_len_q")
+    queries = problem.seq_q if hint is None else min(problem.seq_q, hint)
+    group = packed_heads(problem, spec.dropout) if problem.heads else 1
+    shape = Shape(problem.batch * problem.heads, queries, problem.seq_kv, group)
+    # Neither is ever copied. A copy of a bias would be Sq x Skv.
+    tensors = [problem.views[x] for x in "kv"] if problem.page_size else [problem.bias]
+    is_aligned = all(x and tma_can_read(x) for x in tensors)
+    choose = partial(selection.choose, spec, config, target, is_aligned)
+    if spec.batch_invariant:
+        most_len_q = max(selection.most_decode_rows(spec, config, target) // group, 0)
+        return _invariant(choose, shape, problem.heads, most_len_q or _SHORT_QUERIES)
+    if problem.packed and hint is None and queries <= problem.batch:
+        shape = shape._replace(seq_q=1)  # as many tokens as sequences are likely to be one each
+    return [Launch(choose(shape), SplitRule(config.split_kv or MOST_SPLITS, likely_len_q=queries))]
+
+
+def _invariant(
+    choose: Callable[[Shape], AttentionKernel], shape: Shape, heads: int, most_len_q: int
+) -> list[Launch]:
+    """A sequence's own lengths decide its kernel and its splits. Only short queries are split."""
+    tiles = max(heads // shape.group * ceil_div(shape.group, decode.ROWS), 1)
+    splits = max(min(_MOST_SPLITS, _MOST_SPLIT_ROWS // max(heads, 1)), 1)
+    rule = SplitRule(splits, min(tiles * _KEYS_FOR_A_TILE, _MOST_SPLIT_KEYS), most_len_q)
+    short = choose(shape._replace(seq_q=1))
+    if shape.seq_q <= most_len_q:
+        return [Launch(short, rule)]
+    unsplit = SplitRule(1, rule.own_keys, shape.seq_q, least_len_q=most_len_q + 1)
+    return [Launch(choose(shape), unsplit), Launch(short, rule._replace(most_len_q=most_len_q))]
