@@ -103,7 +103,9 @@ def test_a_batch_that_may_be_uneven_is_planned():
         np.zeros((32, 32, 1, 128), "f2"),
         np.broadcast_to(np.zeros(128, "f2"), (32, 8, 2**15, 128)),
     )
-    plan, _, combine = steps_of(nk.AttentionSpec(128, dtype="fp16"), q=q, k=k, v=k)
+    spec, operands = nk.AttentionSpec(128, dtype="fp16"), {"q": q, "k": k, "v": k}
+    assert len(steps_of(spec, **operands)) == 1
+    plan, _, combine = steps_of(spec, **operands, seq_len_kv=np.zeros(32, "i4"))
     assert (plan.variant.name, combine.variant.name) == (
         "nk_split_kv_plan",
         "nk_split_kv_combine_fp16",

@@ -16,11 +16,6 @@ NK_DEVICE void prefetch_to_l1(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }
 
-// The load itself goes past L1, so that no later one can see what it read.
-NK_DEVICE void prefetch_line_to_l2(const void* from) {
-  asm volatile("{ .reg .b32 unused; ld.volatile.global.L2::128B.b32 unused, [%0]; }" ::"l"(from));
-}
-
 // For lanes that will read the rest of the line later. L2 fetches all of it at once.
 NK_DEVICE uint2 load_8_bytes(const void* from) {
   uint2 words;

@@ -41,9 +41,8 @@ class DecodeKernel {
       if (is_guess) {
         loader.prefetch();
         wait_for_previous_kernel();
-#ifdef XEARLY
-        let_next_kernel_start();
-#endif
+        // Clusters that were placed while these still ran would crowd onto too few SMs.
+        if (gridDim.x == 1) let_next_kernel_start();
       }
       loader.fill_every_stage();
       Products products(p, work, layout.member);
@@ -57,7 +56,7 @@ class DecodeKernel {
       }
       if (!p.plan && work.sequence.len_q == 0) return store_padding(p, work, warp);
       attend(p, work, warp, loader, products);
-      let_next_kernel_start();  // any sooner, and its prefetch would compete with these loads
+      let_next_kernel_start();
       if (warp == 0) tiles.advance(work);
       Merge::run(p, work, warp, Softmax::kLift);
     }

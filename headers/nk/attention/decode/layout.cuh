@@ -27,10 +27,12 @@ struct DecodeLayout {
   static constexpr int kTeamSlabs = kSlabs<kKeys> + (Traits::kIsLatent ? 0 : kSlabs<kValues>);
   static constexpr int kTeamBytes = kTeamSlabs * kSlabBytes, kStageBytes = kTeams * kTeamBytes;
 
-  // After the stages come the members' partial scores, and then the Work.
+  // After the stages come the members' partial scores, a unit for each thread's prefetches, and
+  // the Work.
   static constexpr int kScoresAt = Traits::kStages * kStageBytes;
   static constexpr int kWarpScoreBytes = kTeamWarps > 1 ? kWarpRows * kTeamKeys * sizeof(float) : 0;
-  static constexpr int kWorkAt = kScoresAt + kWarpsPerGroup * kWarpScoreBytes;
+  static constexpr int kUnreadAt = kScoresAt + kWarpsPerGroup * kWarpScoreBytes;
+  static constexpr int kWorkAt = kUnreadAt + kWarpgroupSize * kUnitBytes;
   static constexpr int kBytes = kWorkAt + sizeof(Work);
 
   static NK_DEVICE Work& work() { return shared_at<Work>(shared_memory() + kWorkAt); }

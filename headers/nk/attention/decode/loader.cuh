@@ -1,10 +1,9 @@
 // The decode kernel has no producer. Each warp copies its own rows of K and V by cp.async, and
 // fills a stage again as soon as its team has read it. That serves pages of any size, lets a tile
-// start at any key, and turns padding into zeros. It also reads faster than TMA's small boxes.
+// start at any key, and turns padding into zeros. On long caches it is also faster than TMA.
 #pragma once
 
 #include "nk/attention/decode/layout.cuh"
-#include "nk/primitives/global.cuh"
 
 namespace nk::attention {
 
@@ -29,13 +28,11 @@ class DecodeLoader {
 
   // Brings the first tile into L2. The kernel before may still be writing it, and the page table.
   NK_DEVICE void prefetch() const {
-#pragma unroll 1
-    for (int i = 0; i < p_.prefetched_steps; ++i) {
-      const PagedRow row = find_page<Traits::kIsPaged, volatile int>(
-          p_, at_, before_ + own_key(place_ + i * Traits::kTileN));
-      prefetch_row<kKeys>(row);
-      if constexpr (!Traits::kIsLatent) prefetch_row<kValues>(row);
-    }
+    if (p_.kv_alignment < kUnitBytes) return;
+    const PagedRow row =
+        find_page<Traits::kIsPaged, volatile int>(p_, at_, before_ + own_key(place_));
+    prefetch_rows<kKeys>(row);
+    if constexpr (!Traits::kIsLatent) prefetch_rows<kValues>(row);
   }
 
   NK_DEVICE void fill_every_stage() {
@@ -76,29 +73,33 @@ class DecodeLoader {
 
   NK_DEVICE void fill() {
     if (place_ < end_place_) {
-      copy<kKeys>(layout_.slabs(stage_));
-      if constexpr (!Traits::kIsLatent) copy<kValues>(layout_.slabs(stage_) + Layout::kValuesAt);
+      const PagedRow row = row_;
       place_ += Traits::kTileN;
-      look_up();
+      look_up();  // first, or its load would queue behind these copies
+      copy<kKeys>(layout_.slabs(stage_), row);
+      if constexpr (!Traits::kIsLatent)
+        copy<kValues>(layout_.slabs(stage_) + Layout::kValuesAt, row);
     }
     commit_copies();
     stage_ = stage_ + 1 == Traits::kStages ? 0 : stage_ + 1;
   }
 
+  // A copy of one unit fetches its whole line. Prefetch instructions gained nothing here, and a
+  // load would hold up the warp.
   template <Side Which>
-  NK_DEVICE void prefetch_row(PagedRow row) const {
-    const char* const from = row_address<Which>(p_, row, heads_[Which]);
-    if (!from || p_.kv_alignment < kUnitBytes) return;
-#pragma unroll 1
-    for (int byte = lane_index() / kRows * kSlabRowBytes; byte < p_.row_bytes[Which];
-         byte += kWarpSize / kRows * kSlabRowBytes) {
-      prefetch_line_to_l2(from + byte);
+  NK_DEVICE void prefetch_rows(PagedRow own_row) const {
+    const char* const row = row_address<Which>(p_, own_row, heads_[Which]);
+    const uint32_t unread = shared_memory() + Layout::kUnreadAt + threadIdx.x * kUnitBytes;
+#pragma unroll
+    for (int slab = 0; slab < Layout::template kSlabs<Which>; slab += kWarpSize / kRows) {
+      const int byte = (slab + lane_index() / kRows) * kSlabRowBytes;
+      if (row && byte < p_.row_bytes[Which]) copy_unit_or_zeros(unread, row + byte, true);
     }
   }
 
   template <Side Which>
-  NK_DEVICE void copy(uint32_t slabs) const {
-    const char* const own = row_address<Which>(p_, row_, heads_[Which]);
+  NK_DEVICE void copy(uint32_t slabs, PagedRow own_row) const {
+    const char* const own = row_address<Which>(p_, own_row, heads_[Which]);
     if (__builtin_expect(p_.kv_alignment < kUnitBytes, 0)) {
       for_each_unit<Which, false>(slabs, own, [&](uint32_t to, const char* row, int byte) {
         copy_misaligned_unit<Traits, Which>(p_, to, row, byte);

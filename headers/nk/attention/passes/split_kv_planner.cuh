@@ -15,8 +15,7 @@ class SplitKvPlanner {
   static constexpr float kLeastShare = 0.125f, kTrialsPerOctave = 4;
   static constexpr uint32_t kNoLimit = 1u << 30;
   // In steps.
-  static constexpr float kUnitCost = 1, kCombineCost = 2, kPartialRowCost = 1.0f / 64,
-                         kSplitCost = 1.0f / 8;
+  static constexpr float kUnitCost = 1, kPartialRowCost = 1.0f / 64, kSplitCost = 1.0f / 8;
 
  public:
   static NK_DEVICE void run(const Params& p) {
@@ -99,7 +98,7 @@ class SplitKvPlanner {
     most_splits = __reduce_max_sync(kAllLanes, most_splits);
     if (partials > p.max_partials) return 1e38f;
     const uint32_t waves = divide_up(units, p.blocks);
-    const float combining = partials ? kCombineCost + kSplitCost * most_splits +
+    const float combining = partials ? p.combine_steps + kSplitCost * most_splits +
                                            kPartialRowCost * p.partial_rows * partials / p.blocks
                                      : 0;
     return fminf(float(waves) * longest, share + longest) + waves * kUnitCost + combining;

@@ -10,6 +10,7 @@ from nvrtc_kernels.core.dtypes import FP8, FP16, FP32
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.tensor import ALIGNMENT
 from nvrtc_kernels.ops.arch import sm80
 from nvrtc_kernels.ops.arch.sm90 import SLAB_ROW_BYTES
 from nvrtc_kernels.ops.attention.forward.kernel import WORK_BYTES, AttentionKernel, Operands
@@ -28,6 +29,7 @@ class DecodeAttention(Sm80Kernel):
     has_clusters: bool = False
 
     arch, is_decode = "decode", True
+    combine_steps = 8  # its steps are short, and a second block on an SM does not halve them
 
     @classmethod
     def for_wide_heads(cls) -> type[AttentionKernel]:
@@ -70,7 +72,7 @@ class DecodeAttention(Sm80Kernel):
     @property
     def shared_bytes(self) -> int:
         scores = (self.team_warps > 1) * self.team_warps * ROWS * self.tile[1] * FP32.size
-        return self.stages * self.stage_bytes + scores + WORK_BYTES
+        return self.stages * self.stage_bytes + scores + self.threads * ALIGNMENT + WORK_BYTES
 
     @property
     def speed(self) -> float:

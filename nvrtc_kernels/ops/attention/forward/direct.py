@@ -1,7 +1,7 @@
 """When the decode kernel runs alone, with no planner before it and no combine kernel after.
 
-Every sequence then has the same number of blocks, whatever its length. That saves several
-microseconds, but one long sequence among short ones would leave most of the GPU idle.
+Every sequence then has the same number of blocks, whatever its length. That saves about 5 us, but
+one long sequence among short ones would leave most of the GPU idle.
 """
 
 from nvrtc_kernels.core.extents import ceil_div
@@ -9,16 +9,16 @@ from nvrtc_kernels.core.kernel import MOST_BLOCKS
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.attention.forward.decode import DecodeAttention
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel
+from nvrtc_kernels.ops.attention.options import LENGTHS
 from nvrtc_kernels.ops.attention.passes.split_kv import SplitRule
 from nvrtc_kernels.ops.attention.tiling import Tiling
 
 _LARGEST_CLUSTER, _LARGEST_IN_A_PARTITION = 8, 2
-_HALF_BLOCKS_PER_SM = 3  # clusters are sure to fit at once, and leave the next kernel some room
+_LEAST_PAIRED_STEPS = 16
 _MOST_SEQUENCES = 512  # each block reads all the offsets before its own
-# Of K and V, for one block: in a grid that the GPU holds at once, in a larger one, and in one too
-# small to keep memory busy.
-_MOST_BYTES, _MOST_QUEUED_BYTES, _MOST_LONE_BYTES = 2**22, 2**19, 2**18
-_MOST_UNSPLIT_STEPS = 4  # a cluster costs about as much as three
+# Of K and V, for a block that the rest of the GPU may have to wait for, and for one of too few to
+# keep memory busy.
+_MOST_BYTES, _MOST_LONE_BYTES = 2**20, 2**18
 
 
 def count_splits(kernel: AttentionKernel, tiling: Tiling, rule: SplitRule, target: Target) -> int:
@@ -33,22 +33,25 @@ def count_splits(kernel: AttentionKernel, tiling: Tiling, rule: SplitRule, targe
     if rule.is_invariant:
         return int(problem.seq_kv <= rule.own_keys)
 
-    steps, splits = ceil_div(problem.seq_kv, tiling.keys), 1
-    if kernel.has_clusters and steps > _MOST_UNSPLIT_STEPS:
-        largest = _LARGEST_IN_A_PARTITION if target.is_partition else _LARGEST_CLUSTER
-        most_blocks = _HALF_BLOCKS_PER_SM * target.sm_count // 2
-        while 2 * splits <= min(largest, rule.most_splits, steps, most_blocks // units):
-            splits *= 2
-
-    # A block reads about a key's worth of values in a fixed time, so its rate is in proportion to
-    # their size. In these units, memory's is about the number of SMs.
-    size = kernel.operands.stored.size
-    rate, rate_of_one = splits * units * size, splits * tiling.groups * size
-    limit = _MOST_BYTES
-    if splits * units > target.sm_count * kernel.blocks_per_sm:
-        limit = _MOST_QUEUED_BYTES
-    elif 4 * rate < 3 * target.sm_count:
+    steps = ceil_div(problem.seq_kv, tiling.keys)
+    splits = _cluster_size(units, steps, rule.most_splits if kernel.has_clusters else 1, target)
+    blocks, limit = splits * units, _MOST_BYTES
+    is_even = not problem.packed and not any(name in problem.tensors for name in LENGTHS)
+    if _are_too_few(blocks, target):
         limit = _MOST_LONE_BYTES
-    elif 3 * rate_of_one >= target.sm_count:  # however uneven they are, little is lost
+    elif is_even and blocks <= target.sm_count * kernel.blocks_per_sm:
         return splits
     return splits if steps * kernel.stage_bytes <= splits * limit else 0
+
+
+def _cluster_size(units: int, steps: int, most: int, target: Target) -> int:
+    """The least power of two that keeps memory busy. Long work gains from pairs in any case."""
+    most = min(most, steps, _LARGEST_IN_A_PARTITION if target.is_partition else _LARGEST_CLUSTER)
+    size = 2 if most > 1 and steps >= _LEAST_PAIRED_STEPS and units <= target.sm_count else 1
+    while 2 * size <= most and _are_too_few(size * units, target):
+        size *= 2
+    return size
+
+
+def _are_too_few(blocks: int, target: Target) -> bool:
+    return 4 * blocks < 3 * target.sm_count

@@ -89,6 +89,7 @@ class AttentionKernel(Family):
     arch: ClassVar[str]  # names its template and its kernels
     has_tma: ClassVar[bool] = False
     has_fp8_mma: ClassVar[bool] = False
+    combine_steps: ClassVar[int] = 2  # what the planner counts for splitting at all
     is_decode: ClassVar[bool] = False
     query_params: ClassVar[dict[str, ParamType]]  # one of which is "q"
     least_default_stages: ClassVar[int] = 0

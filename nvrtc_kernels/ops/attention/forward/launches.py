@@ -16,9 +16,9 @@ from nvrtc_kernels.ops.attention.passes.split_kv import SplitRule
 from nvrtc_kernels.ops.attention.problem import Problem
 from nvrtc_kernels.ops.attention.tiling import packed_heads
 
-# Under `batch_invariant`, a split's keys grow with a layer's tiles of 16 rows, up to a limit: more
-# of those keep the GPU busy with fewer splits, and make each split's results cost more.
-_KEYS_FOR_A_TILE, _MOST_SPLIT_KEYS = 1024, 4096
+# Under `batch_invariant`. A second group of heads helps to keep the GPU busy, more rows make a
+# split's results cost more, and FP8 is read sooner. Each is a reason for longer splits.
+_LEAST_SPLIT_KEYS, _MOST_SPLIT_KEYS = 1024, 4096
 _MOST_SPLITS, _MOST_SPLIT_ROWS = 16, 512  # the second bounds the scratch memory for a query
 _SHORT_QUERIES = 2
 
@@ -51,10 +51,11 @@ def _invariant(
     choose: Callable[[Shape], AttentionKernel], shape: Shape, heads: int, most_len_q: int
 ) -> list[Launch]:
     """A sequence's own lengths decide its kernel and its splits. Only short queries are split."""
-    tiles = max(heads // shape.group * ceil_div(shape.group, decode.ROWS), 1)
-    splits = max(min(_MOST_SPLITS, _MOST_SPLIT_ROWS // max(heads, 1)), 1)
-    rule = SplitRule(splits, min(tiles * _KEYS_FOR_A_TILE, _MOST_SPLIT_KEYS), most_len_q)
     short = choose(shape._replace(seq_q=1))
+    factor = (1 + (heads > shape.group)) * ceil_div(shape.group, decode.ROWS)
+    keys = _LEAST_SPLIT_KEYS * factor * 2 // short.operands.stored.size
+    splits = max(min(_MOST_SPLITS, _MOST_SPLIT_ROWS // max(heads, 1)), 1)
+    rule = SplitRule(splits, min(keys, _MOST_SPLIT_KEYS), most_len_q)
     if shape.seq_q <= most_len_q:
         return [Launch(short, rule)]
     unsplit = SplitRule(1, rule.own_keys, shape.seq_q, least_len_q=most_len_q + 1)

@@ -17,7 +17,7 @@ from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel, KvLoad
 from nvrtc_kernels.ops.attention.forward.loads import load_params
 from nvrtc_kernels.ops.attention.params import SEQUENCE_PARAMS, bias_params, result_params
 from nvrtc_kernels.ops.attention.passes.block_sparse import LIST_PARAMS
-from nvrtc_kernels.ops.attention.passes.split_kv import DIRECT_PARAMS, SCHEDULE_PARAMS
+from nvrtc_kernels.ops.attention.passes.split_kv import BATCH_PARAMS, SCHEDULE_PARAMS
 from nvrtc_kernels.ops.attention.problem import SCALED
 
 _DENSE_PARAMS = {
@@ -78,7 +78,7 @@ def _params(kernel: AttentionKernel) -> Params:
         right=INT,
         **dict.fromkeys(("heads_per_k", "heads_per_v"), UINT),
         **(SCHEDULE_PARAMS if operands.is_split_kv else _DENSE_PARAMS)
-        | (DIRECT_PARAMS if kernel.is_decode else {}),
+        | (BATCH_PARAMS if kernel.is_decode else {}),
         **operands.functors.params,
         **(LIST_PARAMS if operands.functors.user_mask else {}),
     )

@@ -18,7 +18,6 @@ _PLAN_HEAD_BYTES, _ENTRY_BYTES, _INFO_BYTES = 16, 64, 32
 _MOST_PARTIALS, _MOST_PARTIAL_BYTES = 1024, 32 * 2**20
 _COMBINE_THREADS, _COMBINE_BLOCKS_PER_SM = 128, (2, 8)  # the fewest and the most
 _COMBINE_BLOCK_VALUES = 2**13
-_PREFETCHED_STEPS = 1
 
 PLAN_PARAMS = {
     "plan": pointer_to("nk::attention::Plan"),
@@ -30,20 +29,19 @@ _PARTIAL_PARAMS = {
     "partial_lse": pointer_to("nk::attention::ExpSum"),
     **dict.fromkeys(("partial_rows", "group_heads"), UINT),
 }
-_BATCH_PARAMS = {
+BATCH_PARAMS = {
     "cu_seqlens": pointer_to("const int").array(2),
     "cu_seqlens_strides": LONG.array(2),
     **dict.fromkeys(("least_len_q", "most_len_q"), INT),
     "batch": UINT,
 }
-# Of the attention kernel, and then of one that can also run without a plan.
+# Of the attention kernel.
 SCHEDULE_PARAMS = {
     **PLAN_PARAMS,
     **_PARTIAL_PARAMS,
     **dict.fromkeys(("strip_queries", "group_reciprocal", "query_box_rows"), INT),
     **dict.fromkeys(("groups", "prefetched_groups"), UINT),
 }
-DIRECT_PARAMS = _BATCH_PARAMS | {"prefetched_steps": INT}
 
 PLAN_VARIANT = Variant(
     "nk_split_kv_plan",
@@ -51,10 +49,10 @@ PLAN_VARIANT = Variant(
     traits=(("Plan", _PLAN_HEAD_BYTES + _ENTRY_BYTES), ("PartialInfo", _INFO_BYTES)),
     params=declare_params(
         **PLAN_PARAMS,
-        **_BATCH_PARAMS,
+        **BATCH_PARAMS,
         **SEQUENCE_PARAMS,
         **dict.fromkeys(("right", "likely_len_q"), INT),
-        **dict.fromkeys(("groups", "tile_keys", "blocks", "fixed_limit"), UINT),
+        **dict.fromkeys(("groups", "tile_keys", "blocks", "fixed_limit", "combine_steps"), UINT),
         **dict.fromkeys(("max_partials", "partial_rows", "max_splits"), UINT),
     ),
     threads=512,
@@ -137,7 +135,6 @@ def without_plan(tiling: Tiling, rule: SplitRule) -> dict[str, Argument]:
         "strip_queries": tiling.strip_queries,
         "query_box_rows": tiling.box_queries * tiling.group,
         "prefetched_groups": problem.batch * tiling.groups if is_guessable else 0,
-        "prefetched_steps": _PREFETCHED_STEPS,
     }
 
 
