@@ -64,6 +64,8 @@ def built_in_suite() -> list[Problem]:
         (AttentionSpec(192, head_dim_v=128, causal=True, bias="bf16"), {"padded": True}),
         (AttentionSpec(128, mask="i // 300 >= j // 300", softcap=True, sinks="fp32"), {}),
         (AttentionSpec(64, causal=True, dropout=True), {}),
+        (AttentionSpec(100, dtype_kv="e4m3", page_size=24, seq_q=1), {"padded": True}),
+        (AttentionSpec(576, head_dim_v=512, latent=True, heads=32, seq_q=2), {"padded": True}),
         (AttentionBackwardSpec(128, causal=True, **_SHORT), {"padded": True}),
         (AttentionBackwardSpec(256, dropout=True, bias="bf16", wrt="q,k,v,bias", **_SHORT), {}),
         (MoeSpec(fused="concatenated"), {}),

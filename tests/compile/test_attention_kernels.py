@@ -38,19 +38,23 @@ PLAIN_256 = nk.AttentionSpec(256, causal=True)
         nk.AttentionSpec(128, causal=True, **DOCUMENTS),
         nk.AttentionSpec(128, causal=True, packed=True, page_size=16),
         nk.AttentionSpec(128, causal=True, page_size=1, dtype_kv="e4m3"),
+        nk.AttentionSpec(512, causal=True),
+        nk.AttentionSpec(576, head_dim_v=512, latent=True, dtype_kv="e4m3", page_size=64),
     ],
     ids=lambda spec: str(spec._table()),
 )
 def test_default_kernels_use_wgmma_and_tma_and_do_not_spill(spec, sweep):
-    main = [x for x in spec._variants(HOPPER, None) if x.name.startswith("nk_attention")]
+    main = [x for x in spec._variants(HOPPER, None) if x.name.startswith("nk_attention_sm90")]
     split_kv = [x for x in main if x.traits.operands.is_split_kv]
-    assert 1 <= len(split_kv) <= 2
+    assert 1 <= len(split_kv) <= (4 if spec.page_size else 2)
     assert len(main) - len(split_kv) <= 4
     for variant, kernel in sweep(spec, HOPPER).items():
         # There the accumulators alone take half of the registers, and no smaller tile is left.
         is_crowded = variant in split_kv and spec.head_dim_v == 256 and spec != PLAIN_256
         if variant in main:
             assert_fast_hopper_kernel(kernel, most_spill_bytes=96 * is_crowded)
+        else:
+            assert kernel.spill_bytes == 0
 
 
 def sources(spec):

@@ -74,6 +74,7 @@ OTHERS = [
     (nk.AttentionSpec(128, causal=True, packed=True, page_size=16), BF16_MMA),
     (nk.AttentionSpec(128, dtype="e4m3", page_size=1, seq_q=1), FP16_MMA),
     (nk.AttentionSpec(256, causal=True), BF16_MMA),
+    (nk.AttentionSpec(576, head_dim_v=512, causal=True), BF16_MMA),
 ]
 
 

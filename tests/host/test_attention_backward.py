@@ -161,3 +161,9 @@ def test_a_manifest_holds_every_spec(tmp_path):
     entries = [*((spec, config) for spec in SPECS), (nk.MergeAttentionBackwardSpec(), None)]
     (tmp_path / "kernels.toml").write_text("\n".join(x._manifest_entry(y) for x, y in entries))
     assert read_manifest(tmp_path / "kernels.toml").entries == entries
+
+
+@pytest.mark.parametrize("sizes", [(264, 64), (64, 512), (100, 64), (64, 4)])
+def test_heads_that_only_the_forward_pass_has_are_refused(sizes):
+    with pytest.raises(nk.UnsupportedError, match="have no backward pass"):
+        nk.AttentionBackwardSpec(sizes[0], head_dim_v=sizes[1])

@@ -16,7 +16,7 @@ from nvrtc_kernels.interop.torch.batching import register_vmap
 from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.moe import api
-from nvrtc_kernels.ops.moe.options import LAYER, LayerOptions, each_of
+from nvrtc_kernels.ops.moe.options import LAYER, LayerOptions, each_of, one_or_pair
 from nvrtc_kernels.ops.moe.problem import Sizes, read_sizes
 
 _OPTIONS = OptionSchema("moe", LAYER)
@@ -38,7 +38,7 @@ def moe(
     if not is_dynamo_compiling():
         values = [x, experts, weights, *matrices, *scales, *_OPTIONS.values(options)]
         if is_plain_eager(*values) and not schema.needs_gradient(values):
-            return api.moe(x, experts, weights, _one_or_pair(of_in), w_out, **options)
+            return api.moe(x, experts, weights, one_or_pair(of_in), w_out, **options)
 
     arguments: list[Any] = [x, experts, weights]
     for side in (of_in, [w_out]):
@@ -61,16 +61,12 @@ def _autocast(weights: Any) -> Any:
     )
 
 
-def _one_or_pair(matrices: list[Any]) -> Any:
-    return tuple(matrices) if matrices[1:] else matrices[0]
-
-
 def _weights(flat: Named, side: str) -> list[Any]:
     return schema.restore_scaled(flat[side], *(flat[f"{side}_{name}"] for name in schema.SCALED))
 
 
 def _operands(flat: Named) -> list[Any]:
-    w_in, w_out = (_one_or_pair(_weights(flat, side)) for side in _SIDES)
+    w_in, w_out = (one_or_pair(_weights(flat, side)) for side in _SIDES)
     return [flat["x"], flat["experts"], flat["weights"], w_in, w_out]
 
 

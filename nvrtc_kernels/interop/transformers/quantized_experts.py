@@ -15,7 +15,7 @@ from nvrtc_kernels.interop.torch.held_weights import HeldWeights
 from nvrtc_kernels.interop.torch.moe_operator import moe
 from nvrtc_kernels.interop.transformers.experts import halves, options_of
 from nvrtc_kernels.interop.transformers.gates import Gate, trace_gate
-from nvrtc_kernels.ops.moe.options import CONCATENATED
+from nvrtc_kernels.ops.moe.options import CONCATENATED, one_or_pair
 
 # For "gate", "up" and "down", tensors with an axis of experts.
 Stacks = dict[str, dict[str, Tensor]]
@@ -125,13 +125,12 @@ class QuantizedExperts(nn.Module):  # type: ignore[misc]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         first = [self.gate, self.up] if self._gate.fused else [self.up]
-        w_in = tuple([each.weights.mT for each in first])
         biases = [each.bias for each in first if each.bias is not None]
         y = moe(
             hidden_states,
             top_k_index,
             top_k_weights,
-            w_in if w_in[1:] else w_in[0],
+            one_or_pair([each.weights.mT for each in first]),
             self.down.weights.mT,
             **options_of(self._gate, biases, self.down.bias),
         )
@@ -145,12 +144,12 @@ def maker_of_experts(
     gate = trace_gate(module)
     naming, formats = _naming_of(shapes, gate), {}
     _require_whole(stacks := naming.stacks(shapes), gate)
+    if module.has_bias and not all("bias" in x for x in stacks.values()):
+        raise SpecError("The checkpoint lacks its biases.")
     count, *of_down = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
     for role, stored in stacks.items():
         stored.pop("bias", None)
         formats[role] = format_of(stored, (count, *of_down[:: 1 if role == "down" else -1]))
-    if module.has_bias and not all("bias" in x for x in naming.stacks(shapes).values()):
-        raise SpecError("The checkpoint lacks its biases.")
 
     def make(stored: dict[str, Any]) -> QuantizedExperts:
         held = {}

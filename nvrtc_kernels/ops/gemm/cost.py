@@ -17,6 +17,7 @@ from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, is_tall
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 from nvrtc_kernels.ops.gemm.shapes import Groups
+from nvrtc_kernels.ops.gemm.split_k import fits_pairs
 
 Floats = NDArray[np.float64]
 
@@ -155,7 +156,7 @@ class Model:
 
         partials = last_wave * blocks * results * self._partial_size
         each_split = partials / fit.reduce_rate + self._is_swap_ab * fit.swap_ab_split
-        is_joined = self._joins_halves & (splits == 2) & (2 * tiles <= target.sm_count)
+        is_joined = self._joins_halves & fits_pairs(splits, tiles, target)
         reduce = (is_split & ~is_joined) * (fit.reduce_start + splits * each_split)
         start = np.where(self._is_skinny, fit.skinny_start, fit.start)
         return start + (blocks - 1) * fit.cluster_start + slowest(sm, l2, memory) + reduce, splits

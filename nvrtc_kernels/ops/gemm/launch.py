@@ -14,7 +14,7 @@ from nvrtc_kernels.ops.gemm.kernel import Factor, GemmKernel, Views
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling
 from nvrtc_kernels.ops.gemm.reductions import add_join, add_partials, join_variant
 from nvrtc_kernels.ops.gemm.shapes import Groups
-from nvrtc_kernels.ops.gemm.split_k import Split, reduce_step, reduced_block, split
+from nvrtc_kernels.ops.gemm.split_k import Split, fits_pairs, reduce_step, reduced_block, split
 from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, ScaleGrid
 
 _SCALE_STRIDES = ParamType("nk::gemm::ScaleStrides", f"qqq{SCALE_AXIS.code}q", 8)
@@ -66,7 +66,7 @@ def add_steps(
     down, across = grid = kernel.tile_grid(rows, columns)
     tiles = outer_batches * inner_batches * down * across
     way = _split(kernel, tiles, depth(kernel, views), splits, target)
-    is_joined = kernel.joins_halves and way.splits == 2 and 2 * tiles <= target.sm_count
+    is_joined = kernel.joins_halves and fits_pairs(way.splits, tiles, target)
     has_partials = way.split_tiles and not is_joined
     block = reduced_block(epilogue) if has_partials else kernel.reduced_block
     reductions = add_partials(program, epilogue, views.shape, block, kernel.operands.grouped)

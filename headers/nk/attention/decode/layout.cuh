@@ -1,6 +1,7 @@
 // How the decode kernel's four warps divide a tile of keys, and its shared memory.
 #pragma once
 
+#include "nk/attention/common/exp_sum.cuh"
 #include "nk/attention/common/kv_rows.cuh"
 #include "nk/attention/common/work.cuh"
 #include "nk/primitives/accumulator.cuh"
@@ -27,9 +28,17 @@ struct DecodeLayout {
   static constexpr int kTeamSlabs = kSlabs<kKeys> + (Traits::kIsLatent ? 0 : kSlabs<kValues>);
   static constexpr int kTeamBytes = kTeamSlabs * kSlabBytes, kStageBytes = kTeams * kTeamBytes;
 
+  // At the end, each row of each team takes the stages' place. The padding spreads them over banks.
+  struct alignas(32) Result {
+    float sums[Traits::kHeadDimV];
+    ExpSum total;
+  };
+  static constexpr int kResultBytes = kTeams * kWarpRows * sizeof(Result);
+  static constexpr int kPipelineBytes = Traits::kStages * kStageBytes;
+
   // After the stages come the members' partial scores, a unit for each thread's prefetches, and
   // the Work.
-  static constexpr int kScoresAt = Traits::kStages * kStageBytes;
+  static constexpr int kScoresAt = kPipelineBytes > kResultBytes ? kPipelineBytes : kResultBytes;
   static constexpr int kWarpScoreBytes = kTeamWarps > 1 ? kWarpRows * kTeamKeys * sizeof(float) : 0;
   static constexpr int kUnreadAt = kScoresAt + kWarpsPerGroup * kWarpScoreBytes;
   static constexpr int kWorkAt = kUnreadAt + kWarpgroupSize * kUnitBytes;

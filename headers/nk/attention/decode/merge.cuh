@@ -14,12 +14,7 @@ class DecodeMerge {
   static constexpr int kRuns = (Traits::kHeadDimV + kRunColumns - 1) / kRunColumns;
 
  public:
-  // One row of one team. These take the place of the stages. The padding spreads them over banks.
-  struct alignas(32) Result {
-    float sums[Traits::kHeadDimV];
-    ExpSum total;
-  };
-  static_assert(Layout::kTeams * kWarpRows * sizeof(Result) <= Layout::kScoresAt);
+  using Result = typename Layout::Result;
 
   static NK_DEVICE Result& result(int team, int row) {
     return shared_at<Result>(shared_memory() + (team * kWarpRows + row) * sizeof(Result));

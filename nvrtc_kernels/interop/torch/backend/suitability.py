@@ -45,8 +45,8 @@ def require_attention(q: Tensor, k: Tensor, mask: Tensor | None, trains: bool) -
         raise Left("its bias needs a gradient, which we find no faster")
     if mask is not None and hints(mask.stride())[-1:] != (1,):
         return  # PyTorch has no fused kernel for that
-    if queries <= _MOST_DECODING_QUERIES and not trains:
-        raise Left("cuDNN is faster at decoding")
+    if queries <= _MOST_DECODING_QUERIES and mask is not None and not trains:
+        raise Left("cuDNN is faster at decoding under a mask")
     if max(queries, keys) <= (_SHORT_WITH_A_MASK * (mask is not None) if trains else _SHORT):
         raise Left("cuDNN is faster on short sequences")
 

@@ -20,7 +20,7 @@ ROWS = 16
 
 _WARPS, _MMA_DEPTH = 4, 16
 _MOST_DEPTH, _MOST_WIDTH = 192, 128  # of a warp's slice of the head, which its registers hold
-_WARP_STAGE_BYTES = 8192
+_WARP_STAGE_BYTES, _RESULT_PADDING_BYTES = 8192, 32
 _MOST_DEFAULT_STAGES = 6
 
 
@@ -71,8 +71,11 @@ class DecodeAttention(Sm80Kernel):
 
     @property
     def shared_bytes(self) -> int:
+        row_bytes = self.operands.head_dim_v * FP32.size + _RESULT_PADDING_BYTES
+        results = _WARPS // self.team_warps * ROWS * row_bytes
         scores = (self.team_warps > 1) * self.team_warps * ROWS * self.tile[1] * FP32.size
-        return self.stages * self.stage_bytes + scores + self.threads * ALIGNMENT + WORK_BYTES
+        others = scores + self.threads * ALIGNMENT + WORK_BYTES
+        return max(self.stages * self.stage_bytes, results) + others
 
     @property
     def speed(self) -> float:

@@ -54,4 +54,5 @@ class Sm80Kernel(AttentionKernel):
 
     def most_stages(self, blocks: int) -> int:
         room = (self.block_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
-        return (room - replace(self, stages=0).shared_bytes) // self.stage_bytes
+        full = replace(self, stages=room // self.stage_bytes)
+        return (room - full.shared_bytes) // self.stage_bytes + full.stages
