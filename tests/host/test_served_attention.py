@@ -149,6 +149,25 @@ def test_only_a_view_of_the_keys_makes_a_call_latent():
         nk.Plan(replace(LATENT, dtype="fp16", causal=False))(q, k, k[..., 64:])
 
 
+@given(card=cards, batch=st.integers(1, 600), pages=st.integers(1, 999), tokens=st.integers(1, 99))
+@pytest.mark.parametrize("heads", [4, 64])
+def test_invariant_tiles_and_splits_follow_from_the_layer_alone(heads, card, batch, pages, tokens):
+    spec = nk.AttentionSpec(64, dtype="fp16", packed=True, page_size=16, batch_invariant=True)
+
+    def last_launch(batch, pages, tokens):
+        """Its kernel, and the most splits of a sequence that fills the table."""
+        q, offsets = np.zeros((tokens, heads, 64), "f2"), np.zeros(batch + 1, "i4")
+        cache = {"k": POOL, "v": POOL, "page_table": np.zeros((batch, pages), "i4")}
+        steps = steps_of(spec, card, q=q, offsets_q=offsets, seq_len_kv=offsets[1:], **cache)
+        *_, before, last = None, *(x for x in steps if "combine" not in x.variant.name)
+        if last.arguments["plan"] is None:
+            return last.variant, last.blocks[0]
+        limit = before.arguments["fixed_limit"] * last.variant.traits.tile[1]
+        return last.variant, min(-(-16 * pages // limit), before.arguments["max_splits"])
+
+    assert last_launch(batch, pages, tokens) == last_launch(1, pages, 1)
+
+
 def test_batch_invariance_refuses_what_would_break_it():
     with pytest.raises(nk.UnsupportedError, match="place in the batch"):
         nk.AttentionSpec(64, dropout=True, batch_invariant=True)

@@ -36,19 +36,7 @@ class Fp8Mainloop {
 
   NK_DEVICE void run() {
     pingpong_.start();
-    auto queue = Smem::queue();
-    // With the wait at the top of the loop, ptxas would take the warp to have diverged.
-    auto stage = queue.consumer_wait();
-#pragma unroll 1
-    while (true) {
-      const Work& work = shared_at<Work>(stage.data);
-      const KeyRange keys = {uniform(work.keys.first), uniform(work.keys.end)};
-      if (keys.empty()) return;
-      attend(work, keys);
-      __syncwarp();
-      Smem::Queue::consumer_release(stage);
-      stage = queue.consumer_wait();
-    }
+    Smem::for_each_tile([this](const Work& work, KeyRange keys) { attend(work, keys); });
   }
 
  private:

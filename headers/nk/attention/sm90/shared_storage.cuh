@@ -62,6 +62,24 @@ class SharedStorage {
             at(kQueriesBarriersAt + consumer * Queries::kBarrierBytes)};
   }
 
+  // A consumer calls `attend(work, keys)` for each tile in the queue, and then lets it go.
+  template <class Attend>
+  static NK_DEVICE void for_each_tile(Attend attend) {
+    auto tiles = queue();
+    // With the wait at the top of the loop, ptxas would take the warp to have diverged.
+    auto stage = tiles.consumer_wait();
+#pragma unroll 1
+    while (true) {
+      const Work& work = shared_at<Work>(stage.data);
+      const KeyRange keys = {uniform(work.keys.first), uniform(work.keys.end)};
+      if (keys.empty()) return;
+      attend(work, keys);
+      __syncwarp();
+      Queue::consumer_release(stage);
+      stage = tiles.consumer_wait();
+    }
+  }
+
   // The loader arrives here once for each tile, when it is time to claim the next.
   static NK_DEVICE Barrier nearly_loaded() { return {at(kNearlyLoadedAt)}; }
 

@@ -35,26 +35,15 @@ class WideMainloop {
   NK_DEVICE WideMainloop(const Params& p, int warp)
       : p_(p), consumer_(warp / kWarpsPerGroup), first_row_(warp % kWarpsPerGroup * kWarpRows) {}
 
-  NK_DEVICE void run() { consumer_ == 0 ? run_as<true>() : run_as<false>(); }
-
- private:
-  template <bool Leads>
-  NK_DEVICE void run_as() {
-    auto queue = Smem::queue();
-    // With the wait at the top of the loop, ptxas would take the warp to have diverged.
-    auto stage = queue.consumer_wait();
-#pragma unroll 1
-    while (true) {
-      const Work& work = shared_at<Work>(stage.data);
-      const KeyRange keys = {uniform(work.keys.first), uniform(work.keys.end)};
-      if (keys.empty()) return;
-      attend<Leads>(work, keys);
-      __syncwarp();
-      Smem::Queue::consumer_release(stage);
-      stage = queue.consumer_wait();
+  NK_DEVICE void run() {
+    if (consumer_ == 0) {
+      Smem::for_each_tile([this](const Work& work, KeyRange keys) { attend<true>(work, keys); });
+    } else {
+      Smem::for_each_tile([this](const Work& work, KeyRange keys) { attend<false>(work, keys); });
     }
   }
 
+ private:
   template <bool Leads>
   NK_DEVICE void attend(const Work& work, KeyRange keys) {
     const KeyRange unmasked = {uniform(work.unmasked.first), uniform(work.unmasked.end)};
@@ -89,9 +78,10 @@ class WideMainloop {
         acc_o.scale_rows(weights.rescale);
       }
       if constexpr (!Traits::kIsLatent) stage = stages_.consumer_wait();
-      if (tile.is_masked)
+      if (tile.is_masked) {
         clear_dead_values<Traits, typename Smem::TileV>(p_, work, tile.first, stage.data,
                                                         1 + consumer_);
+      }
       multiply_values(acc_o, weights, stage.data);
       Stages::consumer_release(stage);
     } while ((place += kTileN) < keys.end);
@@ -137,23 +127,29 @@ class WideMainloop {
   NK_DEVICE void hand_over(Weights& weights) {
     const auto stage = Leads ? handover_.producer_wait() : handover_.consumer_wait();
     uint32_t at = stage.data;
-    const auto move = [&](auto& values) {
-      constexpr int kCount = sizeof(values) / sizeof(values[0]);
-      using Vector = AlignedArray<decltype(+values[0]), kCount>;
-      Vector& slot = shared_at<Vector>(at + threadIdx.x % kWarpgroupSize * sizeof(Vector));
-      Vector held;
-      if constexpr (!Leads) held = slot;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        Leads ? held.values[i] = values[i] : values[i] = held.values[i];
-      if constexpr (Leads) slot = held;
-      at += kWarpgroupSize * sizeof(Vector);
-    };
-#pragma unroll
-    for (auto& operand : weights.pairs) move(operand);
-    move(weights.rescale);
+    for (auto& operand : weights.pairs) move<Leads>(operand, at);
+    move<Leads>(weights.rescale, at);
     __syncwarp();
     if (lane_index() == 0) (Leads ? stage.full : stage.empty()).arrive();
+  }
+
+  // To or from this thread's slot in the next run of them.
+  template <bool Leads, class Value, int Count>
+  static NK_DEVICE void move(Value (&values)[Count], uint32_t& at) {
+    using Vector = AlignedArray<Value, Count>;
+    Vector& slot = shared_at<Vector>(at + threadIdx.x % kWarpgroupSize * sizeof(Vector));
+    at += kWarpgroupSize * sizeof(Vector);
+    if constexpr (Leads) {
+      Vector handed;
+#pragma unroll
+      for (int i = 0; i < Count; ++i) handed.values[i] = values[i];
+      slot = handed;
+    } else {
+      const Vector handed = slot;
+#pragma unroll
+      for (int i = 0; i < Count; ++i) values[i] = handed.values[i];
+    }
   }
 
   const Params& p_;
