@@ -137,7 +137,8 @@ def test_a_given_scale_does_not_outlast_its_call(torch, normal):
 
 def test_lengths_scales_and_widths_compile_nothing(normal):
     q = normal(1, 2, 256, 64)
-    nk.attention(q, q, q, window=(1, 1))
+    for x in (q, q[:, :, :1]):  # the second gets the decode kernel
+        nk.attention(x, x, x, window=(1, 1))
     before = nk.stats()
     for n in range(1, 201):
         nk.attention(*[q[:, :, :n]] * 3, scale=1 / n, window=(n, None))

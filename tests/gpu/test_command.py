@@ -56,8 +56,9 @@ def test_a_machine_with_only_a_bundle_compiles_nothing(device, tmp_path):
 
 
 def examples():
-    """Less the one that downloads a model, which tests/interop runs on a model of its own."""
-    for path in sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples" / "finetune.py"}):
+    """Less those that download a model, which tests/interop runs on a model of its own."""
+    downloading = {ROOT / "examples" / name for name in ("finetune.py", "serving.py")}
+    for path in sorted(set(ROOT.glob("examples/*.py")) - downloading):
         marks = [pytest.mark.slow, pytest.mark.hopper] * (
             path.stem in ("collective", "contraction")
         )
