@@ -138,7 +138,7 @@ def test_cupys_streams(cupy):
 
 def test_operands_live_until_the_work_on_another_stream_ends(torch, integers):
     a, b, stream = integers(64, 64), integers(64, 64), torch.cuda.Stream()
-    nk.gemm(a, b)
+    nk.gemm(a, b), nk.gemm(b, b)  # so that both calls below are warm
     alive = weakref.ref(a)
     with torch.cuda.stream(stream):
         torch.cuda._sleep(10 * SLOW)

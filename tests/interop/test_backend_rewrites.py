@@ -100,12 +100,21 @@ def test_what_is_left_is_named_with_its_reason(normal):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "is_ours"), [(1, 2000, False), (200, 200, False), (300, 77, True)]
+    ("queries", "keys", "is_masked", "is_ours"),
+    [
+        (1, 2000, True, False),
+        (1, 2000, False, True),
+        (200, 200, False, False),
+        (300, 77, False, True),
+    ],
 )
-def test_inference_on_few_tokens_is_left(normal, queries, keys, is_ours):
+def test_inference_on_few_tokens_is_left(normal, queries, keys, is_masked, is_ours):
     q, k = normal(1, 2, queries, 64), normal(1, 2, keys, 64)
+    mask = normal(queries, keys) > 0 if is_masked else None
     with logged() as log:
-        torch.compile(lambda: F.scaled_dot_product_attention(q, k, k), backend=without_codegen)()
+        torch.compile(
+            lambda: F.scaled_dot_product_attention(q, k, k, mask), backend=without_codegen
+        )()
     assert (len(log.ours), len(log.left)) == (is_ours, not is_ours)
 
 
