@@ -44,11 +44,11 @@ def test_a_dry_run_builds_nothing_and_a_second_run_nothing_more(manifest, monkey
 
 
 def test_a_failing_spec_does_not_stop_the_rest(manifest):
-    bad = "[[attention]]\nhead_dim = 512\n[[gemm]]\nm = 1\nconfig = { tile = [1, 2, 3] }\n"
+    bad = "[[attention]]\nhead_dim = 513\n[[gemm]]\nm = 1\nconfig = { tile = [1, 2, 3] }\n"
     manifest.write_text(MANIFEST + bad)
     result = report(manifest, status=1)
     assert result["compiled"] == 7
-    assert "head_dim is 512" in result["failures"][0]["error"]
+    assert "is 513, which fits no GPU" in result["failures"][0]["error"]
     assert "[[gemm]] m = 1," in result["failures"][1]["spec"]
 
 

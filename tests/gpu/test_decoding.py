@@ -1,6 +1,7 @@
 """The decode kernel, latent attention, and heads and pools of any size and alignment."""
 
 from dataclasses import replace
+from importlib import import_module
 from itertools import product
 
 import numpy as np
@@ -9,7 +10,6 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
-import nvrtc_kernels.interop.torch as nkt
 from tests.gpu.test_attention import run_a_random_problem
 from tests.gpu.test_gemm import assert_passes
 from tests.gpu.test_served_attention import each
@@ -57,8 +57,9 @@ def test_latent_prefill(sizes, family):
     assert_passes(spec, nk.AttentionConfig(family=family), padded=True)
 
 
-@pytest.mark.parametrize("attend", [nk.attention, nkt.attention])
-def test_values_that_only_look_like_a_view_of_the_keys_are_read(torch, attend):
+@pytest.mark.parametrize("module", ["nvrtc_kernels", "nvrtc_kernels.interop.torch"])
+def test_values_that_only_look_like_a_view_of_the_keys_are_read(torch, module):
+    attend = import_module(module).attention
     q = torch.randn(2, 16, 1, 576, device="cuda").bfloat16()
     k, other = torch.randn(2, 2, 1, 300, 576, device="cuda").bfloat16()
     for source in [k] * 4 + [other] * 4 + [k]:  # often enough to take each shortcut
