@@ -78,11 +78,16 @@ struct WordsOf {
   uint32_t values[sizeof(Value) / sizeof(uint32_t)];
 };
 
+// The return type instantiates WordsOf, which NVRTC 12.8's bit cast does not.
+template <class Value>
+NK_DEVICE WordsOf<Value> words_of(Value value) {
+  return __builtin_bit_cast(WordsOf<Value>, value);
+}
+
 // Of a struct with no padding.
 template <class Value>
 NK_DEVICE bool same_bits(Value a, Value b) {
-  const auto left = __builtin_bit_cast(WordsOf<Value>, a),
-             right = __builtin_bit_cast(WordsOf<Value>, b);
+  const auto left = words_of(a), right = words_of(b);
   uint32_t differences = 0;
 #pragma unroll
   for (int i = 0; i < sizeof(Value) / sizeof(uint32_t); ++i)

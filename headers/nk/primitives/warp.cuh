@@ -49,7 +49,7 @@ NK_DEVICE Value from_lane_below(Value value, Value for_first_lane) {
 // A whole struct, word by word.
 template <class Value>
 NK_DEVICE Value from_lane(Value value, int lane) {
-  auto words = __builtin_bit_cast(WordsOf<Value>, value);
+  auto words = words_of(value);
 #pragma unroll
   for (uint32_t& word : words.values) word = __shfl_sync(kAllLanes, word, lane);
   return __builtin_bit_cast(Value, words);
