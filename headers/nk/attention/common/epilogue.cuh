@@ -35,14 +35,14 @@ class Epilogue {
   static NK_DEVICE void store(const Params& p, const Work work, int first_row,
                               const Accumulator<Width>& acc_o, const float (&norms)[2],
                               int first = 0) {
-    const int columns = p.head_dim_v - first;
     if constexpr (Traits::kSplitKv) {
       if (work.partial != Work::kWhole) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Row row = own_row(p, work, first_row, half);
-          store_row<Width>(partial_row(p, work, row) + first, columns, exists(p, work, row),
-                           acc_o.values + 2 * half, norms[half] != 0, norms[half]);
+          store_row<Width>(partial_row(p, work, row) + first, p.head_dim_v - first,
+                           exists(p, work, row), acc_o.values + 2 * half, norms[half] != 0,
+                           norms[half]);
         }
         return;
       }
@@ -52,8 +52,8 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       const float norm = Traits::kHasScales ? norms[half] * work.scales.of_result : norms[half];
       const Row row = own_row(p, work, first_row, half);
-      store_row<Width>(p.o + offset(p.o_strides, work, row) + first, columns, exists(p, work, row),
-                       acc_o.values + 2 * half, norms[half] != 0, norm);
+      store_row<Width>(p.o + offset(p.o_strides, work, row) + first, p.head_dim_v - first,
+                       exists(p, work, row), acc_o.values + 2 * half, norms[half] != 0, norm);
     }
   }
 
