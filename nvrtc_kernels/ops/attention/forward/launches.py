@@ -40,7 +40,7 @@ def plan_launches(
     is_aligned = all(x and tma_can_read(x) for x in tensors)
     choose = partial(selection.choose, spec, config, target, is_aligned)
     if spec.batch_invariant:
-        most_len_q = max(selection.most_decode_rows(spec, config, target) // group, 0)
+        most_len_q = selection.most_decode_rows(spec, config, target) // group
         return _invariant(choose, shape, problem.heads, most_len_q or _SHORT_QUERIES)
     if problem.packed and hint is None and queries <= problem.batch:
         shape = shape._replace(seq_q=1)  # as many tokens as sequences are likely to be one each
