@@ -56,9 +56,6 @@ NK_DEVICE void await_copies() {
 // A thread must outlive its copies.
 NK_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Orders this thread's own shared-memory accesses before later ones by TMA or wgmma.
-NK_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // Four 8 x 8 matrices of 16-bit values. Lane i addresses row i % 8 of matrix i / 8.
 NK_DEVICE void store_matrices(uint32_t row_address, const uint32_t* words) {
   asm volatile(

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "nk/primitives/global.cuh"
-#include "nk/primitives/shared.cuh"
 #include "nk/primitives/sm90/barrier.cuh"
 
 namespace nk {
@@ -104,5 +103,8 @@ NK_DEVICE void finish_bulk_writes() {
 
 // Orders this thread's own accesses to global memory with TMA's.
 NK_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Orders this thread's own shared-memory accesses before later ones by TMA or wgmma.
+NK_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace nk
