@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import nvrtc_kernels as nk
+from tests.gpu.test_decoding import FAMILIES
 from tests.gpu.test_gemm import assert_passes
 from tests.gpu.test_served_attention import each
 from tests.support.served_calls import LATENT, SERVED_SPECS, shuffled_pages
@@ -27,7 +28,7 @@ def test_the_results_are_right(spec):
     assert_passes(replace(spec, batch_invariant=True, **sizes), padded=True)
 
 
-@pytest.mark.parametrize("family", [pytest.param(None, marks=pytest.mark.hopper), "portable"])
+@FAMILIES
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_batch_the_padding_and_the_pages_change_no_bit(torch, layer, family):
     heads, heads_kv, size, dtype, options = LAYERS[layer]

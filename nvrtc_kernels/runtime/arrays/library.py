@@ -71,9 +71,9 @@ def placement(address: int, earlier: Sequence[int]) -> int:
     """The bytes past an aligned address. They are negated if the operand before starts at that
     one, and ALIGNMENT is added if it starts at this one."""
     offset = address % ALIGNMENT
-    if earlier and earlier[-1] == address - offset:
-        return -offset or ALIGNMENT
-    return offset + ALIGNMENT * (address in earlier[-1:])
+    if address in earlier[-1:]:
+        return offset + ALIGNMENT
+    return -offset if address - offset in earlier[-1:] else offset
 
 
 def tensor_of(form: Form, before: str | None = None) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.testbed.bench.race import Call, Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
@@ -55,7 +56,7 @@ class Step:
         """Neither side is given lengths that it has no need of."""
         options = {"seq_len_kv": self.lengths} if self.page_size or self.shortest else {}
         if self.page_size:
-            pages = -(-self.keys // self.page_size)
+            pages = ceil_div(self.keys, self.page_size)
             table = torch.randperm(self.batch * pages, device="cuda").int().view(self.batch, -1)
             unused = (self.room or self.keys) // self.page_size - pages
             options["page_table"] = torch.nn.functional.pad(table, (0, max(unused, 0)))
@@ -69,7 +70,7 @@ class Step:
         def cache() -> Any:
             if not self.page_size:
                 return normal(self.batch, heads_kv, self.keys, head_dim).to(self.dtype)
-            pages = self.batch * -(-self.keys // self.page_size)
+            pages = self.batch * ceil_div(self.keys, self.page_size)
             return normal(pages, self.page_size, heads_kv, head_dim).to(self.dtype).transpose(1, 2)
 
         q, k = normal(self.batch, self.queries, self.heads, head_dim).transpose(1, 2), cache()
@@ -79,7 +80,7 @@ class Step:
         """K or V in bf16, without pages."""
         x = x.to(torch.bfloat16)
         if self.page_size:
-            pages = self.options["page_table"][:, : -(-self.keys // self.page_size)]
+            pages = self.options["page_table"][:, : ceil_div(self.keys, self.page_size)]
             x = x[pages].transpose(1, 2).flatten(2, 3)[:, :, : self.keys]
         return x.contiguous()
 
