@@ -58,10 +58,6 @@ class GroupScheduler {
   }
 
  private:
-  static NK_DEVICE uint32_t from_lane(uint32_t value, int lane) {
-    return __shfl_sync(kAllLanes, value, lane);
-  }
-
   static NK_DEVICE uint32_t count_tile_rows(uint32_t start, uint32_t end) {
     return (end - start + kClusterTileRows - 1) / kClusterTileRows;
   }
