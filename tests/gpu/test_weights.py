@@ -151,3 +151,17 @@ def test_mxfp4_under_every_scale_that_the_dtype_can_hold(dtype, least, most, deq
     x, config = np.eye(32, dtype=parse_dtype(dtype).numpy), nk.GemmConfig(dequantize=dequantize)
     got = nk.gemm(x, nk.pack_weights("mxfp4", **given).mT, out_dtype="fp32", config=config)
     np.testing.assert_array_equal(got, values.T)
+
+
+@pytest.mark.parametrize("family", [None, "portable"])
+def test_mxfp4_with_one_large_scale_among_small_ones(family):
+    """Scales above 1 take a second step, which a warp skips unless it has one."""
+    rng = np.random.default_rng(0)
+    scale = rng.integers(100, 128, (64 * 16, 8), np.uint8)
+    for i in range(64):
+        scale[16 * i + i % 16, i // 8] = 128 + i
+    given = {"data": rng.integers(0, 256, (len(scale), 128), np.uint8), "scale": scale}
+    values = reference.values_of_fields(reference.from_checkpoint("mxfp4", given), "mxfp4")
+    x, config = np.eye(256, dtype=ml_dtypes.bfloat16), nk.GemmConfig(family=family)
+    got = nk.gemm(x, nk.pack_weights("mxfp4", **given).mT, out_dtype="fp32", config=config)
+    np.testing.assert_array_equal(got, values.T)

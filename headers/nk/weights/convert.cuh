@@ -22,20 +22,22 @@ NK_DEVICE float2 widen_scales(uint2 bits) {
   }
 }
 
-// From an e8m0 in each half. The exponent field alone would be 0 for 2^-127, and infinite for NaN.
-NK_DEVICE Pair<bf16> mx_scales(uint32_t exponents) {
-  const Pair<bf16> scales = larger({exponents << 7}, {0x00400040});
-  return fused(scales, {0}, scales);
-}
+// A whole number in the lowest bits of 128 (bf16) or 1,024 (fp16) adds to it.
+template <class Wide>
+constexpr uint32_t kIntegerBase = kSame<Wide, bf16> ? 0x43004300 : 0x64006400;
+
+// An e8m0 scale of up to 1 has room in bf16 for the e2m1 converter's factor, which saves a
+// multiplication for each pair. Larger scales are rare, and take a second step, `enlarge`.
+template <class Wide, class Layout>
+constexpr bool kDefersLargeScales = kSame<Wide, bf16> && kSame<typename Layout::Scale, e8m0>;
 
 template <class Wide, class Layout, Encoding = Layout::kEncoding>
 class Converter;
 
-// A nibble in the lowest bits of 128 (bf16) or 1,024 (fp16) adds to it.
 template <class Wide, class Layout>
 class Converter<Wide, Layout, Encoding::kUint4> {
   using Scale = typename Layout::Scale;
-  static constexpr uint32_t kBase = kSame<Wide, bf16> ? 0x43004300 : 0x64006400;
+  static constexpr uint32_t kBase = kIntegerBase<Wide>;
   // A scale with more bits than `Wide` is the sum of two terms.
   static constexpr bool kHasRest = !kSame<Scale, Wide> && !kSame<Scale, bf16>;
 
@@ -72,7 +74,8 @@ class Converter<Wide, Layout, Encoding::kE2m1> {
 
   NK_DEVICE Converter(uint2 scales, uint32_t) {
     if constexpr (kIsMx && kIsBf16) {
-      scale_ = mx_scales(__byte_perm(scales.x, 0, 0x4140));
+      exponents_ = __byte_perm(scales.x, 0, 0x4140);
+      scale_ = {((exponents_ & 0x007f007f) + 126 * 0x10001) << 7};
     } else {
       constexpr float kFactor = kIsMx ? 0.5f : (kIsBf16 ? 0x1p126f : 0x1p14f) / kShrinkage;
       const float2 exact = widen_scales<typename Layout::Scale>(scales);
@@ -82,8 +85,16 @@ class Converter<Wide, Layout, Encoding::kE2m1> {
 
   NK_DEVICE uint32_t operator()(uint32_t word, int reg) const {
     Pair<Wide> value = {spread(word, reg % 4)};
-    if constexpr (kIsMx) value = value * Pair<Wide>::power_of_two(kIsBf16 ? 126 : 15);
+    if constexpr (kIsMx && !kIsBf16) value = value * Pair<Wide>::power_of_two(15);
     return (value * scale_.repeat(reg % 2)).bits;
+  }
+
+  // Under kDefersLargeScales. The exponent's top bit is worth 2^128, and all ones mean NaN.
+  NK_DEVICE uint32_t enlarge(uint32_t weights, int reg) const {
+    const uint32_t exponent = half_of(exponents_, reg % 2);
+    const Pair<Wide> root = {exponent == 255 ? ~0u
+                                             : Pair<Wide>::power_of_two(exponent / 128 * 64).bits};
+    return (Pair<Wide>{weights} * root * root).bits;
   }
 
  private:
@@ -99,30 +110,32 @@ class Converter<Wide, Layout, Encoding::kE2m1> {
   }
 
   Pair<Wide> scale_;
+  uint32_t exponents_;
 };
 
-// Two values of FP8 or int8. Memory brings half as many of these, so fp32 is fast enough.
-template <class Wide, class Narrow>
-NK_DEVICE uint32_t scaled_pair(uint32_t bytes, float scale) {
-  const float2 values = unpack<Narrow>(bytes);
-  return pack<Wide>(values.x * scale, values.y * scale);
-}
-
+// The low seven bits add to the base. The sign bit makes the base that is taken away 128 larger.
 template <class Wide, class Layout>
 class Converter<Wide, Layout, Encoding::kInt8> {
+  using Scale = typename Layout::Scale;
+  static constexpr uint32_t kBase = kIntegerBase<Wide>;
+
  public:
   static constexpr float kShrinkage = 1;
 
-  NK_DEVICE Converter(uint2 scales, uint32_t)
-      : scales_(widen_scales<typename Layout::Scale>(scales)) {}
+  NK_DEVICE Converter(uint2 scales, uint32_t) : scales_(scales) {}
 
   NK_DEVICE uint32_t operator()(uint32_t word, int reg) const {
-    return scaled_pair<Wide, int8_t>(word >> Layout::shift(reg, 0),
-                                     reg % 2 ? scales_.y : scales_.x);
+    word >>= Layout::shift(reg, 0);
+    const Pair<Wide> steps = Pair<Wide>{and_or<0x007f007f, kBase>(word)} +
+                             Pair<Wide>{and_or<0x00800080, kBase | 0x80008000>(word)};
+    if constexpr (kSame<Scale, Wide>) return (steps * Pair<Wide>{scales_.x}.repeat(reg % 2)).bits;
+    const float2 both = widen_scales<Scale>(scales_), values = unpack<Wide>(steps.bits);
+    const float scale = reg % 2 ? both.y : both.x;
+    return pack<Wide>(values.x * scale, values.y * scale);
   }
 
  private:
-  float2 scales_;
+  uint2 scales_;
 };
 
 }  // namespace nk::weights

@@ -16,7 +16,7 @@ constexpr int kUsualZero = 8;  // of 4-bit integers that come with no zero point
 //
 // An MMA takes four registers from each lane, with two neighbours along K in each. Lane 4g + t has
 // rows g and g + 8 at depth 2t, and then at 2t + 8. The codes lie in that order, 16 bytes for each
-// lane in turn. Four-bit neighbours lie 16 bits apart, so that one mask picks out both.
+// lane in turn. Neighbours lie 16 bits apart, so that one mask picks out both.
 template <Encoding Code, int Group, class ScaleType, bool HasZeros>
 struct Layout {
   using Scale = ScaleType;
@@ -36,7 +36,7 @@ struct Layout {
 
   // Of the first or second code in a lane's register, within its word.
   static NK_DEVICE uint32_t shift(uint32_t reg, uint32_t second) {
-    return kBits == 4 ? reg % 4 * 4 + second * 16 : reg % 2 * 16 + second * 8;
+    return reg * kBits % 16 + second * 16;
   }
 
   // Of a scale or a zero point. A lane's lie together, with those of its two rows side by side.

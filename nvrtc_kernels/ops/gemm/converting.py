@@ -22,7 +22,8 @@ from nvrtc_kernels.ops.weights.layout import BLOCK_DEPTH, BLOCK_ROWS
 
 TEMPLATE = "gemm/converting.cu.jinja"
 
-_INSTRUCTIONS = {Encoding.UINT4: 2.3, Encoding.E2M1: 3.3, Encoding.INT8: 4.2}  # for a weight
+# For a weight. The last is for FP8 and int8 that are not packed.
+_INSTRUCTIONS = {Encoding.UINT4: 2.3, Encoding.E2M1: 2.9, Encoding.INT8: 2.7, None: 4.2}
 
 Tiles = Sequence[tuple[int, int]]  # rows of a, and columns of b
 
@@ -140,8 +141,8 @@ class ConvertingGemm(GemmKernel):
     @property
     def conversion_instructions(self) -> float:
         """Of one step, counted for each lane."""
-        packed = self.operands.packed  # any other weights take as many as int8
-        return prod(self.tile[1:]) * _INSTRUCTIONS[packed.encoding if packed else Encoding.INT8]
+        packed = self.operands.packed
+        return prod(self.tile[1:]) * _INSTRUCTIONS[packed.encoding if packed else None]
 
     def declare(self, own: dict[str, ParamType]) -> Params:
         """Unless `own` says otherwise, `b` is pointers and strides."""

@@ -3,10 +3,17 @@
 
 #include "nk/gemm/common/rasterization.cuh"
 #include "nk/gemm/common/scaling.cuh"
+#include "nk/primitives/pairs.cuh"
 #include "nk/primitives/shared.cuh"
-#include "nk/weights/convert.cuh"
+#include "nk/weights/layout.cuh"
 
 namespace nk::gemm {
+
+// From an e8m0 in each half. The exponent field alone would be 0 for 2^-127, and infinite for NaN.
+NK_DEVICE Pair<bf16> mx_scales(uint32_t exponents) {
+  const Pair<bf16> scales = larger({exponents << 7}, {0x00400040});
+  return fused(scales, {0}, scales);
+}
 
 // In a stage, each column of the result has a swizzled row of 128 bytes.
 template <class Traits>
@@ -25,6 +32,8 @@ struct ByteWeights {
     static constexpr int kMxBlock = 32;
 
    public:
+    static constexpr bool kDefersLargeScales = false;
+
     NK_DEVICE void start(const Params& p, const Tile& tile, int step, int product, int column) {
       const int own = column + lane_index() / 4;
       own_ = product * kBytes + slab_offset(own, 0) + lane_index() % 4 * 2;
@@ -62,11 +71,13 @@ struct ByteWeights {
         const uint16_t bytes = shared_at<uint16_t>((at_ ^ slice * kUnitBytes) +
                                                    reg % 2 * 8 * kSlabRowBytes + reg / 2 * 8);
         if constexpr (Traits::kIsMx && kSame<Wide, bf16>) {
-          const auto both = weights::mx_scales(
-              __byte_perm(scales_[0], scales_[1], 0x400 + 0x101 * block) & 0xff00ff);
+          const auto both =
+              mx_scales(__byte_perm(scales_[0], scales_[1], 0x400 + 0x101 * block) & 0xff00ff);
           operand[reg] = (Pair<bf16>{widen_pair<bf16, Narrow>(bytes)} * both.repeat(reg % 2)).bits;
         } else if constexpr (kEachStep || kSame<Narrow, int8_t>) {
-          operand[reg] = weights::scaled_pair<Wide, Narrow>(bytes, scale(reg % 2, block));
+          const float2 values = unpack<Narrow>(bytes);
+          const float factor = scale(reg % 2, block);
+          operand[reg] = pack<Wide>(values.x * factor, values.y * factor);
         } else {
           operand[reg] = widen_pair<Wide, Narrow>(bytes);
         }

@@ -36,6 +36,9 @@ struct PackedWeights {
     static constexpr int kScaleWords = kGroups * kPairBytes / 4;
 
    public:
+    static constexpr bool kDefersLargeScales =
+        weights::kDefersLargeScales<typename Traits::ElementA, Layout>;
+
     NK_DEVICE void start(const Params& p, const Tile& tile, int, int product, int column) {
       block_ = product * kBytes + column / weights::kBlockRows * Layout::kBlockBytes;
       if constexpr (kHasFactor) factor_ = matrix(p, tile, product).global_scale();
@@ -54,16 +57,23 @@ struct PackedWeights {
     }
 
     NK_DEVICE void convert(uint32_t (&operand)[4], int slice) const {
-      const int group = slice * weights::kSliceDepth / Layout::kGroup, byte = group * kPairBytes;
-      const uint2 scales = {scales_.values[byte / 4] >> byte % 4 * 8,
-                            scales_.values[(byte + kPairBytes - 1) / 4]};
-      const Converter converter(
-          scales, Layout::kHasZeros ? zeros_.values[group] : weights::kUsualZero * 0x101);
+      const Converter converter = converter_of(slice);
 #pragma unroll
       for (int reg = 0; reg < 4; ++reg) {
         const int word = (4 * slice + reg) * 2 / Layout::kCodesPerWord;
         operand[reg] = converter(codes_[word / 4].values[word % 4], reg);
       }
+    }
+
+    // In this step.
+    NK_DEVICE bool has_large_scales() const {
+      return (scales_.values[0] | scales_.values[1]) & 0x80808080;
+    }
+
+    NK_DEVICE void enlarge(uint32_t (&operand)[4], int slice) const {
+#pragma unroll
+      for (int reg = 0; reg < 4; ++reg)
+        operand[reg] = converter_of(slice).enlarge(operand[reg], reg);
     }
 
     // What remains to be applied to the sums.
@@ -78,6 +88,13 @@ struct PackedWeights {
    private:
     template <int Count>
     using Words = AlignedArray<uint32_t, Count>;
+
+    NK_DEVICE Converter converter_of(int slice) const {
+      const int group = slice * weights::kSliceDepth / Layout::kGroup, byte = group * kPairBytes;
+      const uint2 scales = {scales_.values[byte / 4] >> byte % 4 * 8,
+                            scales_.values[(byte + kPairBytes - 1) / 4]};
+      return {scales, Layout::kHasZeros ? zeros_.values[group] : weights::kUsualZero * 0x101u};
+    }
 
     uint32_t block_;
     float factor_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "nk/gemm/converting/accumulators.cuh"
+#include "nk/gemm/converting/slices.cuh"
 #include "nk/gemm/sm80/operands.cuh"
 #include "nk/primitives/mma.cuh"
 #include "nk/weights/layout.cuh"
@@ -126,11 +127,10 @@ struct ConvertingMainloop {
     return accums;
   }
 
-  static NK_DEVICE void add_slice(Accums& accums, const typename Weights::Strip* strips,
+  static NK_DEVICE void add_slice(Accums& accums, const typename Weights::Strip (&strips)[kStrips],
                                   uint32_t stage, int slice) {
     uint32_t converted[kStrips][4];
-#pragma unroll
-    for (int i = 0; i < kStrips; ++i) strips[i].convert(converted[i], slice);
+    convert_slices(converted, strips, slice);
 #pragma unroll
     for (int row = 0; row < Accums::kRows; row += kBlock) {
       uint32_t tokens[4];

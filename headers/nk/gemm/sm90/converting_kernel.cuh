@@ -5,6 +5,7 @@
 
 #include "nk/gemm/common/warp_epilogue.cuh"
 #include "nk/gemm/converting/accumulators.cuh"
+#include "nk/gemm/converting/slices.cuh"
 #include "nk/gemm/sm90/cluster_join.cuh"
 #include "nk/gemm/sm90/row_gather.cuh"
 #include "nk/primitives/sm90/pipeline.cuh"
@@ -178,14 +179,13 @@ class HopperConvertingKernel {
     return accums;
   }
 
-  static NK_DEVICE void start_batch(Accums& accums, const typename Weights::Strip* strips,
+  static NK_DEVICE void start_batch(Accums& accums,
+                                    const typename Weights::Strip (&strips)[kStrips],
                                     uint32_t tokens, int first_slice) {
     uint32_t operands[kBatchSlices * kStrips][4];
+    convert_slices(operands, strips, first_slice);
 #pragma unroll
-    for (int i = 0; i < kBatchSlices * kStrips; ++i) {
-      strips[i % kStrips].convert(operands[i], first_slice + i / kStrips);
-      pin(operands[i]);
-    }
+    for (auto& operand : operands) pin(operand);
     mma_begin();
 #pragma unroll
     for (int i = 0; i < kBatchSlices * kStrips; ++i) {
