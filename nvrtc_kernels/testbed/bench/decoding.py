@@ -142,6 +142,7 @@ def latent_in_fp8() -> Iterator[Row]:
 
 def invariant() -> Iterator[Row]:
     steps = [LONG[2], FP8[2], OTHER[0], *SHORT[6:], Step(128, 2048, 16), *LATENT]
+    steps += [Step(16, 4096, 16, shortest=128), *(replace(step, batch=16) for step in LATENT)]
     for step in steps:
         yield step.race(partial(partial, attention, **step.options), batch_invariant=True)
 

@@ -4,21 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.core.program import tma_can_read
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.attention.config import MOST_SPLITS, AttentionConfig
 from nvrtc_kernels.ops.attention.fields import AttentionFields
-from nvrtc_kernels.ops.attention.forward import decode, selection
+from nvrtc_kernels.ops.attention.forward import selection
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel
 from nvrtc_kernels.ops.attention.forward.paths import Shape
 from nvrtc_kernels.ops.attention.passes.split_kv import SplitRule
 from nvrtc_kernels.ops.attention.problem import Problem
 from nvrtc_kernels.ops.attention.tiling import packed_heads
 
-# Under `batch_invariant`. A second group of heads helps to keep the GPU busy, more rows make a
-# split's results cost more, and FP8 is read sooner. Each is a reason for longer splits.
-_LEAST_SPLIT_KEYS, _MOST_SPLIT_KEYS = 1024, 4096
+# Under `batch_invariant`. A second group of heads helps to keep the GPU busy, and FP8 is read
+# sooner. Each doubles a split's length.
+_LEAST_SPLIT_KEYS = 1024
 _MOST_SPLITS, _MOST_SPLIT_ROWS = 16, 512  # the second bounds the scratch memory for a query
 _SHORT_QUERIES = 2
 
@@ -52,10 +51,9 @@ def _invariant(
 ) -> list[Launch]:
     """A sequence's own lengths decide its kernel and its splits. Only short queries are split."""
     short = choose(shape._replace(seq_q=1))
-    factor = (1 + (heads > shape.group)) * ceil_div(shape.group, decode.ROWS)
-    keys = _LEAST_SPLIT_KEYS * factor * 2 // short.operands.stored.size
+    keys = _LEAST_SPLIT_KEYS * (1 + (heads > shape.group)) * 2 // short.operands.stored.size
     splits = max(min(_MOST_SPLITS, _MOST_SPLIT_ROWS // max(heads, 1)), 1)
-    rule = SplitRule(splits, min(keys, _MOST_SPLIT_KEYS), most_len_q)
+    rule = SplitRule(splits, keys, most_len_q)
     if shape.seq_q <= most_len_q:
         return [Launch(short, rule)]
     unsplit = SplitRule(1, rule.own_keys, shape.seq_q, least_len_q=most_len_q + 1)
