@@ -8,17 +8,18 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from nvrtc_kernels.core.errors import CacheMissError, SpecError, UnsupportedError
-from nvrtc_kernels.core.options import Options
+from nvrtc_kernels.core.options import Call, Options
 from nvrtc_kernels.core.program import Program
 from nvrtc_kernels.core.spec import Spec
 from nvrtc_kernels.core.symbols import Miss, Slots, Trace
-from nvrtc_kernels.core.tensor import Tensor, Tensors
+from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor, Tensors
 from nvrtc_kernels.plans import tuning
 from nvrtc_kernels.plans.build import build_variants
 from nvrtc_kernels.plans.prepared import Prepared, Results
 from nvrtc_kernels.plans.recorder import is_recording, record
 from nvrtc_kernels.plans.validation import OverlapGuard, checked_results, possible_overlaps
 from nvrtc_kernels.runtime.arrays.library import Allocator, Form, Library, tensors_of
+from nvrtc_kernels.runtime.arrays.plain import PLAIN
 from nvrtc_kernels.runtime.device import Device
 from nvrtc_kernels.runtime.executable import Executable
 from nvrtc_kernels.runtime.packing import Packing
@@ -151,6 +152,21 @@ class _Specialization:
             pairs = [read(slots) for read in self._overlaps]
             guard = OverlapGuard(pairs, partial(tensors_of, forms), self._in_place)
         return Prepared(executable, self._results, last[1], guard)
+
+
+def executable_for(
+    spec_type: type[Spec], call: Call, tensors: Sequence[Tensor], device: Device
+) -> Executable:
+    """For a compiler that knows the shapes ahead, and supplies the results and the workspace.
+
+    It takes the addresses of `tensors`, which are all aligned, and then the call's scalars.
+    """
+    forms: list[Form] = [
+        (x.buffer, x.shape, x.strides, x.dtype, device.ordinal, ALIGNMENT if x.starts_with else 0)
+        for x in tensors
+    ]
+    signature = Signature(spec_type, call.options, tuple(call.scalars), None, PLAIN, device)
+    return Specializations(signature, forms).trace(forms).executable
 
 
 def specs_of(given: Spec | type[Spec], tensors: Tensors, options: Options) -> Iterable[Spec]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
+from nvrtc_kernels.interop.operands import shape_of
 from nvrtc_kernels.interop.torch import attention_operators, narrow_linear, schema
 from nvrtc_kernels.interop.torch.moe_operator import backward, forward, sizes_of
 from nvrtc_kernels.ops.gemm.shapes import matrix_shape
@@ -27,7 +28,7 @@ def _narrow_linear(x: Any, *_: Any, out_shape: Any, **__: Any) -> int:
 
 def _gemm(factors: Any, c: Any, offsets: Any, *rest: Any, **__: Any) -> int:
     """Groups share the rows of a, or else K."""
-    a, b = map(schema.shape_of, schema.restore_scaled(factors, *rest[: len(schema.SCALED)])[:2])
+    a, b = map(shape_of, schema.restore_scaled(factors, *rest[: len(schema.SCALED)])[:2])
     results = prod(matrix_shape(a, b, None if offsets is None else 1)[1])
     flops: int = 2 * results * a[-1] * len(factors[1:])
     return flops

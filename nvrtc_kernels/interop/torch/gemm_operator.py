@@ -8,16 +8,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from nvrtc_kernels.core.errors import UnsupportedError
+from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.options import Call
+from nvrtc_kernels.interop.gemm_gradients.backward import FACTORS, Backward
+from nvrtc_kernels.interop.operands import shape_of
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.autograd import Differentiable, Named, Place, Tensors
 from nvrtc_kernels.interop.torch.batching import register_vmap
 from nvrtc_kernels.interop.torch.eager import is_plain_eager
-from nvrtc_kernels.interop.torch.epilogue_gradients import (
-    Backward,
-    describe_inputs,
-    saving_for_backward,
-)
+from nvrtc_kernels.interop.torch.gemm_framework import PyTorch, describe_inputs, saving_for_backward
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.gemm import api
 from nvrtc_kernels.ops.gemm.options import (
@@ -108,7 +107,7 @@ def _allocate(factors: list[Tensor], offsets: Tensor | None, **flat: Any) -> lis
     a, parts = factors[0], parts_of(flat["epilogue"])
     b = schema.restore_scaled(factors, *map(flat.__getitem__, schema.SCALED))[1]
     groups = None if offsets is None else offsets.numel()
-    shapes = result_shapes(tuple(a.shape), schema.shape_of(b), groups, parts)
+    shapes = result_shapes(tuple(a.shape), shape_of(b), groups, parts)
     out_dtype = _OPTIONS.restore(flat).get("out_dtype")
     dtypes = map(schema.torch_dtype, result_dtypes(out_dtype, parts, schema.our_dtype(a.dtype)))
     return [a.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
@@ -137,8 +136,12 @@ def _rule(
     named: Named, results: Tensors, gradients: Tensors, wanted: list[Place]
 ) -> Mapping[Place, Tensor]:
     a, b, options = _restore(named)
-    backward = Backward(_multiply, a, b, named["c"], named["offsets"], options)
-    return backward.gradients(results, gradients, wanted)
+    backward = Backward(PyTorch(_multiply), a, b, named["c"], named["offsets"], options)
+    lists = {"factors": FACTORS, "inputs_tensors": [*map(argument_name, options.get("inputs", ()))]}
+    places = {name if i is None else lists[name][i]: (name, i) for name, i in wanted}
+    return {
+        places[name]: x for name, x in backward.gradients(results, gradients, [*places]).items()
+    }
 
 
 _OPERANDS = {"factors": "Tensor[]", "c": "Tensor?", "offsets": "Tensor?"}

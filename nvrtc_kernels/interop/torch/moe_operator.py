@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.interop.operands import data_of, shape_of
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.autograd import Differentiable, Named, Place, Tensors
 from nvrtc_kernels.interop.torch.batching import register_vmap
@@ -33,7 +34,7 @@ def moe(
 ) -> Any:
     """`nk.moe` as an operator, with gradients. It has no `out` or `config`."""
     x, of_in, w_out = autocast(x), [_autocast(each) for each in each_of(w_in)], _autocast(w_out)
-    matrices = [schema.data_of(each) for each in (*of_in, w_out)]
+    matrices = [data_of(each) for each in (*of_in, w_out)]
     scales = [each.scale for each in (*of_in, w_out) if isinstance(each, Scaled)]
     if not is_dynamo_compiling():
         values = [x, experts, weights, *matrices, *scales, *_OPTIONS.values(options)]
@@ -75,7 +76,7 @@ def sizes_of(flat: Named) -> tuple[Sizes, bool]:
     operands = [flat["x"], flat["experts"], flat["weights"]]
     operands += [each for side in _SIDES for each in _weights(flat, side)]
     bias = None if flat["out_bias"] is None else tuple(flat["out_bias"].shape)
-    sizes = read_sizes(*map(schema.shape_of, operands), fused=flat["fused"], out_bias=bias)
+    sizes = read_sizes(*map(shape_of, operands), fused=flat["fused"], out_bias=bias)
     return sizes, bool(flat["fused"] or flat["w_in"][1:])
 
 

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.options import Call
 from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.interop.operands import shape_of
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.interop.torch.gemm_operator import gemm
@@ -45,7 +46,7 @@ def narrow_linear(x: Tensor, weight: Narrow, bias: Tensor | None) -> Tensor:
 
 
 def _require_shapes(x: Tensor, weight: Narrow, bias: Tensor | None) -> None:
-    shape = schema.shape_of(weight)
+    shape = shape_of(weight)
     if x.dim() == 0 or len(shape) != 2 or x.shape[-1] != shape[1]:
         raise SpecError(
             f"input has shape {tuple(x.shape)} and weight has {shape}. Give (..., in_features) and "
@@ -64,7 +65,7 @@ def _call(x: Tensor, weight: Narrow, bias: Tensor | None, out: Tensor | None) ->
 
 
 def _allocate(x: Tensor, bias: Tensor | None, **flat: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], schema.shape_of(schema.restore_scaled(**flat)[0])[0]))
+    return x.new_empty((*x.shape[:-1], shape_of(schema.restore_scaled(**flat)[0])[0]))
 
 
 def _run(out: Tensor, x: Tensor, bias: Tensor | None, **flat: Any) -> None:

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from nvrtc_kernels.core.dtypes import DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.interop.operands import data_of
 from nvrtc_kernels.ops.weights.packed import Origin, PackedWeights, Packing
 from nvrtc_kernels.runtime.arrays.pytorch_refusals import require_whole_and_dense
 
@@ -81,16 +82,6 @@ def _layout_of(operand: Any, last: Any) -> str:
     differs = isinstance(last, PackedWeights) and operand._origin.order != last._origin.order
     turn, order = "mT" if operand._transposed else "", "own" if differs else ""
     return f"{operand._packing.text}:{turn}:{order}"
-
-
-def data_of(operand: Any) -> Tensor:
-    if isinstance(operand, PackedWeights):
-        return operand._bytes
-    return operand.data if isinstance(operand, Scaled) else operand
-
-
-def shape_of(operand: Any) -> tuple[int, ...]:
-    return tuple((operand.data if isinstance(operand, Scaled) else operand).shape)
 
 
 @cache

@@ -220,7 +220,13 @@ class UnpackWeightsSpec(_WeightsSpec):
     def _results(self, tensors: Tensors, options: Options) -> list[Tensor]:
         packing, origin = options.get("weights")
         packing.require_fit(tensors["packed"])
-        self._require(packing, tensors["packed"].shape[:-2])
+        lead, packed_as = tensors["packed"].shape[:-2], origin.parts[1].shape[:-2]
+        if lead != packed_as:  # JAX can slice or stack them, as a pytree
+            raise SpecError(
+                f"The weights have the leading axes {lead}, but were packed with {packed_as}. "
+                "Unpack the whole of what was packed."
+            )
+        self._require(packing, lead)
         return list(map(dense_part, result_names(origin), origin.parts))
 
     def _typical_call(self) -> tuple[Tensors, Options]:

@@ -11,8 +11,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from nvrtc_kernels.interop.torch.backend import backend
 from nvrtc_kernels.runtime.timing import time_in_turn
-from nvrtc_kernels.testbed.bench.race import normal, paired_row, timed_pairs
-from nvrtc_kernels.testbed.bench.results import Row
+from nvrtc_kernels.testbed.bench.race import normal, timed_pairs
+from nvrtc_kernels.testbed.bench.results import Row, paired_row
 
 # Under torch.compile, "sdpa" always builds a mask, which slows PyTorch's attention but not ours.
 # An implementation with no mask function gets none.

@@ -93,6 +93,8 @@ GROUPS = {
     "model-decode-backend": Group(
         "Inductor with a CUDA graph", "models", "on_our_backend", _TRANSFORMERS
     ),
+    "jax": Group("JAX on cuDNN", "under_jax", "attention", optional_peer="jax"),
+    "jax-host": Group("JAX's host time", "under_jax", "host", optional_peer="jax"),
     "launch": Group("a bare cuLaunchKernel", "host", "bound_launch", is_rival=False),
     "compile": Group(
         "compiling cute/tensor.hpp", "building", "cold_and_cached", (), is_rival=False

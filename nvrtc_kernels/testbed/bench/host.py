@@ -20,8 +20,8 @@ from nvrtc_kernels.ops.gemm.spec import GemmSpec
 from nvrtc_kernels.plans.launch import DeviceLaunch
 from nvrtc_kernels.plans.plan import Plan
 from nvrtc_kernels.runtime.commands import KernelCommand
-from nvrtc_kernels.testbed.bench.race import Call, normal, paired_row
-from nvrtc_kernels.testbed.bench.results import Row
+from nvrtc_kernels.testbed.bench.race import Call, normal
+from nvrtc_kernels.testbed.bench.results import Row, paired_row
 
 _SIDE = 64
 _CALLS = 300  # fewer than the driver's launch queue holds

@@ -14,8 +14,8 @@ from nvrtc_kernels.interop.torch import QuantizedLinear, replace_linears
 from nvrtc_kernels.interop.torch.backend import backend
 from nvrtc_kernels.interop.transformers import IMPLEMENTATION
 from nvrtc_kernels.ops.quantize.api import dequantize
-from nvrtc_kernels.testbed.bench.race import paired_row, timed_pairs
-from nvrtc_kernels.testbed.bench.results import Row
+from nvrtc_kernels.testbed.bench.race import timed_pairs
+from nvrtc_kernels.testbed.bench.results import Row, paired_row
 
 _LLAMA_1B = {
     "hidden_size": 2048,

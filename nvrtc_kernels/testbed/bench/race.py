@@ -4,14 +4,13 @@ A card's speed drifts with its power state, so only times taken side by side can
 """
 
 from collections.abc import Callable, Sequence
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 
 from nvrtc_kernels.core.extents import ceil_div
 from nvrtc_kernels.runtime.timing import time_in_turn
-from nvrtc_kernels.testbed.bench.results import Row
+from nvrtc_kernels.testbed.bench.results import Row, paired_row
 from nvrtc_kernels.testbed.timing import REPLAYS, calls_per_graph
 
 _ROTATED_BYTES = 200e6  # four times L2
@@ -64,14 +63,6 @@ def timed_pairs(
     times = time_in_turn(stream, [ours, peer, peer, ours] * (warm_up_rounds + rounds))
     counted = (times[i : i + 4] for i in range(4 * warm_up_rounds, len(times), 4))
     return [((a + d) / 2, (b + c) / 2) for a, b, c, d in counted]
-
-
-def paired_row(
-    case: str, pairs: Sequence[tuple[float, float]], flops: float = 0, correct: bool = True
-) -> Row:
-    """From our time and the peer's, round by round."""
-    ours, peer = (median(side) for side in zip(*pairs, strict=True))
-    return Row(case, ours, peer, median(b / a for a, b in pairs), flops, correct)
 
 
 def _capture(calls: Sequence[Call], stream: Any) -> tuple[Any, Any]:

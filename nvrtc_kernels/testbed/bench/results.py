@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from nvrtc_kernels.core.errors import SpecError
@@ -52,6 +52,14 @@ class Report:
             for name, race in self.groups.items()
         }
         return {"format": FORMAT_VERSION, "machine": self.machine, "groups": groups}
+
+
+def paired_row(
+    case: str, pairs: Sequence[tuple[float, float]], flops: float = 0, correct: bool = True
+) -> Row:
+    """From our time and the peer's, round by round."""
+    ours, peer = (median(side) for side in zip(*pairs, strict=True))
+    return Row(case, ours, peer, median(b / a for a, b in pairs), flops, correct)
 
 
 def read_report(path: Path) -> Report:

@@ -1,0 +1,1 @@
+"""The gradient rule of a GEMM with any epilogue, for every framework."""

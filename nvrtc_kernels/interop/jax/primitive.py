@@ -1,0 +1,53 @@
+"""The one JAX primitive behind all the functions. Its parameter says which call it makes."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters.xla import apply_primitive
+from jax.sharding import PartitionSpec
+
+from nvrtc_kernels.core.errors import UnsupportedError
+from nvrtc_kernels.core.tensor import Tensor
+from nvrtc_kernels.interop.jax.request import Arguments, Request
+
+primitive = Primitive("nvrtc_kernels")
+primitive.multiple_results = True
+primitive.def_impl(partial(apply_primitive, primitive))
+
+
+def apply(operator: str, arguments: Arguments, heads_last: bool = False) -> list[jax.Array]:
+    request, operands = Request.of(operator, arguments, heads_last)
+    # Under vmap, the primitive would check only the call that holds the whole batch.
+    result_types(request, *map(jax.typeof, operands))
+    # Under shard_map, results vary along every axis that an operand does.
+    varying = frozenset().union(*(jax.typeof(x).mat.varying for x in operands))
+    operands = [_varying_along(x, varying) for x in operands]
+    return list(primitive.bind(*operands, request=request))
+
+
+def _varying_along(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    missing = tuple(sorted(axes - jax.typeof(x).mat.varying, key=str))
+    return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def result_types(request: Request, *operands: Any) -> list[Any]:
+    results = _results(request, operands)
+    for x in results:
+        if (made := jax.dtypes.canonicalize_dtype(x.dtype.numpy)) != x.dtype.numpy:
+            raise UnsupportedError(
+                f"{x.buffer} would be {x.dtype}, but JAX makes that {made}. "
+                "Set jax_enable_x64, or ask for another out_dtype."
+            )
+    like = operands[0]
+    whole = like.sharding.update(spec=PartitionSpec())
+    return [like.update(x.shape, x.dtype.numpy, False, sharding=whole) for x in results]
+
+
+@lru_cache(maxsize=1024)  # since a model's layers are alike
+def _results(request: Request, operands: tuple[Any, ...]) -> list[Tensor]:
+    return request.results(request.describe(operands))
+
+
+primitive.def_abstract_eval(lambda *operands, request: result_types(request, *operands))

@@ -1,0 +1,79 @@
+"""Our functions inside `jax.jit`, against JAX's own on cuDNN and cuBLAS. Times are wall time."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+# JAX would otherwise take three quarters of the GPU's memory from the other groups.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import jax.numpy as jnp
+
+import nvrtc_kernels.interop.jax as nkj
+from nvrtc_kernels.testbed.bench.results import Row, paired_row
+from nvrtc_kernels.testbed.timing import REPLAYS
+
+_ATTENTION_CALLS, _HOST_CALLS, _WARM_UP_ROUNDS = 4, 200, 2
+_MOST_ERROR = 2**-7  # of the difference's norm, over the peer's
+
+
+def attention() -> Iterator[Row]:
+    for is_causal in (False, True):
+        yield race_attention(2, 16, 16, 8192, 128, is_causal)
+
+
+def host() -> Iterator[Row]:
+    """A whole call of a compiled function, which is too small for the GPU's time to count."""
+    a, b = _normal((64, 64), (64, 64))
+    yield _race("gemm, 64x64x64", nkj.gemm, jnp.matmul, (a, b), _HOST_CALLS)
+    qkv = _normal(*[(1, 128, 1, 64)] * 3)
+    yield _race("attention, 1,1/1,128,64", *_attentions(is_causal=True), qkv, _HOST_CALLS)
+
+
+def race_attention(
+    batch: int, heads: int, heads_kv: int, length: int, size: int, is_causal: bool
+) -> Row:
+    def with_gradients(attend: Callable[..., Any], do: Any, *qkv: Any) -> Any:
+        o, pull_back = jax.vjp(attend, *qkv)
+        return o, *pull_back(do)
+
+    arrays = _normal(*[(batch, length, n, size) for n in (heads, heads, heads_kv, heads_kv)])
+    ours, peer = (partial(with_gradients, x) for x in _attentions(is_causal))
+    case = f"{batch},{heads}/{heads_kv},{length},{size}" + " causal" * is_causal
+    flops = 3.5 * 4 * batch * heads * length**2 * size / (1 + is_causal)
+    return _race(case, ours, peer, arrays, _ATTENTION_CALLS, flops)
+
+
+def _attentions(is_causal: bool) -> tuple[Any, Any]:
+    peer = partial(jax.nn.dot_product_attention, is_causal=is_causal, implementation="cudnn")
+    return partial(nkj.dot_product_attention, is_causal=is_causal), peer
+
+
+def _race(case: str, ours: Any, peer: Any, arrays: Any, calls: int, flops: float = 0) -> Row:
+    ours, peer = jax.jit(ours), jax.jit(peer)
+
+    def seconds(function: Any) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            result = function(*arrays)
+        jax.block_until_ready(result)
+        return (time.perf_counter() - started) / calls
+
+    correct = jax.tree.all(jax.tree.map(_agree, ours(*arrays), peer(*arrays)))
+    rounds = [
+        list(map(seconds, (ours, peer, peer, ours))) for _ in range(_WARM_UP_ROUNDS + REPLAYS)
+    ]
+    pairs = [((a + d) / 2, (b + c) / 2) for a, b, c, d in rounds[_WARM_UP_ROUNDS:]]
+    return paired_row(case, pairs, flops, correct)
+
+
+def _agree(ours: Any, peer: Any) -> bool:
+    ours, peer = ours.astype(jnp.float32), peer.astype(jnp.float32)
+    return bool(jnp.linalg.vector_norm(ours - peer) <= _MOST_ERROR * jnp.linalg.vector_norm(peer))
+
+
+def _normal(*shapes: tuple[int, ...]) -> list[Any]:
+    return [jax.random.normal(jax.random.key(i), x, jnp.bfloat16) for i, x in enumerate(shapes)]
