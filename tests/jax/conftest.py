@@ -13,10 +13,11 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 def on_gpu(pytestconfig, monkeypatch):
     import jax
 
-    from tests.support import jax_mocks
+    from tests.support import jax_mocks, plain_jax
 
     if jax.default_backend() != "gpu":
         assert not pytestconfig.getoption("--require-gpu")
         jax_mocks.install(monkeypatch.setattr)
+    plain_jax.rng.seed(0)
     with jax.default_matmul_precision("highest"):
         yield jax.default_backend() == "gpu"

@@ -148,7 +148,7 @@ def test_latent_attention_reads_its_pool_in_place():
 
 
 def test_moe():
-    experts = plain.rng.integers(-1, 4, (40, 2), np.int32)
+    experts = plain.rng.randint(-1, 4, (40, 2), np.int32)
     ours = lambda x, weights, *rest, bias: nkj.moe(x, experts, weights, *rest, out_bias=bias)
     w_in = normal(4, 64, 32, scale=0.1), normal(4, 64, 32, scale=0.1)
     assert_agree(
@@ -179,3 +179,39 @@ def test_the_drop_in_without_a_batch_with_a_traced_scale_and_its_residual():
 
     q, k, v = (x[0].swapaxes(0, 1) for x in qkv())
     assert_agree(partial(call, nkj), partial(call, jax.nn), jnp.float32(0.1), q[:50], k, v)
+
+
+def test_forward_mode_is_refused():
+    x = normal(8, 8)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(nkj.gemm, (x, x), (x, x))
+
+
+def test_integer_results_and_unused_operands_get_no_gradient():
+    def ours(a, b, c):
+        y, positive = nkj.gemm(a, b, c, beta=0, epilogue="acc, acc > 0", out_dtype=(None, "bool"))
+        return y * positive
+
+    assert_agree(ours, lambda a, b, c: jax.nn.relu(a @ b), *normal(3, 16, 16))
+
+
+def test_fp64_needs_only_x64():
+    with jax.enable_x64(True):
+        a, b = normal(2, 16, 16, dtype=jnp.float64)
+        got, expected = (plain.with_gradients(f)(a, b) for f in (nkj.gemm, jnp.matmul))
+        jax.tree.map(partial(np.testing.assert_allclose, atol=1e-12, strict=True), got, expected)
+
+
+def test_moe_with_fused_weights_and_a_bias_in_its_epilogue():
+    experts, weights = plain.rng.randint(0, 4, (40, 2), np.int32), normal(40, 2)
+
+    def ours(x, gate_up, down, bias):
+        options = {"epilogue": "silu(acc0) * acc1 + b[g, n]", "inputs": {"b": bias}}
+        return nkj.moe(x, experts, weights, gate_up.mT, down.mT, fused="concatenated", **options)
+
+    def theirs(x, gate_up, down, bias):
+        pair, w_out = jnp.split(gate_up.mT, 2, -1), down.mT
+        return plain.moe(x, experts, weights, pair, w_out, bias[:, None] @ w_out)
+
+    matrices = normal(4, 64, 64, scale=0.1), normal(4, 64, 32, scale=0.2)
+    assert_agree(ours, theirs, normal(40, 64), *matrices, normal(4, 32))

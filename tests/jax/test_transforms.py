@@ -103,7 +103,7 @@ def test_each_entry_drops_what_it_would_alone():
 
 
 def test_vmap_of_moe_and_of_groups():
-    experts = plain.rng.integers(0, 4, (8, 2), np.int32)
+    experts = plain.rng.randint(0, 4, (8, 2), np.int32)
     ours, theirs = (
         partial(lambda f, x, *rest: f(x, experts, *rest), f) for f in (nkj.moe, plain.moe)
     )
@@ -171,3 +171,28 @@ def test_nothing_is_transposed_in_memory():
     text = gradients.lower(normal(40, 24), normal(24, 16), normal(40, 16)).compile().as_text()
     assert " transpose(" not in text
     assert " copy(" not in text
+
+
+def test_vmap_of_decoding_shares_its_scaled_pools():
+    pools = [normal(6, 2, 16, 64, dtype=jnp.float8_e4m3fn) for _ in range(2)]
+    k, v = (nk.Scaled(x, jnp.float32(0.5)) for x in pools)
+    tables, lengths = plain.rng.randint(0, 6, (3, 2, 2), np.int32), np.int32([20, 32, 1])
+
+    def ours(q, table, length):
+        return nkj.attention(q, k, v, page_table=table, seq_len_kv=length)
+
+    def theirs(q, table, length):
+        keys, values = (
+            x[table].swapaxes(1, 2).reshape(2, 2, 32, 64) / 2 for x in plain.widened(pools)
+        )
+        return plain.attention(q, keys, values, jnp.arange(32) < length)[0]
+
+    operands = normal(3, 2, 4, 1, 64), tables, lengths
+    assert_close(jax.vmap(ours)(*operands), jax.vmap(theirs)(*plain.widened(operands)))
+    assert len(custom_calls(jax.vmap(ours), *operands)) == 1
+
+
+def test_nested_vmaps_and_an_empty_one():
+    ours, theirs = (jax.vmap(jax.vmap(f, (0, None)), (None, 0)) for f in (nkj.gemm, jnp.matmul))
+    assert_agree(ours, theirs, normal(5, 24), normal(3, 24, 16))
+    assert_agree(ours, theirs, normal(0, 24), normal(3, 24, 16))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-rng = np.random.default_rng(0)
+rng = np.random.RandomState()  # seeded for each test
 
 
 def normal(*shape, dtype=jnp.float16, scale=1):

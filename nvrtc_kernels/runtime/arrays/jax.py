@@ -17,7 +17,10 @@ class Jax(Library):
 
     def require_concrete(self, name: str, array: Any) -> None:
         if isinstance(array, jax.core.Tracer):
-            raise UnsupportedError(f"{name} is a JAX tracer. Call this outside jit, grad and vmap.")
+            raise UnsupportedError(
+                f"{name} is a JAX tracer. Call this outside jit, grad and vmap, or use the "
+                "functions in nvrtc_kernels.interop.jax."
+            )
         if array.is_deleted():
             raise SpecError(f"{name} is a JAX array that was deleted or donated. Give a live one.")
         if len(array.devices()) > 1:

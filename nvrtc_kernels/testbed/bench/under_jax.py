@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from nvrtc_kernels.testbed.bench.results import Row, paired_row
 from nvrtc_kernels.testbed.timing import REPLAYS
 
 _ATTENTION_CALLS, _HOST_CALLS, _WARM_UP_ROUNDS = 4, 200, 2
+_CHAINED = 20
+_WAYS = {"each of 20": {}, "each of 20, with no CUDA graph": {"xla_gpu_enable_command_buffer": ""}}
 _MOST_ERROR = 2**-7  # of the difference's norm, over the peer's
 
 
@@ -26,11 +29,29 @@ def attention() -> Iterator[Row]:
 
 
 def host() -> Iterator[Row]:
-    """A whole call of a compiled function, which is too small for the GPU's time to count."""
-    a, b = _normal((64, 64), (64, 64))
-    yield _race("gemm, 64x64x64", nkj.gemm, jnp.matmul, (a, b), _HOST_CALLS)
-    qkv = _normal(*[(1, 128, 1, 64)] * 3)
-    yield _race("attention, 1,1/1,128,64", *_attentions(is_causal=True), qkv, _HOST_CALLS)
+    """These are too small for the GPU's time to count."""
+    x, q, k, v = _normal((64, 64), *[(1, 16, 1, 64)] * 3)
+    # With these, rounding errors do not grow along a chain.
+    w, k = jnp.roll(jnp.eye(64, dtype=x.dtype), 1, 0), k / 4
+    for case, sides, arrays in (
+        ("gemm", (nkj.gemm, jnp.matmul), (x, w)),
+        ("attention", _attentions(is_causal=True), (q, k, v)),
+    ):
+        yield _race(
+            f"{case}, as a whole compiled function", *map(jax.jit, sides), arrays, _HOST_CALLS
+        )
+        for way, options in _WAYS.items():
+            ours, peer = (jax.jit(partial(_chain, x), compiler_options=options) for x in sides)
+            row = _race(f"{case}, {way}", ours, peer, arrays, _HOST_CALLS // _CHAINED)
+            yield replace(
+                row, seconds=row.seconds / _CHAINED, peer_seconds=row.peer_seconds / _CHAINED
+            )
+
+
+def _chain(function: Callable[..., Any], x: Any, *others: Any) -> Any:
+    for _ in range(_CHAINED):
+        x = function(x, *others)
+    return x
 
 
 def race_attention(
@@ -41,7 +62,7 @@ def race_attention(
         return o, *pull_back(do)
 
     arrays = _normal(*[(batch, length, n, size) for n in (heads, heads, heads_kv, heads_kv)])
-    ours, peer = (partial(with_gradients, x) for x in _attentions(is_causal))
+    ours, peer = (jax.jit(partial(with_gradients, x)) for x in _attentions(is_causal))
     case = f"{batch},{heads}/{heads_kv},{length},{size}" + " causal" * is_causal
     flops = 3.5 * 4 * batch * heads * length**2 * size / (1 + is_causal)
     return _race(case, ours, peer, arrays, _ATTENTION_CALLS, flops)
@@ -53,8 +74,6 @@ def _attentions(is_causal: bool) -> tuple[Any, Any]:
 
 
 def _race(case: str, ours: Any, peer: Any, arrays: Any, calls: int, flops: float = 0) -> Row:
-    ours, peer = jax.jit(ours), jax.jit(peer)
-
     def seconds(function: Any) -> float:
         started = time.perf_counter()
         for _ in range(calls):

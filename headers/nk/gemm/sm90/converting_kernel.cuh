@@ -31,8 +31,9 @@ class HopperConvertingKernel {
   static constexpr int kBarriersAt = kBuffersAt + kWarps * Epilogue::kWarpBytes;
   static constexpr int kJoinBarriersAt = kBarriersAt + Stages::kBarrierBytes;
 
-  // Of a batch of four MMAs. One batch is converted while the one before it runs.
-  static constexpr int kBatchSlices = 4 / kStrips;
+  // Of a batch of MMAs. One is converted while the one before it runs. Two batches of eight fit
+  // in registers only beside few accumulators.
+  static constexpr int kBatchSlices = Traits::kTileM <= 32 ? 4 : 4 / kStrips;
   static constexpr int kEarlySteps = 2;  // more would hold up the first loads
 
  public:

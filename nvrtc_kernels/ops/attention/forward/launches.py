@@ -15,7 +15,7 @@ from nvrtc_kernels.ops.attention.passes.split_kv import SplitRule
 from nvrtc_kernels.ops.attention.problem import Problem
 from nvrtc_kernels.ops.attention.tiling import packed_heads
 
-# Under `batch_invariant`. A second group of heads helps to keep the GPU busy, and FP8 is read
+# Under `batch_invariant`. A second head of keys helps to keep the GPU busy, and FP8 is read
 # sooner. Each doubles a split's length.
 _LEAST_SPLIT_KEYS = 1024
 _MOST_SPLITS, _MOST_SPLIT_ROWS = 16, 512  # the second bounds the scratch memory for a query
@@ -40,19 +40,19 @@ def plan_launches(
     choose = partial(selection.choose, spec, config, target, is_aligned)
     if spec.batch_invariant:
         most_len_q = selection.most_decode_rows(spec, config, target) // group
-        return _invariant(choose, shape, problem.heads, most_len_q or _SHORT_QUERIES)
+        return _invariant(choose, shape, problem, most_len_q or _SHORT_QUERIES)
     if problem.packed and hint is None and queries <= problem.batch:
         shape = shape._replace(seq_q=1)  # as many tokens as sequences are likely to be one each
     return [Launch(choose(shape), SplitRule(config.split_kv or MOST_SPLITS, likely_len_q=queries))]
 
 
 def _invariant(
-    choose: Callable[[Shape], AttentionKernel], shape: Shape, heads: int, most_len_q: int
+    choose: Callable[[Shape], AttentionKernel], shape: Shape, problem: Problem, most_len_q: int
 ) -> list[Launch]:
     """A sequence's own lengths decide its kernel and its splits. Only short queries are split."""
     short = choose(shape._replace(seq_q=1))
-    keys = _LEAST_SPLIT_KEYS * (1 + (heads > shape.group)) * 2 // short.operands.stored.size
-    splits = max(min(_MOST_SPLITS, _MOST_SPLIT_ROWS // max(heads, 1)), 1)
+    keys = _LEAST_SPLIT_KEYS * (1 + (problem.heads_k > 1)) * 2 // short.operands.stored.size
+    splits = max(min(_MOST_SPLITS, _MOST_SPLIT_ROWS // max(problem.heads, 1)), 1)
     rule = SplitRule(splits, keys, most_len_q)
     if shape.seq_q <= most_len_q:
         return [Launch(short, rule)]
