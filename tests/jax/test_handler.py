@@ -26,13 +26,14 @@ def total(x):
         (lambda x, q: jax.vmap(nkj.gemm)(x[None], x[None]), nk.SpecError, r"shape \(8, 16\)"),
         (lambda x, q: nkj.gemm(x, x.T, epilog="acc"), nk.SpecError, "Did you mean 'epilogue'"),
         (lambda x, q: nkj.gemm(x, x.T, epilogue="acc +"), nk.SpecError, "not a Python expression"),
-        (lambda x, q: nkj.gemm(x, x.T, alpha=x[0, 0]), nk.SpecError, "alpha is a JAX array"),
+        (lambda x, q: nkj.gemm(x, x.T, alpha=x[0, 0]), nk.SpecError, "alpha is an array"),
         (lambda x, q: nkj.gemm(x, object()), nk.SpecError, "b holds a object"),
         (lambda x, q: nkj.gemm(x, 2.0), nk.SpecError, "b is a float"),
         (lambda x, q: nkj.gemm(x, x.T.astype("int16")), nk.SpecError, "dtype of b is 'int16'"),
         (lambda x, q: nkj.gemm(x, x.T, out_dtype="fp64"), nk.UnsupportedError, "jax_enable_x64"),
         (lambda x, q: nkj.attention(q, q, q, dropout=0.1), nk.SpecError, "without a seed"),
         (lambda x, q: nkj.attention(q, q, q, dropout=0.1, seed=x), nk.SpecError, "one key"),
+        (lambda x, q: nkj.attention(q, q, q, seed=np.uint32([1])), nk.SpecError, "one key"),
         (lambda x, q: nkj.attention(q, q, q, out=q), nk.SpecError, "no option 'out'"),
         (lambda x, q: nkj.dot_product_attention(q, q, q.astype("float32")), nk.Error, "value is"),
         (
@@ -118,7 +119,8 @@ def test_executables_run_in_a_new_process(tmp_path):
             saved = pickle.loads(path.read_bytes())
             print(deserialize_and_load(*saved, execution_devices=jax.devices()[:1])(x)[0, 0])
         jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-        compiled = jax.jit(lambda x: nkj.gemm(x, x.T, epilogue="acc + 1")).lower(x).compile()
+        entry = lambda a, b: nkj.gemm(a, b, epilogue="acc + s", inputs=dict(s=a[0]))
+        compiled = jax.jit(lambda x: jax.vmap(entry)(x, x)[None]).lower(x).compile()
         print(sum(name.endswith("cache_hits") for name in events), compiled(x)[0, 0])
         if not path.exists():
             path.write_bytes(pickle.dumps(serialize(compiled)))
@@ -127,10 +129,8 @@ def test_executables_run_in_a_new_process(tmp_path):
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    assert [run_script(script, **settings).split() for _ in range(2)] == [
-        ["0", "18"],
-        ["18", "1", "18"],
-    ]
+    printed = [run_script(script, PYTHONHASHSEED=x, **settings).split() for x in "12"]
+    assert printed == [["0", "18"], ["18", "1", "18"]]
 
 
 def test_the_example_learns(on_gpu):

@@ -59,6 +59,12 @@ def test_each_entry_sees_its_own_coordinates_and_tables():
     assert_maps(ours, theirs, axes, *stacks(axes, (2, 8, 24), (24, 16), (2,), (1, 16)))
 
 
+def test_vmap_of_an_input_that_is_read_both_ways():
+    ours = lambda a, b, x: nkj.gemm(a, b, epilogue="acc * x + x[m]", inputs={"x": x})
+    theirs = lambda a, b, x: a @ b * x + x[:, None]
+    assert_maps(ours, theirs, 0, *stacks([0] * 3, (8, 24), (24, 8), (8,)), folds=False)
+
+
 def test_vmap_of_scales_alone():
     a, b = (normal(*x, dtype=jnp.float8_e4m3fn) for x in ((8, 32), (32, 16)))
     ours = jax.vmap(lambda scale: nkj.gemm(nk.Scaled(a, scale), b, out_dtype="fp32"))
@@ -153,8 +159,8 @@ def test_shard_map_sums_the_gradient_of_shared_weights(axis_type):
 
     with jax.set_mesh(mesh):
         assert_close(jax.jit(with_gradients(gathered))(x, w), expected)
-    if axis_type is AxisType.Auto:  # XLA then gathers the operands
-        assert_close(jax.jit(with_gradients(ours))(x, w), expected)
+        unmapped = jax.jit(with_gradients(nkj.gemm))(x, w)  # XLA gathers the operands
+    assert_close(unmapped, with_gradients(jnp.matmul)(*plain.widened((np.asarray(x), w))))
 
 
 def test_nothing_is_transposed_in_memory():

@@ -1,7 +1,7 @@
 """A call under `vmap`: its operands, and its expressions as they read in a larger batch."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -26,11 +26,15 @@ class Batch:
         self._operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
         self.size: int = self._operands[self._mapped[0]].shape[0]
         self._entries = [
-            jax.core.ShapedArray(x.shape[i in self._mapped :], x.dtype)
+            jax.core.ShapedArray(x.shape[1:] if i in self._mapped else x.shape, x.dtype)
             for i, x in enumerate(self._operands)
         ]
         self.results = result_types(request, *self._entries)
         self.names, self.given = list(self._places), request.restore(self._entries)
+
+    def names_but(self, others: Container[str]) -> list[str]:
+        """In a fixed order, so that JAX's persistent cache sees the same program each time."""
+        return [name for name in self.names if name not in others]
 
     def is_mapped(self, name: str) -> bool:
         return self._places.get(name) in self._mapped
@@ -70,21 +74,25 @@ class Expressions(ast.NodeTransformer):
         self._texts = {name: read_text(x, name) for name, x in given.items() if isinstance(x, str)}
         inputs = {identifier(x): argument_name(x) for x in batch.given.get("inputs") or ()}
         self._arrays = {name: x for name, x in inputs.items() if x in batch.names}
-        uses = [each for text in self._texts.values() for each in text.uses().items()]
+        texts = self._texts.values()
+        bare = [name for x in texts for name, (_, is_bare) in x.uses().items() if is_bare]
+        nodes = (node for x in texts for node in ast.walk(x.syntax))
+        indexed = [ast.unparse(x.value) for x in nodes if isinstance(x, ast.Subscript)]
         self.bare, self.indexed = (
-            {self._arrays[x] for x, (_, is_bare) in uses if x in self._arrays and is_bare is kind}
-            for kind in (True, False)
+            {self._arrays[name] for name in names if name in self._arrays}
+            for names in (bare, indexed)
         )
         self._stacked: set[str] = set()
 
     def can_fold(self) -> bool:
+        """An input that is read both ways would need two shapes."""
         ranks = (len(self._batch.shape(name)) for name in self.indexed)
         return not self.bare & self.indexed and all(rank < MOST_AXES for rank in ranks)
 
     def rewritten(self, wanted: Sequence[str] = ()) -> dict[str, str]:
         """An indexed input that is mapped, or that needs a gradient, gets one more index."""
         self._stacked = {x for x in self.indexed if self._batch.is_mapped(x) or x in wanted}
-        for name in self._stacked:
+        for name in sorted(self._stacked):
             self._batch[name] = self._batch.stack(name)
         trees = {name: ast.parse(x.text, mode="eval") for name, x in self._texts.items()}
         return {name: ast.unparse(self.visit(tree)) for name, tree in trees.items()}

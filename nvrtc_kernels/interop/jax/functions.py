@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nvrtc_kernels.core.errors import SpecError, suggest
 from nvrtc_kernels.core.options import Keywords
@@ -76,13 +77,15 @@ def _checked(function: str, keywords: Keywords, options: Mapping[str, Any]) -> A
     for name, value in options.items():
         if name not in keywords:
             raise SpecError(f"{function} has no option {name!r}. {suggest(name, keywords)}")
-        has_arrays = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
-        if has_arrays and keywords[name].type not in _MAY_HOLD_ARRAYS:
+        if keywords[name].type not in _MAY_HOLD_ARRAYS and any(
+            map(_is_array, jax.tree.leaves(value))
+        ):
             raise SpecError(
-                f"{name} is a JAX array. Give a Python value, which must be static under jit. "
+                f"{name} is an array. Give a Python value, which must be static under jit. "
                 "A number that is traced can go in `inputs`, for an expression to use."
             )
-    if isinstance(seed := options.get("seed"), jax.Array) and str(seed.dtype) != "int64":
+    seed: Any = options.get("seed")
+    if _is_array(seed) and (seed := jnp.asarray(seed)).dtype != jnp.int64:
         return {**options, "seed": _words_of(seed)}
     return dict(options)
 
@@ -96,3 +99,7 @@ def _words_of(key: jax.Array) -> jax.Array:
             "int."
         )
     return jnp.pad(words, (0, _SEED_WORDS - len(words)))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)

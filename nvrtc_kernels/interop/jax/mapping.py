@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from nvrtc_kernels.core.scaled import Scaled
+from nvrtc_kernels.core.scaled import Scaled, scale_name
 from nvrtc_kernels.interop.jax.batch import Batch, Expressions, Results
 from nvrtc_kernels.interop.jax.gemm_framework import JAX
 from nvrtc_kernels.interop.jax.request import Request
@@ -37,13 +37,14 @@ def _fold_gemm(batch: Batch) -> Results | None:
         return None
     missing = dict.fromkeys(("c", *epilogue.bare), missing_axes(*ranks))
     missing |= {"a": [-2] * (ranks[0] == 1)} | dict.fromkeys(WEIGHTS, [-1] * (ranks[1] == 1))
-    # An operand has the axis if its scale or its partner does, and one of the two always has it.
-    of_b = [name for name in batch.names if name.partition(".")[0] in WEIGHTS]
-    of_a = [name for name in batch.names if name.partition(".")[0] == "a"]
-    stacked = {x for x in batch.names if batch.is_mapped(x)}
-    stacked |= set(of_b) if stacked & set(of_b) else set(of_a)
-    stacked |= set(of_a) if stacked & set(of_a) else set()
-    for name in set(batch.names) - epilogue.indexed:
+    # An operand has the axis if its scale or its partner does. At least one of a and b has it.
+    stacked = set(filter(batch.is_mapped, batch.names))
+    of_a, of_b = _parts_of(batch, ["a"]), _parts_of(batch, WEIGHTS)
+    if stacked & of_a or not stacked & of_b:
+        stacked |= of_a
+    if stacked & of_b:
+        stacked |= of_b
+    for name in batch.names_but(epilogue.indexed):
         x, rank = batch.stack(name) if name in stacked else batch[name], len(batch.shape(name))
         for axis in missing.get(name, ()):
             x, rank = (with_unit_axis(x, axis), rank + 1) if rank >= -1 - axis else (x, rank)
@@ -55,7 +56,7 @@ def _fold_attention(batch: Batch) -> Results | None:
     """For the backward call too. Dropout and amax would change with the batch."""
     given, count = batch.given, batch.shape("q")[0]
     expressions = Expressions(batch, ["score", "mask"], "b", count)
-    pools = [x for x in batch.names if "page_table" in batch.names and x.partition(".")[0] in "kv"]
+    pools = _parts_of(batch, ["k", "v"] if "page_table" in batch.names else [])
     if given["offsets"] or given.get("dropout") or given.get("return_amax"):
         return None
     if not expressions.can_fold() or _has_tiled_scales(*map(given.get, "qkv")):
@@ -65,7 +66,7 @@ def _fold_attention(batch: Batch) -> Results | None:
 
     wanted, unfolded = given.get("wrt", ()), {}
     ranks = {"page_table": 2, "stats": 3, "dstats": 3} | {x: len(y) for x, y in ARRAY_AXES.items()}
-    for name in set(batch.names) - expressions.indexed - {*pools, "seed"}:
+    for name in batch.names_but({*expressions.indexed, *pools, "seed"}):
         shape = batch.shape(name)
         shape = (
             (prod(shape),) if name in LENGTHS else (1,) * (ranks.get(name, 4) - len(shape)) + shape
@@ -87,12 +88,17 @@ def _fold_attention(batch: Batch) -> Results | None:
 def _fold_moe(batch: Batch) -> Results | None:
     """With one set of experts, the entries' tokens are simply more tokens."""
     of_tokens = "x", "experts", "weights"
-    if batch.results[1:] or any(batch.is_mapped(x) for x in batch.names if x not in of_tokens):
+    if batch.results[1:] or any(map(batch.is_mapped, batch.names_but(of_tokens))):
         return None
     for name in of_tokens:
         tokens, width = batch.shape(name)
         batch[name] = batch.stack(name).reshape(batch.size * tokens, width)
     return batch.as_one()
+
+
+def _parts_of(batch: Batch, operands: Sequence[str]) -> set[str]:
+    """The names of their data and their scales."""
+    return {*operands, *map(scale_name, operands)}.intersection(batch.names)
 
 
 def _has_tiled_scales(*operands: Any) -> bool:

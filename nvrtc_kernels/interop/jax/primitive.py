@@ -23,8 +23,14 @@ def apply(operator: str, arguments: Arguments, heads_last: bool = False) -> list
     result_types(request, *map(jax.typeof, operands))
     # Under shard_map, results vary along every axis that an operand does.
     varying = frozenset().union(*(jax.typeof(x).mat.varying for x in operands))
-    operands = [_varying_along(x, varying) for x in operands]
+    operands = [_varying_along(_gathered(x), varying) for x in operands]
     return list(primitive.bind(*operands, request=request))
+
+
+def _gathered(x: jax.Array) -> jax.Array:
+    """XLA would gather it anyway. If its type names its sharding, so must its gradient's."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
 
 def _varying_along(x: jax.Array, axes: frozenset[Any]) -> jax.Array:

@@ -78,7 +78,9 @@ class Request(NamedTuple):
 def _describe(name: str, x: Any) -> Tensor:
     if not all(isinstance(n, int) for n in x.shape):
         raise UnsupportedError(f"{name} has the symbolic shape {x.shape}. Give it fixed sizes.")
-    if name == "seed" and x.dtype == np.uint32:  # a key, since JAX may have no int64
+    if (
+        name == "seed" and x.dtype == np.uint32 and x.shape == (4,)
+    ):  # a key, since JAX may have no int64
         return Tensor.dense(name, INT64, (2,))
     return Tensor.dense(name, parse_dtype(x.dtype, f"The dtype of {name}"), tuple(x.shape))
 
