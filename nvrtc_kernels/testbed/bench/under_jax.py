@@ -37,9 +37,8 @@ def host() -> Iterator[Row]:
         ("gemm", (nkj.gemm, jnp.matmul), (x, w)),
         ("attention", _attentions(is_causal=True), (q, k, v)),
     ):
-        yield _race(
-            f"{case}, as a whole compiled function", *map(jax.jit, sides), arrays, _HOST_CALLS
-        )
+        ours, peer = map(jax.jit, sides)
+        yield _race(f"{case}, as a whole compiled function", ours, peer, arrays, _HOST_CALLS)
         for way, options in _WAYS.items():
             ours, peer = (jax.jit(partial(_chain, x), compiler_options=options) for x in sides)
             row = _race(f"{case}, {way}", ours, peer, arrays, _HOST_CALLS // _CHAINED)
