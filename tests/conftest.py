@@ -24,6 +24,8 @@ for name in [name for name in os.environ if name.startswith("NVRTC_KERNELS_")]:
 os.environ["NVRTC_KERNELS_CACHE"] = str(ROOT / "cache")
 # JAX would otherwise take three quarters of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A CUDA graph or a JAX executable that Python collects during a capture would ruin that capture.
+os.environ.setdefault("TORCH_CUDAGRAPH_GC", "1")
 
 
 def pytest_addoption(parser):
