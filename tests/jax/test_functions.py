@@ -147,6 +147,12 @@ def test_latent_attention_reads_its_pool_in_place():
     assert "4,1,64,512" not in plain.custom_calls(ours, q, pool)[0].partition("backend_config")[0]
 
 
+def test_values_that_are_a_corner_of_the_keys():
+    ours = lambda q, k: nkj.attention(q, k, k[:, :1, :, :32])
+    theirs = lambda q, k: plain.attention(q, k, k[:, :1, :, :32])[0]
+    assert_agree(ours, theirs, *qkv()[:2])
+
+
 def test_moe():
     experts = plain.rng.randint(-1, 4, (40, 2), np.int32)
     ours = lambda x, weights, *rest, bias: nkj.moe(x, experts, weights, *rest, out_bias=bias)

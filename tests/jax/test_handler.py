@@ -55,6 +55,17 @@ def test_bad_input_is_refused_when_it_is_traced(function, error, message):
         jax.eval_shape(function, X, Q)
 
 
+def test_kernels_are_built_when_a_call_is_lowered(monkeypatch):
+    built, build = [], launching.executable_for
+    monkeypatch.setattr(launching, "executable_for", lambda *x: built.append(x) or build(*x))
+    x = normal(11, 16)
+    traced = jax.jit(lambda x: nkj.gemm(x, x.T, alpha=3)).trace(x)
+    assert not built
+    lowered, count = traced.lower(), len(built)
+    lowered.compile()(x).block_until_ready()
+    assert len(built) == count > 0
+
+
 def test_the_cpu_is_refused(monkeypatch):
     monkeypatch.setattr(launching, "devices_of", REAL_DEVICES)
     traced = jax.jit(lambda x: nkj.gemm(x, x.T)).trace(X)
