@@ -75,7 +75,7 @@ class Model:
         self._is_narrow = each(lambda x: x.tile != x.compiled.tile) * (1 - self._is_swap_ab)
         self._is_skinny = each(lambda x: x.operands.is_skinny) > 0
         self._is_thin = self._columns < MMA_ROWS
-        self._stores_directly = each(lambda x: x.stores_directly)
+        self._stores_directly = each(lambda x: not x.stores_by_tma)
         self._can_go_along_n = each(lambda x: x.can_rasterize_along_n) > 0
         self._is_pingpong = each(lambda x: x.operands.pingpong)
         special = kernels[0].operands.epilogue.has_special_functions

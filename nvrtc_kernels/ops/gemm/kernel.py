@@ -124,6 +124,11 @@ class GemmKernel(Family):
         return False
 
     @property
+    def stores_by_tma(self) -> bool:
+        """Where it can. A kernel that stores directly may do that too."""
+        return not self.stores_directly
+
+    @property
     def stages_inputs(self) -> bool:
         """Whether TMA fetches the epilogue's whole inputs."""
         return False

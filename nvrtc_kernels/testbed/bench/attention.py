@@ -1,29 +1,46 @@
-"""Attention against cuDNN."""
+"""Attention against cuDNN and FlashAttention-4."""
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
+from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.attention.api import attention
-from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
+# B, Hq, Hk, S and D, and whether it is causal.
+_LONG = (
+    (8, 16, 16, 2048, 128),
+    (2, 16, 16, 8192, 128),
+    (2, 32, 32, 8192, 64),
+    (2, 8, 8, 8192, 256),
+)
+CASES = (
+    *product(_LONG, (False, True)),
+    ((1, 64, 8, 16384, 128), True),
+    ((3, 4, 4, 1024, 128), True),
+)
+
 
 def dense() -> Iterator[Row]:
-    for shape in (
-        (8, 16, 16, 2048, 128),
-        (2, 16, 16, 8192, 128),
-        (2, 32, 32, 8192, 64),
-        (2, 8, 8, 8192, 256),
-    ):
-        for causal in (False, True):
-            yield race_attention(*shape, causal=causal)
-    yield race_attention(1, 64, 8, 16384, 128, causal=True)
-    yield race_attention(3, 4, 4, 1024, 128, causal=True)
+    return (race_attention(*shape, causal=causal) for shape, causal in CASES)
+
+
+def against_flash_attention() -> Iterator[Row]:
+    return (race_flash_attention(shape, causal) for shape, causal in CASES)
+
+
+def short() -> Iterator[Row]:
+    """Windows of an image, an encoder, a small decoder, and a diffusion model's cross-attention."""
+    yield race_attention(1024, 8, 8, 64, 32)
+    yield race_attention(64, 12, 12, 256, 64)
+    yield race_attention(16, 16, 16, 1024, 64, causal=True)
+    yield race_attention(8, 10, 10, 4096, 64, keys=77)
 
 
 def padded() -> Iterator[Row]:
@@ -47,6 +64,30 @@ def wide() -> Iterator[Row]:
         yield race(f"2,8/8,4096,{head_dim}, causal", flops, partial(make_entrants, head_dim))
 
 
+def race_flash_attention(shape: Shape, causal: bool) -> Row:
+    """Both sides are given its layout, with the heads inside the sequence."""
+    from flash_attn.cute import flash_attn_func
+
+    batch, heads, heads_kv, length, head_dim = shape
+
+    def make_entrants() -> Entrants:
+        counts = heads, heads, heads_kv, heads_kv
+        stored = [normal(batch, length, count, head_dim) for count in counts]
+        out, *operands = (each.transpose(1, 2) for each in stored)
+        return Entrants(
+            lambda: attention(*operands, causal=causal, out=out),
+            lambda: flash_attn_func(*stored[1:], causal=causal)[0].transpose(1, 2),
+            operands,
+        )
+
+    flops = 4 * batch * heads * length**2 * head_dim / (1 + causal)
+    return race(case_name(shape, causal=causal), flops, make_entrants)
+
+
+def case_name(shape: Shape, **features: Any) -> str:
+    return ", ".join(["{},{}/{},{},{}".format(*shape), *filter(features.get, features)])
+
+
 def race_attention(
     batch: int,
     heads: int,
@@ -57,18 +98,22 @@ def race_attention(
     causal: bool = False,
     shortest: int | None = None,
     biased: bool = False,
+    keys: int | None = None,
 ) -> Row:
+    from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_attention
+
     lengths = np.random.default_rng(0).integers(shortest or length, length + 1, batch)
 
     def make_entrants() -> Entrants:
-        operands = [normal(batch, count, length, head_dim) for count in (heads, heads_kv, heads_kv)]
+        q = normal(batch, heads, length, head_dim)
+        operands = [q, *normal(2, batch, heads_kv, keys or length, head_dim)]
         options: dict[str, Any] = {"causal": causal}
         if shortest:
             on_device = torch.tensor(lengths, dtype=torch.int32, device="cuda")
             options |= {"seq_len_q": on_device, "seq_len_kv": on_device}
         if biased:
             options["bias"] = normal(1, heads, length, length)
-        out = torch.empty_like(operands[0])
+        out = torch.empty_like(q)
         return Entrants(
             lambda: attention(*operands, **options, out=out),
             cudnn_attention(*operands, **options),
@@ -76,6 +121,8 @@ def race_attention(
         )
 
     features = {"causal": causal, f"lengths from {shortest}": shortest, "bias": biased}
-    words = [f"{batch},{heads}/{heads_kv},{length},{head_dim}", *filter(features.get, features)]
-    flops = 4 * heads * head_dim * int((lengths**2).sum()) / (2 if causal else 1)
-    return race(", ".join(words), flops, make_entrants)
+    case = case_name(
+        (batch, heads, heads_kv, length, head_dim), **features, **{f"{keys} keys": keys}
+    )
+    flops = 4 * heads * head_dim * int((lengths * (keys or lengths)).sum()) / (1 + causal)
+    return race(case, flops, make_entrants)

@@ -12,7 +12,7 @@ from nvrtc_kernels.testbed.bench.results import Row
 
 
 def gelu() -> Iterator[Row]:
-    for m, n, k in ((4096, 4096, 4096), (4096, 28672, 4096)):
+    for m, n, k in ((4096, 4096, 4096), (4096, 28672, 4096), (8192, 4096, 1024)):
         yield race(f"{m}x{n}x{k}", 2 * m * n * k, partial(_bias_and_gelu, m, n, k))
 
 

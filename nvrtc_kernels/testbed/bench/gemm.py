@@ -64,6 +64,20 @@ def small() -> Iterator[Row]:
     yield race_gemm(32, 64, 128, batch=(16,))
 
 
+def gradients() -> Iterator[Row]:
+    """A linear layer's, of its weight (dy.T @ x) and of its input (dy @ w)."""
+    for shape in ((768, 768, 16384), (2048, 1024, 8192)):
+        yield race_gemm(*shape, layouts="col row row")
+    for shape in ((256, 4096, 4096), (384, 3072, 3072), (8192, 1024, 4096)):
+        yield race_gemm(*shape, layouts="row row row")
+
+
+def batched() -> Iterator[Row]:
+    for batch, m, n, k in ((2048, 32, 32, 32), (128, 384, 384, 64), (384, 197, 64, 197)):
+        yield race_gemm(m, n, k, batch=(batch,), layouts="row row row")
+    yield race_gemm(16, 16, 2**20, layouts="row row row")
+
+
 def odd() -> Iterator[Row]:
     yield race_gemm(4096, 50257, 768)
     yield race_gemm(4097, 4095, 4099)

@@ -40,6 +40,8 @@ GROUPS = {
     "gemm-sweep": Group("cuBLAS", "gemm", "sweep"),
     "gemm-hardest": Group("cuBLAS", "gemm", "hardest"),
     "gemm-shared": Group("cuBLAS", "gemm", "shared"),
+    "gemm-training": Group("cuBLAS", "gemm", "gradients"),
+    "gemm-batched": Group("cuBLAS", "gemm", "batched"),
     "gemm-other": Group("cuBLAS", "gemm", "other_dtypes"),
     "gemm-gelu": Group("cuBLASLt", "fused_gemm", "gelu"),
     "gemm-swiglu": Group("cuBLAS, then PyTorch", "fused_gemm", "swiglu"),
@@ -48,6 +50,10 @@ GROUPS = {
     "moe": Group("torch._grouped_mm under Inductor", "moe", "against_inductor"),
     "moe-mxfp4": Group("our layer in bf16", "moe", "in_four_bits", is_rival=False),
     "attention": Group("cuDNN", "attention", "dense", needs=_CUDNN),
+    "attention-fa4": Group(
+        "FlashAttention-4", "attention", "against_flash_attention", optional_peer="flash_attn.cute"
+    ),
+    "attention-short": Group("cuDNN", "attention", "short", needs=_CUDNN),
     "attention-padded": Group("cuDNN", "attention", "padded", needs=_CUDNN),
     "attention-custom": Group("FlexAttention", "custom_attention", "expressions"),
     "attention-backward": Group("cuDNN", "training", "dense", needs=_CUDNN),

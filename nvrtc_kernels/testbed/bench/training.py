@@ -11,6 +11,7 @@ from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.ops.attention.backward.api import attention_backward
 from nvrtc_kernels.ops.attention.backward.config import AttentionBackwardConfig
 from nvrtc_kernels.testbed.bench import custom_attention
+from nvrtc_kernels.testbed.bench.attention import case_name
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
@@ -86,8 +87,7 @@ def race_cudnn(shape: Shape, causal: bool, dropout: float = 0) -> Row:
 
 
 def _race(shape: Shape, causal: bool, make_entrants: Callable[[], Entrants]) -> Row:
-    batch, heads, heads_kv, length, head_dim = shape
-    case = f"{batch},{heads}/{heads_kv},{length},{head_dim}" + ", causal" * causal
+    (batch, heads, _, length, head_dim), case = shape, case_name(shape, causal=causal)
     return race(case, _FLOPS * batch * heads * length**2 * head_dim / (1 + causal), make_entrants)
 
 

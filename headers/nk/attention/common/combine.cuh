@@ -11,52 +11,45 @@ namespace nk::attention {
 constexpr int kLaneColumns = 4, kRunColumns = kWarpSize * kLaneColumns;
 using RunShare = AlignedArray<float, kLaneColumns>;
 
-// Each lane weighs one partial, and then all read `Batch` of them at a time. `lse_of(i)` is partial
-// i's, and `share_of(i, run)` its values. Those may have been divided by its weight.
+// Reads `Batch` partials at a time. `lse_of(i)` is partial i's, and `share_of(i, run)` its values.
 template <int Batch, bool AreNormalised, int Runs, class LseOf, class ShareOf>
 NK_DEVICE ExpSum add_partials(RunShare (&sums)[Runs], int count, LseOf lse_of, ShareOf share_of) {
   ExpSum total = {-kInfinity, 0};
 #pragma unroll 1
-  for (int first = 0; first < count; first += kWarpSize) {
-    const int left = min(count - first, kWarpSize);
-    const ExpSum own = lane_index() < left ? lse_of(first + lane_index()) : ExpSum{-kInfinity, 0};
-    const float top = fmaxf(total.reference, join_lanes(own.reference, Larger()));
-    const float rescale = ExpSum{total.reference, 1}.beside(top), weight = own.beside(top);
-    const float factor = AreNormalised ? weight : ExpSum{own.reference, 1}.beside(top);
-    total = {top, total.weight * rescale + join_lanes(weight, Add())};
+  for (int first = 0; first < count; first += Batch) {
+    ExpSum lses[Batch];
+    RunShare shares[Batch][Runs];
 #pragma unroll
-    for (int i = 0; i < Runs * kLaneColumns; ++i) sums[i / 4].values[i % 4] *= rescale;
-
-#pragma unroll 1
-    for (int done = 0; done < left; done += Batch) {
-      RunShare shares[Batch][Runs] = {};
+    for (int i = 0; i < Batch; ++i) {
+      // Adding a negative zero changes no bit.
+      const bool exists = first + i < count;
+      lses[i] = exists ? lse_of(first + i) : ExpSum{-kInfinity, 0};
 #pragma unroll
-      for (int i = 0; i < Batch * Runs; ++i) {
-        const int partial = done + i / Runs;
-        if (partial < left) shares[i / Runs][i % Runs] = share_of(first + partial, i % Runs);
-      }
+      for (int run = 0; run < Runs; ++run)
+        shares[i][run] = exists ? share_of(first + i, run) : RunShare{-0.f, -0.f, -0.f, -0.f};
+    }
 #pragma unroll
-      for (int partial = 0; partial < Batch; ++partial) {
-        const float its_factor = __shfl_sync(kAllLanes, factor, done + partial);
+    for (int i = 0; i < Batch; ++i) {
+      const Blend blend = total.take_in<AreNormalised>(lses[i]);
 #pragma unroll
-        for (int i = 0; i < Runs * kLaneColumns; ++i) {
-          sums[i / 4].values[i % 4] += its_factor * shares[partial][i / 4].values[i % 4];
-        }
+      for (int j = 0; j < Runs * kLaneColumns; ++j) {
+        float& sum = sums[j / kLaneColumns].values[j % kLaneColumns];
+        sum = blend(sum, shares[i][j / kLaneColumns].values[j % kLaneColumns]);
       }
     }
   }
   return total;
 }
 
-// A norm of 0 gives zeros even if the sums are NaN. Returns the largest magnitude before `scale`,
-// as an integer: those keep their order, and NaN comes above them all.
+// Returns the largest magnitude before `scale`, as an integer: those keep their order, and NaN
+// comes above them all.
 template <class Result>
 NK_DEVICE uint32_t store_share(Result* to, const RunShare& sums, float norm, float scale) {
   AlignedArray<Result, kLaneColumns> results;
   uint32_t amax = 0;
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) {
-    const float value = norm == 0 ? 0 : sums.values[i] * norm;
+    const float value = normalise(sums.values[i], norm);
     amax = max(amax, __float_as_uint(fabsf(value)));
     results.values[i] = round_to<Result>(norm == 0 ? 0 : value * scale);
   }

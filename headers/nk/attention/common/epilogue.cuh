@@ -24,9 +24,10 @@ class Epilogue {
                                    const Softmax& softmax, float scale, float (&norms)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const ExpSum of_keys = softmax.total(half, scale, Softmax::kLift);
-      norms[half] = close_row(p, work, own_row(p, work, first_row, half), of_keys, Softmax::kLift,
-                              lane_index() % 4 == 0);
+      const Row row = own_row(p, work, first_row, half);
+      ExpSum total = softmax.total(half, scale, Softmax::kLift);
+      norms[half] = close_row(p, work, row, total, Softmax::kLift);
+      if (exists(p, work, row) && lane_index() % 4 == 0) store_lse(p, work, row, total);
     }
   }
 
@@ -60,8 +61,8 @@ class Epilogue {
   // The same two steps, for a row that exists, and that a whole warp holds.
   template <int Runs>
   static NK_DEVICE void store_whole_row(const Params& p, const Work& work, Row row,
-                                        const RunShare (&sums)[Runs], ExpSum of_keys, int lift) {
-    const float norm = close_row(p, work, row, of_keys, lift, lane_index() == 0);
+                                        const RunShare (&sums)[Runs], ExpSum total, float norm) {
+    if (lane_index() == 0) store_lse(p, work, row, total);
     const bool is_whole = work.partial == Work::kWhole;
     uint32_t amax = 0;
 #pragma unroll
@@ -97,17 +98,24 @@ class Epilogue {
     }
   }
 
- private:
-  // The factor is 0 for a padded row, or one that saw no key.
-  static NK_DEVICE float close_row(const Params& p, const Work& work, Row row, ExpSum of_keys,
-                                   int lift, bool stores_lse) {
-    const bool live = row.query < work.sequence.len_q && of_keys.weight != 0;
-    ExpSum total = live ? of_keys : ExpSum{-kInfinity, 0};
+  // Adds any sink to the keys' `total`. Returns the factor that normalises the row's output, which
+  // is 0 for a padded row, or one that saw no key.
+  static NK_DEVICE float close_row(const Params& p, const Work& work, Row row, ExpSum& total,
+                                   int lift) {
+    const bool live = row.query < work.sequence.len_q && total.weight != 0;
+    if (!live) total = {-kInfinity, 0};
     float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << lift);
     if constexpr (Traits::kHasDropout) kept = __fdividef(kept, p.keep_share);
-    if constexpr (Traits::kHasSinks) kept *= add_sink(total, sink(p, work, row));
-    if (exists(p, work, row) && stores_lse) store_lse(p, work, row, total);
+    if constexpr (Traits::kHasSinks) kept *= total.take_in<false>({sink(p, work, row), 1}).earlier;
     return live ? __fdividef(kept, total.weight) : 0;
+  }
+
+  static NK_DEVICE void store_final_lse(const Params& p, const Work& work, Row row, ExpSum total) {
+    if (p.lse) p.lse[offset(p.lse_strides, work, row)] = total.log();
+  }
+
+  static NK_DEVICE float* partial_row(const Params& p, const Work& work, Row row) {
+    return p.partial_o + uint64_t{row_in_partials(p, work, row)} * p.head_dim_v;
   }
 
   static NK_DEVICE Row own_row(const Params& p, const Work& work, int first_row, int half) {
@@ -118,6 +126,7 @@ class Epilogue {
     return row.query < Rows<Traits>::end_query(p, work);
   }
 
+ private:
   // It counts as a key of the first split.
   static NK_DEVICE float sink(const Params& p, const Work& work, Row row) {
     if (row.query >= work.sequence.len_q || (Traits::kSplitKv && work.split > 0)) return -kInfinity;
@@ -131,15 +140,7 @@ class Epilogue {
         return;
       }
     }
-    if (p.lse) p.lse[offset(p.lse_strides, work, row)] = total.log();
-  }
-
-  // Returns the factor by which the keys' weights shrink.
-  static NK_DEVICE float add_sink(ExpSum& total, float sink) {
-    const float top = fmaxf(total.reference, sink);
-    const float rescale = ExpSum{total.reference, 1}.beside(top);
-    total = {top, total.weight * rescale + ExpSum{sink, 1}.beside(top)};
-    return rescale;
+    store_final_lse(p, work, row, total);
   }
 
   // As integers, magnitudes keep their order and NaN comes above them all.
@@ -160,10 +161,6 @@ class Epilogue {
   static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, Row row) {
     const int token = row.query + (Traits::kSplitKv ? work.tokens.first_query : 0);
     return work.sequence.b * strides[0] + row.h * strides[1] + token * strides[2];
-  }
-
-  static NK_DEVICE float* partial_row(const Params& p, const Work& work, Row row) {
-    return p.partial_o + uint64_t{row_in_partials(p, work, row)} * p.head_dim_v;
   }
 
   static NK_DEVICE uint32_t row_in_partials(const Params& p, const Work& work, Row row) {

@@ -6,7 +6,7 @@
 namespace nk::attention {
 
 // A tile holds some queries of a group of heads that share their keys. A unit of work is one split
-// of a tile's keys, and a partial is room for one split's result.
+// of a tile's keys, or all of them in a chain. A partial is room for one unit's result.
 struct PlanCounts {
   uint32_t units, partials, tiles;  // the last, for one group
 };
@@ -17,6 +17,7 @@ struct alignas(16) PlanEntry {
   Sequence sequence;
   Tokens tokens;
   uint32_t tiles, steps;  // the second, of its last tile, if that may be split
+  uint32_t units;         // of each of its tiles
 };
 
 struct alignas(16) Plan {
@@ -59,6 +60,29 @@ NK_DEVICE void describe_sequence(const Params& p, PlanEntry& entry, uint32_t b,
   if (at.len_q < p.least_len_q || at.len_q > p.most_len_q) at.len_q = 0;
   entry.sequence = at;
   entry.tokens = {leads ? 0 : int(starts[0]), int(starts[1]), queries};
+}
+
+// Of a sequence's last tile.
+template <class Params>
+NK_DEVICE uint32_t count_steps(const Params& p, const Sequence& at, uint32_t tile_keys) {
+  const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
+  const int end = min(at.len_kv, at.len_q + at.delta + p.right);
+  return at.len_q && first < end ? divide_up(end - first, tile_keys) : 0;
+}
+
+// Leaves `work` one split of its keys, and returns how many there are. With fewer steps than were
+// wanted, the last splits have no keys.
+template <int TileKeys>
+NK_DEVICE uint32_t cut_keys(Work& work, uint32_t split, uint32_t wanted) {
+  const KeyRange keys = work.keys;
+  const uint32_t steps = divide_up(keys.end - keys.first, TileKeys);
+  const uint32_t splits = max(1u, min(wanted, steps));
+  const auto start = [&](uint32_t i) -> int {
+    return min(keys.first + int(steps * i / splits) * TileKeys, keys.end);
+  };
+  work.keys = split < splits ? KeyRange{start(split), start(split + 1)} : KeyRange{};
+  work.split = split;
+  return splits;
 }
 
 // A whole warp moves `b` on, to the sequence that holds this unit or tile.

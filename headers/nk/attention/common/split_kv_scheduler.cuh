@@ -21,11 +21,14 @@ class SplitKvScheduler {
     return unit_ < units;
   }
 
-  NK_DEVICE void advance() { unit_ = gridDim.x + claim(&p_.plan->claimed); }
+  NK_DEVICE void advance() {
+    if (Traits::kChainsSplits && link_ > 0) return;
+    unit_ = gridDim.x + claim(&p_.plan->claimed);
+  }
 
-  NK_DEVICE void find(Work& work) const {
+  NK_DEVICE void find(Work& work) {
     const PlanEntry& entry = p_.plan->entries[b_];
-    const uint32_t index = unit_ - entry.first.units, whole = index / entry.splits;
+    const uint32_t index = unit_ - entry.first.units, whole = index / entry.units;
     const uint32_t group = whole / entry.tiles, tile = entry.tiles - 1 - whole % entry.tiles;
     Sequence at = entry.sequence;
     at.h = group * p_.group_heads;
@@ -33,36 +36,38 @@ class SplitKvScheduler {
     work.tokens = entry.tokens;
     work.partial = Work::kWhole;
     work.split = 0;
-    if (entry.splits > 1)
-      cut_keys(work, index % entry.splits, entry.splits, entry.first.partials + index);
+    work.merged_splits = 1;
+    if (entry.splits == 1) return;
+
+    const bool is_chained = Traits::kChainsSplits && entry.units == 1;
+    const uint32_t split = is_chained ? link_ : index % entry.units;
+    const uint32_t splits = cut_keys<Traits::kTileN>(work, split, entry.splits);
+    const uint32_t partial = entry.first.partials + index;
+    if (splits > 1 && split < splits) work.partial = partial;
+    if (split >= splits) work.tokens.queries = 0;
+    if (is_chained) {
+      work.merged_splits = splits;
+      link_ = split + 1 < splits ? split + 1 : 0;
+    }
+    describe_partial(work, partial, splits, !is_chained && work.partial != Work::kWhole);
   }
 
  private:
-  // A tile with fewer steps than splits leaves its last units with no keys and no rows.
-  NK_DEVICE void cut_keys(Work& work, uint32_t split, uint32_t wanted, int partial) const {
-    const KeyRange keys = work.keys;
-    const uint32_t steps = divide_up(keys.end - keys.first, Traits::kTileN);
-    const uint32_t splits = max(1u, min(wanted, steps));
-    const bool is_combined = splits > 1 && split < splits;
+  NK_DEVICE void describe_partial(const Work& work, uint32_t partial, int splits,
+                                  bool is_combined) const {
     const int queries = min(work.tokens.queries - work.first_query, int(p_.tile_queries));
     p_.partial_infos[partial] = {work.sequence.b,
                                  work.sequence.h,
                                  work.tokens.first_query + work.first_query,
                                  is_combined ? queries : 0,
-                                 int(split),
-                                 int(splits),
+                                 work.split,
+                                 splits,
                                  Traits::kHasScales ? work.scales.of_result : 1};
-    const auto start = [&](uint32_t i) -> int {
-      return min(keys.first + int(steps * i / splits) * Traits::kTileN, keys.end);
-    };
-    work.keys = split < splits ? KeyRange{start(split), start(split + 1)} : KeyRange{};
-    if (split >= splits) work.tokens.queries = 0;
-    if (is_combined) work.partial = partial;
-    work.split = split;
   }
 
   const Params& p_;
   uint32_t unit_, b_ = 0;
+  uint32_t link_ = 0;  // the next split of a chain
 };
 
 }  // namespace nk::attention

@@ -59,6 +59,7 @@ struct alignas(16) Work {
   static constexpr int kWhole = -1;
   Tokens tokens;
   int partial, split;  // `partial` indexes the partial results, unless it is kWhole
+  int merged_splits;   // all of the tile's, if this kernel adds them up itself, and otherwise 1
 
   __device__ KeyTile listed_block(uint32_t place, uint32_t width) const {
     return KeyTile::of_entry(block_list[place / width]);

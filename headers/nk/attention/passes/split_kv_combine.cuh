@@ -49,10 +49,10 @@ class SplitKvCombine {
     const auto offset = [&](const int64_t (&strides)[3]) {
       return place.b * strides[0] + h * strides[1] + token * strides[2];
     };
-    const float norm = total.weight == 0 ? 0 : 1 / total.weight;
     uint32_t amax = 0;
     if (exists)
-      amax = store_share(p.o + offset(p.o_strides) + column, sums[0], norm, place.result_scale);
+      amax = store_share(p.o + offset(p.o_strides) + column, sums[0], total.norm(),
+                         place.result_scale);
     if (p.lse && column == 0) p.lse[offset(p.lse_strides)] = total.log();
     if (p.amax) record_amax(p.amax, amax);
   }

@@ -27,6 +27,18 @@ class SplitKvPlanner {
   }
 
  private:
+  // What comes of one limit on a split's steps.
+  struct Division {
+    uint32_t units, partials, longest, most_splits;
+
+    NK_DEVICE uint32_t waves(const Params& p) const { return divide_up(units, p.blocks); }
+
+    // Blocks claim units in order, so the last one ends within either of two bounds.
+    NK_DEVICE float end(const Params& p, float share) const {
+      return fminf(float(waves(p)) * longest, share + longest);
+    }
+  };
+
   static NK_DEVICE void read_sequences(const Params& p) {
     uint32_t largest[2] = {read_offset(p, 0, 0), read_offset(p, 1, 0)};
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
@@ -40,15 +52,10 @@ class SplitKvPlanner {
       PlanEntry entry = {};
       describe_sequence(p, entry, b, starts, ends);
       entry.tiles = divide_up(entry.tokens.queries, p.tile_queries);
-      entry.steps = entry.tokens.queries > p.likely_len_q ? 0 : count_steps(p, entry.sequence);
+      entry.steps =
+          entry.tokens.queries > p.likely_len_q ? 0 : count_steps(p, entry.sequence, p.tile_keys);
       p.plan->entries[b] = entry;
     }
-  }
-
-  static NK_DEVICE uint32_t count_steps(const Params& p, const Sequence& at) {
-    const int first = max(at.start_kv, max(at.len_q - int(p.tile_queries), 0) + at.delta - p.left);
-    const int end = min(at.len_kv, at.len_q + at.delta + p.right);
-    return at.len_q && first < end ? divide_up(end - first, p.tile_keys) : 0;
   }
 
   static NK_DEVICE uint32_t count_splits(const Params& p, uint32_t steps, uint32_t limit) {
@@ -59,12 +66,7 @@ class SplitKvPlanner {
     if (p.fixed_limit) return p.fixed_limit;
     __shared__ float times[kWarps];
     __shared__ uint32_t limits[kWarps];
-    float share = 0;
-    for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
-      share += float(p.plan->entries[b].tiles) * p.plan->entries[b].steps;
-    }
-    share = join_lanes(share, Add()) * (float(p.groups) / p.blocks);
-
+    const float share = even_share(p);
     const int warp = warp_index();
     const float tried = ceilf(share * kLeastShare * exp2f(warp / kTrialsPerOctave));
     const uint32_t limit = warp == kWarps - 1 ? kNoLimit : fminf(fmaxf(tried, 1), kNoLimit);
@@ -81,8 +83,16 @@ class SplitKvPlanner {
     return limits[best];
   }
 
-  // Blocks claim units in order, so the last one ends within either of two bounds.
-  static NK_DEVICE float estimate(const Params& p, float share, uint32_t limit) {
+  // Of the steps, for each block.
+  static NK_DEVICE float even_share(const Params& p) {
+    float steps = 0;
+    for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
+      steps += float(p.plan->entries[b].tiles) * p.plan->entries[b].steps;
+    }
+    return join_lanes(steps, Add()) * (float(p.groups) / p.blocks);
+  }
+
+  static NK_DEVICE Division divide(const Params& p, uint32_t limit) {
     uint32_t units = 0, partials = 0, longest = 0, most_splits = 0;
     for (uint32_t b = lane_index(); b < p.sequences; b += kWarpSize) {
       const PlanEntry& entry = p.plan->entries[b];
@@ -92,31 +102,46 @@ class SplitKvPlanner {
       most_splits = max(most_splits, splits);
       longest = max(longest, divide_up(entry.steps, splits));
     }
-    units = __reduce_add_sync(kAllLanes, units);
-    partials = __reduce_add_sync(kAllLanes, partials);
-    longest = __reduce_max_sync(kAllLanes, longest);
-    most_splits = __reduce_max_sync(kAllLanes, most_splits);
-    if (partials > p.max_partials) return 1e38f;
-    const uint32_t waves = divide_up(units, p.blocks);
-    const float combining = partials ? p.combine_steps + kSplitCost * most_splits +
-                                           kPartialRowCost * p.partial_rows * partials / p.blocks
-                                     : 0;
-    return fminf(float(waves) * longest, share + longest) + waves * kUnitCost + combining;
+    return {__reduce_add_sync(kAllLanes, units), __reduce_add_sync(kAllLanes, partials),
+            __reduce_max_sync(kAllLanes, longest), __reduce_max_sync(kAllLanes, most_splits)};
   }
 
+  static NK_DEVICE float estimate(const Params& p, float share, uint32_t limit) {
+    const Division way = divide(p, limit);
+    if (way.partials > p.max_partials) return 1e38f;
+    const float combining = p.combine_steps + kSplitCost * way.most_splits +
+                            kPartialRowCost * p.partial_rows * way.partials / p.blocks;
+    return way.end(p, share) + way.waves(p) * kUnitCost + (way.partials ? combining : 0);
+  }
+
+  // Where partial results cost much, only the tiles that would end late are spread over blocks. One
+  // block takes each of the others, whole or else as a chain of its splits.
   static NK_DEVICE void number_units(const Params& p, uint32_t limit) {
+    const float end = p.chains_splits ? divide(p, limit).end(p, even_share(p)) : 0;
+    const float longest = p.chains_splits ? divide(p, kNoLimit).longest : 0;
     PlanCounts total = {};
+    uint32_t total_steps = 0;
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
       PlanEntry& entry = p.plan->entries[min(b, p.sequences - 1)];
       const uint32_t tiles = b < p.sequences ? entry.tiles : 0;
-      const uint32_t splits = count_splits(p, entry.steps, limit);
-      const uint32_t units = tiles * p.groups * splits;
-      const PlanCounts first = {scan(units, total.units, Add()),
-                                scan(splits > 1 ? units : 0, total.partials, Add()),
-                                scan(tiles, total.tiles, Add())};
+      const uint32_t first_tile = scan(tiles, total.tiles, Add());
+      uint32_t splits = count_splits(p, entry.steps, limit), units = splits;
+      if (p.chains_splits) {
+        // When its last tile starts, by the same two bounds.
+        const float before = scan(tiles * entry.steps, total_steps, Add()) + tiles * entry.steps;
+        const float start = fminf(((first_tile + tiles) * p.groups - 1) / p.blocks * longest,
+                                  (before * p.groups - entry.steps) / p.blocks);
+        if (start + entry.steps <= end) units = 1;
+        if (!p.fixed_limit) splits = units;
+      }
+      const uint32_t all_units = tiles * p.groups * units;
+      const PlanCounts first = {scan(all_units, total.units, Add()),
+                                scan(splits > 1 ? all_units : 0, total.partials, Add()),
+                                first_tile};
       if (b >= p.sequences) continue;
       entry.first = first;
       entry.splits = splits;
+      entry.units = units;
     }
     if (threadIdx.x == 0) {
       p.plan->total = total;

@@ -3,6 +3,7 @@
 
 #include "nk/attention/common/epilogue.cuh"
 #include "nk/attention/common/scoring.cuh"
+#include "nk/attention/sm90/chained_splits.cuh"
 #include "nk/attention/sm90/clear_rows.cuh"
 #include "nk/attention/sm90/shared_storage.cuh"
 
@@ -24,7 +25,8 @@ class WideMainloop {
   using AccO = Accumulator<Traits::kPartialWidth>;
   static constexpr int kTileN = Traits::kTileN, kDepth = kMmaDepth<Element>;
 
-  // After a tile's last step, one more carries only its norms, in place of `rescale`.
+  // After a tile's last step, one more carries its norms in place of `rescale`, and in a chain its
+  // LSEs in place of the first weights.
   struct Weights {
     uint32_t pairs[kTileN / kDepth][4];
     float rescale[2];
@@ -86,13 +88,37 @@ class WideMainloop {
       Stages::consumer_release(stage);
     } while ((place += kTileN) < keys.end);
 
-    if constexpr (Leads) {
-      Epilogue<Traits>::close_rows(p_, work, first_row_, softmax, scoring.softmax_scale(work),
-                                   weights.rescale);
+    finish<Leads>(work, acc_o, weights, softmax, scoring.softmax_scale(work));
+  }
+
+  template <bool Leads, class Softmax>
+  NK_DEVICE void finish(const Work& work, AccO& acc_o, Weights& weights, const Softmax& softmax,
+                        float scale) {
+    using Stores = Epilogue<Traits>;
+    constexpr int kFirst = Leads ? 0 : Traits::kPartialWidth;
+    const bool is_chained = Traits::kChainsSplits && work.merged_splits > 1;
+    if (Leads && is_chained) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Row row = Stores::own_row(p_, work, first_row_, half);
+        ExpSum lse = softmax.total(half, scale, Softmax::kLift);
+        weights.rescale[half] = Stores::close_row(p_, work, row, lse, Softmax::kLift);
+        weights.pairs[half][0] = __float_as_uint(lse.reference);
+        weights.pairs[half][1] = __float_as_uint(lse.weight);
+      }
+    } else if (Leads) {
+      Stores::close_rows(p_, work, first_row_, softmax, scale, weights.rescale);
     }
     hand_over<Leads>(weights);
-    Epilogue<Traits>::store(p_, work, first_row_, acc_o, weights.rescale,
-                            Leads ? 0 : Traits::kPartialWidth);
+    Work stored = work;
+    if constexpr (Traits::kChainsSplits) {
+      const auto lse = [&](int half) -> ExpSum {
+        return {__uint_as_float(weights.pairs[half][0]), __uint_as_float(weights.pairs[half][1])};
+      };
+      if (is_chained)
+        stored = chain_.add(p_, work, first_row_, kFirst, acc_o, {lse(0), lse(1)}, weights.rescale);
+    }
+    Stores::store(p_, stored, first_row_, acc_o, weights.rescale, kFirst);
   }
 
   static NK_DEVICE void multiply_keys(Scores& scores, uint32_t queries, uint32_t keys) {
@@ -157,6 +183,7 @@ class WideMainloop {
   typename Smem::Queries queries_ = Smem::queries(0);
   Stages stages_ = Smem::stages();
   Handover handover_ = Smem::handover();
+  ChainedSplits<Traits> chain_;
 };
 
 }  // namespace nk::attention

@@ -8,6 +8,7 @@
 #include "nk/gemm/converting/slices.cuh"
 #include "nk/gemm/sm90/cluster_join.cuh"
 #include "nk/gemm/sm90/row_gather.cuh"
+#include "nk/gemm/sm90/transposing_epilogue.cuh"
 #include "nk/primitives/sm90/pipeline.cuh"
 #include "nk/primitives/sm90/tile.cuh"
 #include "nk/weights/layout.cuh"
@@ -19,6 +20,7 @@ class HopperConvertingKernel {
   using Params = typename Traits::Params;
   using Accums = TransposedAccumulators<Traits>;
   using Epilogue = WarpEpilogue<Traits, Accums>;
+  using TmaEpilogue = TransposingEpilogue<Traits, Accums>;
   using Tokens = OperandTile<typename Traits::ElementA, Major::K, Traits::kTileM, Traits::kTileK>;
   using Gather = RowGather<Traits, Tokens>;
   static constexpr int kWarps = Accums::kWarps, kStrips = Accums::kStrips;
@@ -27,8 +29,11 @@ class HopperConvertingKernel {
   static constexpr int kSwizzleBytes = 1024;
   static constexpr int kUsedBytes = Tokens::kBytes + kProducts * Weights::kBytes;
   using Stages = Pipeline<Traits::kStages, (kUsedBytes + kSwizzleBytes - 1) & -kSwizzleBytes>;
+  static constexpr int kWarpBytes =
+      Traits::kStoresByTma ? TmaEpilogue::kWarpBytes : Epilogue::kWarpBytes;
+  static_assert(kWarpBytes >= Epilogue::kWarpBytes);
   static constexpr int kBuffersAt = Stages::kDataBytes;
-  static constexpr int kBarriersAt = kBuffersAt + kWarps * Epilogue::kWarpBytes;
+  static constexpr int kBarriersAt = kBuffersAt + kWarps * kWarpBytes;
   static constexpr int kJoinBarriersAt = kBarriersAt + Stages::kBarrierBytes;
 
   // Of a batch of MMAs. One is converted while the one before it runs. Two batches of eight fit
@@ -44,6 +49,9 @@ class HopperConvertingKernel {
     Stages stages(shared_memory(), shared_memory() + kBarriersAt);
     if (warp == kWarps && elect_one()) {
       if constexpr (!Traits::kGathers) prefetch(p.a);
+      if constexpr (Traits::kStoresByTma) {
+        if (p.has_d_map) prefetch(p.d_map);
+      }
       stages.init(kWarps, 1 + Gather::kArrivals);
     }
     publish_barriers<1>();
@@ -134,15 +142,24 @@ class HopperConvertingKernel {
   }
 
   static NK_DEVICE void consume(const Params& p, Stages& stages, int warp) {
-    const uint32_t buffer = shared_memory() + kBuffersAt + warp * Epilogue::kWarpBytes;
+    const uint32_t buffer = shared_memory() + kBuffersAt + warp * kWarpBytes;
     const Barrier landed = {shared_memory() + kJoinBarriersAt + warp * Barrier::kBytes};
     wait_for_previous_kernel();
     for (Scheduler work = first_work(p); work.has_tile(); work.advance()) {
       const Tile tile = work.tile();
       Accums accums = multiply(p, stages, tile, work.steps(), warp);
       if (is_joined() && !join_halves<Stages::kDataBytes>(accums, landed, warp)) return;
-      Epilogue::store(p, accums, tile, Epilogue::find_partial(p, work), buffer, warp);
+      float* const partial = Epilogue::find_partial(p, work);
+      if constexpr (Traits::kStoresByTma) {
+        TmaEpilogue::await_buffer();
+        if (!partial && TmaEpilogue::can_store(p, tile)) {
+          TmaEpilogue::store(p, accums, tile, buffer, warp);
+          continue;
+        }
+      }
+      Epilogue::store(p, accums, tile, partial, buffer, warp);
     }
+    if constexpr (Traits::kStoresByTma) TmaEpilogue::await_buffer();
   }
 
   static NK_DEVICE Accums multiply(const Params& p, Stages& stages, const Tile& tile, Steps steps,

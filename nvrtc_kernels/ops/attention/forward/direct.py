@@ -30,23 +30,25 @@ def count_splits(kernel: AttentionKernel, tiling: Tiling, rule: SplitRule, targe
         return 0
     if min(problem.seq_q, rule.likely_len_q) > tiling.queries:  # a block takes one tile at a time
         return 0
-    if rule.is_invariant:
-        return int(problem.seq_kv <= rule.own_keys)
+    most = _LARGEST_IN_A_PARTITION if target.is_partition else _LARGEST_CLUSTER
+    most, resident = most if kernel.has_clusters else 1, target.sm_count * kernel.blocks_per_sm
+    if rule.is_invariant:  # a cluster gives the same bits as the combine kernel
+        splits = int(max(min(ceil_div(problem.seq_kv, rule.own_keys), rule.most_splits), 1))
+        return splits if splits == 1 or (splits <= most and splits * units <= resident) else 0
 
     steps = ceil_div(problem.seq_kv, tiling.keys)
-    splits = _cluster_size(units, steps, rule.most_splits if kernel.has_clusters else 1, target)
+    splits = _cluster_size(units, steps, min(most, steps, rule.most_splits), target)
     blocks, limit = splits * units, _MOST_BYTES
     is_even = not problem.packed and not any(name in problem.tensors for name in LENGTHS)
     if _are_too_few(blocks, target):
         limit = _MOST_LONE_BYTES
-    elif is_even and blocks <= target.sm_count * kernel.blocks_per_sm:
+    elif is_even and blocks <= resident:
         return splits
     return splits if steps * kernel.stage_bytes <= splits * limit else 0
 
 
 def _cluster_size(units: int, steps: int, most: int, target: Target) -> int:
     """The least power of two that keeps memory busy. Long work gains from pairs in any case."""
-    most = min(most, steps, _LARGEST_IN_A_PARTITION if target.is_partition else _LARGEST_CLUSTER)
     size = 2 if most > 1 and steps >= _LEAST_PAIRED_STEPS and units <= target.sm_count else 1
     while 2 * size <= most and _are_too_few(size * units, target):
         size *= 2

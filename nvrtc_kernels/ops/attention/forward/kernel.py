@@ -165,6 +165,11 @@ class AttentionKernel(Family):
         return self.operands.is_split_kv and self.strips == 1
 
     @property
+    def chains_splits(self) -> bool:
+        """Whether one block can add up a tile's splits, and so spare their partial results."""
+        return False
+
+    @property
     def staged(self) -> DType | None:
         return self.operands.bias if self.operands.path is Path.STAGED_BIAS else None
 

@@ -33,7 +33,7 @@ BATCH_PARAMS = {
     "cu_seqlens": pointer_to("const int").array(2),
     "cu_seqlens_strides": LONG.array(2),
     **dict.fromkeys(("least_len_q", "most_len_q"), INT),
-    "batch": UINT,
+    **dict.fromkeys(("batch", "fixed_limit"), UINT),
 }
 # Of the attention kernel.
 SCHEDULE_PARAMS = {
@@ -52,7 +52,7 @@ PLAN_VARIANT = Variant(
         **BATCH_PARAMS,
         **SEQUENCE_PARAMS,
         **dict.fromkeys(("right", "likely_len_q"), INT),
-        **dict.fromkeys(("groups", "tile_keys", "blocks", "fixed_limit", "combine_steps"), UINT),
+        **dict.fromkeys(("groups", "tile_keys", "blocks", "combine_steps", "chains_splits"), UINT),
         **dict.fromkeys(("max_partials", "partial_rows", "max_splits"), UINT),
     ),
     threads=512,
@@ -107,7 +107,6 @@ def add_plan(
     own: dict[str, Argument] = {
         "tile_keys": tiling.keys,
         "blocks": blocks,
-        "fixed_limit": limit,
         "likely_len_q": queries,
         "max_splits": max_splits,
         "max_partials": partials,
@@ -127,6 +126,7 @@ def without_plan(tiling: Tiling, rule: SplitRule) -> dict[str, Argument]:
         "cu_seqlens_strides": tuple(each.strides[0] if each else 0 for each in cu_seqlens),
         "least_len_q": rule.least_len_q,
         "most_len_q": rule.most_len_q,
+        "fixed_limit": rule.own_keys // tiling.keys,
         "sequences": tiling.sequences,
         "groups": tiling.groups,
         "group_heads": tiling.group,

@@ -273,6 +273,10 @@ class WideHopperAttention(HopperAttention):
         return super().configure(operands, tile, stages, target)
 
     @property
+    def chains_splits(self) -> bool:
+        return self.operands.is_split_kv
+
+    @property
     def partial_width(self) -> int:
         return self.operands.head_dim_v // self.consumers
 

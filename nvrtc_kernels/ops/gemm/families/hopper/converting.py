@@ -5,9 +5,9 @@ from functools import cached_property
 from math import hypot, prod
 
 from nvrtc_kernels.core.kernel import Variant
-from nvrtc_kernels.core.params import TENSOR_MAP
-from nvrtc_kernels.core.program import Argument, Program, TensorMap
-from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.params import INT, TENSOR_MAP
+from nvrtc_kernels.core.program import Argument, Program, TensorMap, tma_can_write
+from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.ops.arch import sm80, sm90
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.converting import TEMPLATE, ConvertingGemm, Tiles
@@ -24,7 +24,8 @@ _DEFAULT_TILES += [(32, 256), (96, 192), (96, 256), (256, 128)]
 _UNSPLIT_TILES = [(16, 64), (32, 128)]  # which fill the GPU with a few groups, whose K is whole
 _STRIP_BYTES, _BUFFER_PADDING = 16 * 4, 8 * 4  # of a row of a warp's buffer in the epilogue
 _MOST_UNMOVED = 768  # accumulators, over a lane of each warp
-_MOST_STAGES = 16
+_MOST_STAGES, _LEAST_STAGES = 16, 3
+_LEAST_TMA_ROWS = 64
 
 # What one SM does in a microsecond.
 _MULTIPLY_ADDS = 3.8e6
@@ -62,7 +63,21 @@ class HopperConverting(ConvertingGemm):
     @property
     def shared_bytes(self) -> int:
         buffer = (8 if self.tile[0] > 128 else 16) * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
-        return super().shared_bytes + self.warps * (buffer + sm90.BARRIER_BYTES)
+        buffers = self._result_bytes if self.stores_by_tma else self.warps * buffer
+        return super().shared_bytes + buffers + self.warps * sm90.BARRIER_BYTES
+
+    @cached_property
+    def stores_by_tma(self) -> bool:
+        """Then all of a tile's results wait in shared memory."""
+        epilogue = self.operands.epilogue
+        is_simple = len(epilogue.results) == len(epilogue.matrices) == 1
+        is_simple &= epilogue.out_dtype.bits == 16 and not epilogue.whole_inputs
+        has_room = _LEAST_STAGES * self.bytes_per_stage + self._result_bytes < HOPPER.shared_bytes
+        return is_simple and has_room and self.tile[0] >= _LEAST_TMA_ROWS
+
+    @property
+    def _result_bytes(self) -> int:
+        return prod(self.result_tile) * self.operands.out_dtype.size
 
     @property
     def atom(self) -> sm90.Atom:
@@ -86,6 +101,8 @@ class HopperConverting(ConvertingGemm):
     def variant(self) -> Variant:
         gathers = self.operands.gathers
         own = {"a": TENSOR_MAP} | (gather.PARAMS if gathers else {})
+        if self.stores_by_tma:
+            own |= {"d_map": TENSOR_MAP, "has_d_map": INT}
         producers = 4 if self.moves_registers or gathers else 1
         if not self.operands.packed:
             own["b"] = TENSOR_MAP.array(self.operands.tensor_counts[1])
@@ -109,4 +126,8 @@ class HopperConverting(ConvertingGemm):
             own["b"] = [
                 TensorMap(x.data, (columns, self.tile[2]), is_streamed=True) for x in views.b
             ]
+        if self.stores_by_tma:
+            has_map = not views.c and tma_can_write(views.d[0])
+            d_map = TensorMap(views.d[0], (rows, columns // self.warps)) if has_map else None
+            own |= {"d_map": d_map, "has_d_map": has_map}
         launch.add_steps(program, self, views, splits, target, own | gather.arguments(views))
