@@ -54,7 +54,11 @@ def test_the_batch_the_padding_and_the_pages_change_no_bit(torch, layer, family)
         assert torch.equal(o[:, : wanted.shape[1]], wanted)
         assert not o[:, wanted.shape[1] :].any()
 
-    for page_size, order in ((16, [7, 6, 5, 4, 3, 2, 1, 0]), (480, [0, 3, 6] * 20), (5, [1, 0, 2])):
+    for page_size, order in (
+        (16, [7, 6, 5, 4, 3, 2, 1, 0]),
+        (480, [0, 3, 6] * 100),
+        (5, [1, 0, 2]),
+    ):
         *pools, table = shuffled_pages(k, v, page_size)
         tokens = torch.cat([q[b, :, : LENGTHS[b][0]] for b in order], 1).transpose(0, 1)
         offsets = torch.cat([len_q.new_zeros(1), len_q[order].cumsum(0).int()])

@@ -26,7 +26,14 @@ class StridedCopy {
     wait_for_previous_kernel();
     let_next_kernel_start();
     for (int64_t index = blockIdx.x; index < p.pieces; index += gridDim.x) {
-      p.transposes ? transpose_square(p, find(p, index)) : copy_rows(p, find(p, index));
+      const Piece piece = find(p, index);
+      if (p.transposes) {
+        transpose_square(p, piece);
+      } else if (p.steps[0] < kRun) {
+        copy_rows<kRun / 2, 2>(p, piece);
+      } else {
+        copy_rows<kRun, 1>(p, piece);
+      }
     }
   }
 
@@ -46,22 +53,28 @@ class StridedCopy {
     return piece;
   }
 
-  // With a single row, the warps take its runs in turn.
+  // A warp takes `Run` columns of `Rows` rows. With a single row, the warps take its runs in turn.
+  template <int Run, int Rows>
   static NK_DEVICE void copy_rows(const Params& p, Piece piece) {
-    const int warp = warp_index(), row = p.steps[1] > 1 ? warp : 0;
-    const int first = (warp - row) * kRun + lane_index();
-    const int left = row < piece.extents[1] ? piece.extents[0] - first : 0;
-    const From* from = piece.from + row * p.source_strides[1] + first * p.source_strides[0];
-    To* to = piece.to + row * p.destination_strides[1] + first * p.destination_strides[0];
-    From values[kRun / kWarpSize];
+    const int warp = warp_index(), row = p.steps[1] > 1 ? warp * Rows : 0;
+    const int first = (p.steps[1] > 1 ? 0 : warp * Run) + lane_index();
+    const auto for_each = [&](auto* data, const int64_t* strides, auto visit) {
+      data += row * strides[1] + first * strides[0];
 #pragma unroll
-    for (int i = 0; i < kRun; i += kWarpSize, from += kWarpSize * p.source_strides[0]) {
-      values[i / kWarpSize] = i < left ? *from : From{};
-    }
+      for (int down = 0; down < Rows; ++down, data += strides[1]) {
+        const int left = row + down < piece.extents[1] ? piece.extents[0] - first : 0;
+        auto* at = data;
 #pragma unroll
-    for (int i = 0; i < kRun; i += kWarpSize, to += kWarpSize * p.destination_strides[0]) {
-      if (i < left) *to = Traits::convert(values[i / kWarpSize]);
-    }
+        for (int i = 0; i < Run; i += kWarpSize, at += kWarpSize * strides[0])
+          visit(at, (down * Run + i) / kWarpSize, i < left);
+      }
+    };
+    From values[Rows * Run / kWarpSize];
+    for_each(piece.from, p.source_strides,
+             [&](const From* from, int i, bool exists) { values[i] = exists ? *from : From{}; });
+    for_each(piece.to, p.destination_strides, [&](To* to, int i, bool exists) {
+      if (exists) *to = Traits::convert(values[i]);
+    });
   }
 
   static NK_DEVICE void transpose_square(const Params& p, Piece piece) {

@@ -12,6 +12,18 @@ NK_DEVICE uint64_t evict_first() {
   return policy;
 }
 
+// Four of them. These two keep their order, which bounds the registers that a run of them takes.
+NK_DEVICE void load_floats(float* values, const void* from) {
+  asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+               : "l"(from));
+}
+
+NK_DEVICE void store_floats(void* to, const float* values) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3]));
+}
+
 NK_DEVICE void prefetch_to_l1(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }

@@ -62,6 +62,8 @@ def add_copy(program: Program, source: Tensor, destination: Tensor) -> None:
     transposes = nearest > 0 and axes[0][1] != 0
     warps, run, side = CopyTraits.warps, CopyTraits.run_length, CopyTraits.side
     rows = (run, warps) if axes[1][0] >= warps else (warps * run, 1)
+    if axes[0][0] <= run // 2:
+        rows = run // 2, 2 * warps
     piece = (side, side) if transposes else rows
     axes.insert(1, axes.pop(nearest if transposes else 1))
     extents, source_strides, destination_strides = zip(*axes, strict=True)

@@ -22,7 +22,7 @@ from nvrtc_kernels.ops.gemm.split_k import fits_pairs
 Floats = NDArray[np.float64]
 
 _SPLIT_WAVES = np.array([[0], [0.5], [1], [2]])  # that a split last wave may be made to fill
-_SPECIAL_FUNCTION_RATE = 1e4  # elements that an SM takes through a GELU in a microsecond
+_SPECIAL_FUNCTION_RATE = 7e3  # elements that an SM takes through a GELU in a microsecond
 _SM_LOAD_RATE = 8e4  # the most bytes that each SM was seen to get from L2 in a microsecond
 _FREE_SHARERS = 2  # as measured, a multicast to this many blocks costs L2 as much as their loads
 
@@ -129,7 +129,10 @@ class Model:
         sm = busiest_steps * step + waves * pause
         if self._is_pingpong.any():  # half the threads pause twice as long, while the rest multiply
             tile = steps * step
-            in_turn = tile + 2 * pause + (waves - 1) * np.maximum(tile, tile / 2 + pause)
+            last = (
+                2 * pause - self._special_functions
+            )  # those are bound by their unit, not by threads
+            in_turn = tile + last + (waves - 1) * np.maximum(tile, tile / 2 + pause)
             sm = np.where(self._is_pingpong, in_turn, sm)
 
         # L2: A is read by each column of tiles, and B by each row. Blocks that do not share a

@@ -11,31 +11,66 @@ namespace nk::attention {
 constexpr int kLaneColumns = 4, kRunColumns = kWarpSize * kLaneColumns;
 using RunShare = AlignedArray<float, kLaneColumns>;
 
-// Reads `Batch` partials at a time. `lse_of(i)` is partial i's, and `share_of(i, run)` its values.
-template <int Batch, bool AreNormalised, int Runs, class LseOf, class ShareOf>
-NK_DEVICE ExpSum add_partials(RunShare (&sums)[Runs], int count, LseOf lse_of, ShareOf share_of) {
+// Each lane weighs one partial, and then all read `Batch` of them at a time. `lse_of(i)` is partial
+// i's, and `share_of(i, run)` its values. Those may have been divided by its weight. The roundings
+// are spelled out, so that every kernel gives the same bits.
+template <int Batch, int Runs, class LseOf, class ShareOf>
+NK_DEVICE ExpSum add_partials(RunShare (&sums)[Runs], int count, bool are_normalised, LseOf lse_of,
+                              ShareOf share_of) {
+  ExpSum total = {-kInfinity, 0};
+#pragma unroll 1
+  for (int first = 0; first < count; first += kWarpSize) {
+    const int left = min(count - first, kWarpSize);
+    const ExpSum own = lane_index() < left ? lse_of(first + lane_index()) : ExpSum{-kInfinity, 0};
+    const float top = fmaxf(total.reference, join_lanes(own.reference, Larger()));
+    const float rescale = ExpSum{total.reference, 1}.beside(top), weight = own.beside(top);
+    const float factor = are_normalised ? weight : ExpSum{own.reference, 1}.beside(top);
+    total = {top, fmaf(total.weight, rescale, join_lanes(weight, Add()))};
+#pragma unroll
+    for (int i = 0; i < Runs * kLaneColumns; ++i) sums[i / 4].values[i % 4] *= rescale;
+
+#pragma unroll 1
+    for (int done = 0; done < left; done += Batch) {
+      RunShare shares[Batch][Runs] = {};
+#pragma unroll
+      for (int i = 0; i < Batch * Runs; ++i) {
+        const int partial = done + i / Runs;
+        if (partial < left) shares[i / Runs][i % Runs] = share_of(first + partial, i % Runs);
+      }
+#pragma unroll
+      for (int partial = 0; partial < Batch; ++partial) {
+        const float its_factor = __shfl_sync(kAllLanes, factor, done + partial);
+#pragma unroll
+        for (int i = 0; i < Runs * kLaneColumns; ++i) {
+          float& sum = sums[i / 4].values[i % 4];
+          sum = fmaf(its_factor, shares[partial][i / 4].values[i % 4], sum);
+        }
+      }
+    }
+  }
+  return total;
+}
+
+// The same for one run of normalised partials, in the arithmetic of a chain, which cannot look
+// ahead.
+template <int Batch, class LseOf, class ShareOf>
+NK_DEVICE ExpSum add_in_turn(RunShare& sums, int count, LseOf lse_of, ShareOf share_of) {
   ExpSum total = {-kInfinity, 0};
 #pragma unroll 1
   for (int first = 0; first < count; first += Batch) {
     ExpSum lses[Batch];
-    RunShare shares[Batch][Runs];
+    RunShare shares[Batch];
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      // Adding a negative zero changes no bit.
-      const bool exists = first + i < count;
-      lses[i] = exists ? lse_of(first + i) : ExpSum{-kInfinity, 0};
-#pragma unroll
-      for (int run = 0; run < Runs; ++run)
-        shares[i][run] = exists ? share_of(first + i, run) : RunShare{-0.f, -0.f, -0.f, -0.f};
+      lses[i] = lse_of(min(first + i, count - 1));
+      shares[i] = share_of(min(first + i, count - 1), 0);
     }
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) {
-      const Blend blend = total.take_in<AreNormalised>(lses[i]);
+    for (int i = 0; i < Batch && first + i < count; ++i) {
+      const Blend blend = total.take_in(lses[i]);
 #pragma unroll
-      for (int j = 0; j < Runs * kLaneColumns; ++j) {
-        float& sum = sums[j / kLaneColumns].values[j % kLaneColumns];
-        sum = blend(sum, shares[i][j / kLaneColumns].values[j % kLaneColumns]);
-      }
+      for (int j = 0; j < kLaneColumns; ++j)
+        sums.values[j] = blend(sums.values[j], shares[i].values[j]);
     }
   }
   return total;

@@ -106,16 +106,12 @@ class Epilogue {
     if (!live) total = {-kInfinity, 0};
     float kept = (Traits::kHasScales ? work.scales.of_values : 1) / (1 << lift);
     if constexpr (Traits::kHasDropout) kept = __fdividef(kept, p.keep_share);
-    if constexpr (Traits::kHasSinks) kept *= total.take_in<false>({sink(p, work, row), 1}).earlier;
+    if constexpr (Traits::kHasSinks) kept *= total.take_in({sink(p, work, row), 1}).earlier;
     return live ? __fdividef(kept, total.weight) : 0;
   }
 
   static NK_DEVICE void store_final_lse(const Params& p, const Work& work, Row row, ExpSum total) {
     if (p.lse) p.lse[offset(p.lse_strides, work, row)] = total.log();
-  }
-
-  static NK_DEVICE float* partial_row(const Params& p, const Work& work, Row row) {
-    return p.partial_o + uint64_t{row_in_partials(p, work, row)} * p.head_dim_v;
   }
 
   static NK_DEVICE Row own_row(const Params& p, const Work& work, int first_row, int half) {
@@ -161,6 +157,10 @@ class Epilogue {
   static NK_DEVICE int64_t offset(const int64_t (&strides)[3], const Work& work, Row row) {
     const int token = row.query + (Traits::kSplitKv ? work.tokens.first_query : 0);
     return work.sequence.b * strides[0] + row.h * strides[1] + token * strides[2];
+  }
+
+  static NK_DEVICE float* partial_row(const Params& p, const Work& work, Row row) {
+    return p.partial_o + uint64_t{row_in_partials(p, work, row)} * p.head_dim_v;
   }
 
   static NK_DEVICE uint32_t row_in_partials(const Params& p, const Work& work, Row row) {

@@ -30,16 +30,15 @@ struct alignas(8) ExpSum {
   NK_DEVICE float beside(float top) const {
     const float fall =
         reference == top ? 0 : __fsub_rn(reference, top);  // even if both are infinite
-    return weight * (reference == -kInfinity ? 0 : __expf(fall));
+    return __fmul_rn(weight, reference == -kInfinity ? 0 : __expf(fall));
   }
 
-  // Adds more keys, whose values may have been divided by their weight.
-  template <bool AreNormalised>
+  // Adds more keys, whose values have been divided by their weight.
   NK_DEVICE Blend take_in(ExpSum more) {
     const float top = fmaxf(reference, more.reference);
-    const Blend blend = {ExpSum{reference, 1}.beside(top), ExpSum{more.reference, 1}.beside(top)};
-    *this = {top, blend(weight, more.weight)};
-    return {blend.earlier, AreNormalised ? blend.later * more.weight : blend.later};
+    const Blend blend = {ExpSum{reference, 1}.beside(top), more.beside(top)};
+    *this = {top, fmaf(weight, blend.earlier, blend.later)};
+    return blend;
   }
 };
 

@@ -84,23 +84,40 @@ class LazySoftmax : public Softmax {
   static constexpr int kLift = kSame<Weight, fp16> ? 15 - kHeadroom : 0;
 
   // Turns scores into weights. If it returns true, earlier weights must be scaled by `rescale`.
-  template <class Scores>
+  // `AreSettled` says that the references are unlikely to move.
+  template <bool AreSettled = false, class Scores>
   NK_DEVICE bool weigh(Scores& scores, float (&rescale)[2]) {
-    float top[2], offset[2];
-    find_tops(scores, top);
-    bool unusual = false;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      offset[half] = rows_[half].reference * rate_;
-      unusual |= outgrows(top[half], half) | is_far(offset[half]);
+    float top[2], offset[2] = {rows_[0].reference * rate_, rows_[1].reference * rate_};
+    const auto any_is_unusual = [&] {
+      const bool is_any_far = is_far(offset[0]) | is_far(offset[1]);
+      return __any_sync(kAllLanes, is_any_far | outgrows(top[0], 0) | outgrows(top[1], 1));
+    };
+    if constexpr (AreSettled) bound_tops(scores, top);
+    bool unusual = !AreSettled || any_is_unusual();
+    if (unusual) {
+      find_tops(scores, top);
+      unusual = any_is_unusual();
+      if (unusual) move_references(scores, top, offset, rescale);
     }
-    unusual = __any_sync(kAllLanes, unusual);
-    if (unusual) move_references(scores, top, offset, rescale);
     exponentiate<kLift>(scores, offset, [](int, float) {});
     return unusual;
   }
 
  private:
+  // The larger of each row's top and 0. As integers, Hopper compares three scores at once.
+  template <class Scores>
+  static NK_DEVICE void bound_tops(const Scores& scores, float (&top)[2]) {
+    int chains[4] = {};
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; i += 2) {
+      int& chain = chains[i / 2 % 4];
+      chain = max(max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])), chain);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      top[half] = __int_as_float(max(chains[half], chains[half + 2]));
+  }
+
   NK_DEVICE bool outgrows(float score, int half) const {
     return (score - rows_[half].reference) * rate_ > kHeadroom;
   }

@@ -31,10 +31,13 @@ class DecodeScheduler {
     Sequence at = entry.sequence;
     at.h = blockIdx.y * p_.group_heads;
     find_work<Traits>(p_, work, at, first_query_, 0, 0);
-    const uint32_t steps = count_steps(p_, at, Traits::kTileN);
-    const uint32_t wanted =
-        p_.fixed_limit ? min(divide_up(steps, p_.fixed_limit), gridDim.x) : gridDim.x;
-    work.merged_splits = cut_keys<Traits::kTileN>(work, blockIdx.x, wanted);
+    if (p_.fixed_limit) {
+      const uint32_t wanted = divide_up(count_steps(p_, at, Traits::kTileN), p_.fixed_limit);
+      work.merged_splits = cut_keys<Traits::kTileN>(work, blockIdx.x, min(wanted, gridDim.x));
+    } else {
+      work.keys = share_of_keys(work.keys);
+      work.merged_splits = gridDim.x;
+    }
     work.tokens = entry.tokens;
     work.partial = Work::kWhole;
     return first_query_ < entry.tokens.queries;
@@ -62,6 +65,16 @@ class DecodeScheduler {
     PlanEntry entry = {};
     describe_sequence(p_, entry, b, starts, ends);
     return entry;
+  }
+
+  // Here a cluster's size is a power of two.
+  static NK_DEVICE KeyRange share_of_keys(KeyRange keys) {
+    const uint32_t steps = divide_up(keys.end - keys.first, Traits::kTileN);
+    const auto start = [&](uint32_t split) {
+      const int step = steps * split >> __popc(gridDim.x - 1);
+      return min(keys.first + step * Traits::kTileN, keys.end);
+    };
+    return {start(blockIdx.x), start(blockIdx.x + 1)};
   }
 
   const Params& p_;

@@ -40,10 +40,14 @@ class SplitKvCombine {
     const bool exists = column < p.head_dim_v;
     const float* const values = p.partial_o + uint64_t{first} * p.head_dim_v + exists * column;
     const uint32_t stride = p.partial_rows * p.head_dim_v;
+    const auto lse_of = [&](uint32_t i) { return p.partial_lse[first + i * p.partial_rows]; };
+    const auto share_of = [&](uint32_t i, int) {
+      return *reinterpret_cast<const RunShare*>(values + i * stride);
+    };
     RunShare sums[1] = {};
-    const ExpSum total = add_partials<kInFlight, true>(
-        sums, place.splits, [&](uint32_t i) { return p.partial_lse[first + i * p.partial_rows]; },
-        [&](uint32_t i, int) { return *reinterpret_cast<const RunShare*>(values + i * stride); });
+    const ExpSum total = p.adds_in_turn
+                             ? add_in_turn<kInFlight / 2>(sums[0], place.splits, lse_of, share_of)
+                             : add_partials<kInFlight>(sums, place.splits, true, lse_of, share_of);
 
     const int h = place.h + row % p.group_heads, token = place.first_token + row / p.group_heads;
     const auto offset = [&](const int64_t (&strides)[3]) {

@@ -114,8 +114,7 @@ class SplitKvPlanner {
     return way.end(p, share) + way.waves(p) * kUnitCost + (way.partials ? combining : 0);
   }
 
-  // Where partial results cost much, only the tiles that would end late are spread over blocks. One
-  // block takes each of the others, whole or else as a chain of its splits.
+  // If the kernel can chain a tile's splits, only tiles that would then end late are spread out.
   static NK_DEVICE void number_units(const Params& p, uint32_t limit) {
     const float end = p.chains_splits ? divide(p, limit).end(p, even_share(p)) : 0;
     const float longest = p.chains_splits ? divide(p, kNoLimit).longest : 0;
@@ -125,14 +124,14 @@ class SplitKvPlanner {
       PlanEntry& entry = p.plan->entries[min(b, p.sequences - 1)];
       const uint32_t tiles = b < p.sequences ? entry.tiles : 0;
       const uint32_t first_tile = scan(tiles, total.tiles, Add());
-      uint32_t splits = count_splits(p, entry.steps, limit), units = splits;
+      const uint32_t splits = count_splits(p, entry.steps, limit);
+      uint32_t units = splits;
       if (p.chains_splits) {
         // When its last tile starts, by the same two bounds.
         const float before = scan(tiles * entry.steps, total_steps, Add()) + tiles * entry.steps;
         const float start = fminf(((first_tile + tiles) * p.groups - 1) / p.blocks * longest,
                                   (before * p.groups - entry.steps) / p.blocks);
         if (start + entry.steps <= end) units = 1;
-        if (!p.fixed_limit) splits = units;
       }
       const uint32_t all_units = tiles * p.groups * units;
       const PlanCounts first = {scan(all_units, total.units, Add()),

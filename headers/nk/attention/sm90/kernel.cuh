@@ -16,7 +16,7 @@ class HopperKernel {
   using Smem = SharedStorage<Traits>;
   static constexpr int kProducerWarps = Traits::kProducers * kWarpsPerGroup;
   static constexpr int kLoaderWarp = 0, kSchedulerWarp = kProducerWarps - 1;
-  static constexpr bool kMoveRegisters = Traits::kProducers + Traits::kConsumers > 2;
+  static constexpr bool kMoveRegisters = Traits::kProducerRegisters < Traits::kConsumerRegisters;
 
  public:
   static constexpr int kThreads = (Traits::kProducers + Traits::kConsumers) * kWarpgroupSize;
@@ -76,8 +76,10 @@ class HopperKernel {
         stage.full.arrive();
         prefetch_queries(p, placed);
       }
-      Smem::nearly_loaded().wait(parity);
-      parity ^= 1;
+      if (work.keys.end - work.keys.first > kClaimAhead<Traits>) {
+        Smem::nearly_loaded().wait(parity);
+        parity ^= 1;
+      }
       stage = queue.producer_wait();
     }
     if (elect_one()) {

@@ -16,6 +16,11 @@ NK_DEVICE BoxOrigin query_origin(const typename Traits::Params& p, const Work& w
   return {0, work.first_query + consumer * kMmaRows, h, b};
 }
 
+// A tile claimed earlier might have found a block that is free sooner; one claimed later is late.
+// So the scheduler waits until so many keys remain to be loaded, and runs ahead of shorter tiles.
+template <class Traits>
+constexpr int kClaimAhead = 3 * Traits::kTileN;
+
 // Loads go out in the order in which their stages come free. Loader warps must not
 // outnumber the stages, or one could get two phases ahead of a barrier.
 template <class Traits, class KvLoad>
@@ -25,9 +30,6 @@ class HopperLoader {
   using TileQ = typename Smem::TileQ;
   static constexpr int kLoaders = Traits::kLoaders;
   static_assert(kLoaders <= Traits::kStages);
-
-  // A tile claimed earlier might have found a block that is free sooner; one claimed later is late.
-  static constexpr int kClaimAhead = 3 * Traits::kTileN;
 
  public:
   NK_DEVICE HopperLoader(const Params& p, int loader)
@@ -72,9 +74,9 @@ class HopperLoader {
       if constexpr (!Traits::kValuesTrail && !Traits::kIsLatent) load_owed_values();
 
       const int left = keys.end - place;
-      if (left <= kClaimAhead && (place == keys.first || left > kClaimAhead - Traits::kTileN)) {
-        if (leads_) Smem::nearly_loaded().arrive();
-      }
+      const bool is_due =
+          left <= kClaimAhead<Traits> && left + Traits::kTileN > kClaimAhead<Traits>;
+      if (is_due && place != keys.first && leads_) Smem::nearly_loaded().arrive();
       if constexpr (kLoaders > 1) __syncwarp();
     }
   }

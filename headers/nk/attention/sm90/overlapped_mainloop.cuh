@@ -26,6 +26,10 @@ class OverlappedMainloop {
   static constexpr int kTileN = Traits::kTileN;
   static constexpr int kDepth = kMmaDepth<Element>;
 
+  // Most steps are steady: they lie within a tile, and neither they nor the step before have a
+  // mask. Those have a loop of their own, since each branch that it saves takes about 35 cycles.
+  enum Kind { kFirst, kAny, kSteady };
+
   // The keys of one step.
   struct Step {
     typename Queue::Stage tile;
@@ -48,11 +52,15 @@ class OverlappedMainloop {
     pingpong_.start();
     if (!open_tile()) return;
     next_ = stages_.consumer_wait();
-    step<false>();
+    step<kFirst>();
 #pragma unroll 1
-    while (advance()) step<true>();
+    while (true) {
+      if constexpr (Traits::kHasSteadySteps) take_steady_steps();
+      if (!advance()) break;
+      step<kAny>();
+    }
 
-    start_values(next_.data);
+    start_values(next_.data, last_.keys.is_masked);
     float norms[2];
     close_rows(norms);
     finish_values(next_);
@@ -60,10 +68,26 @@ class OverlappedMainloop {
   }
 
  private:
-  NK_DEVICE bool advance() {
+  // A tile's last step is not one of them, if it must release the queries.
+  NK_DEVICE void take_steady_steps() {
+    if (now_.keys.is_masked || uniform(scoring_.rescores(now_.work()))) return;
+    const int end =
+        min(unmasked_.end - (kTileN - 1), end_place_ - kTileN * !Traits::kQueriesInRegisters);
+#pragma unroll 1
+    while (now_.place + kTileN < end) {
+      move_on();
+      step<kSteady>();
+    }
+  }
+
+  NK_DEVICE void move_on() {
     last_ = now_;
     now_.place += kTileN;
     now_.opens_tile = false;
+  }
+
+  NK_DEVICE bool advance() {
+    move_on();
     return now_.place < end_place_ || open_tile();
   }
 
@@ -80,35 +104,37 @@ class OverlappedMainloop {
     return true;
   }
 
-  template <bool kFollowsAStep>
+  template <Kind Which>
   NK_DEVICE void step() {
+    constexpr bool kFollowsAStep = Which != kFirst, kIsSteady = Which == kSteady;
     const auto keys = next_;
     pingpong_.await();
     start_scores(keys.data);
     typename Stages::Stage values;
     if constexpr (kFollowsAStep) {
       values = stages_.consumer_wait();
-      start_values(values.data);
+      start_values(values.data, !kIsSteady && last_.keys.is_masked);
     }
     pingpong_.pass();
 
-    now_.keys = find_keys<Traits>(now_.work(), unmasked_, now_.place);
+    now_.keys = kIsSteady ? KeyTile{now_.place, false}
+                          : find_keys<Traits>(now_.work(), unmasked_, now_.place);
     float norms[2];
     if (kFollowsAStep && now_.opens_tile) close_rows(norms);
     const auto mask_terms = scoring_.read_mask_terms(now_.work(), now_.keys);
     mma_wait<kFollowsAStep>();
     scores_.pin();
     Stages::consumer_release(keys);
-    if (!Traits::kQueriesInRegisters && now_.place + kTileN >= end_place_) {
+    if (!kIsSteady && !Traits::kQueriesInRegisters && now_.place + kTileN >= end_place_) {
       Smem::Queries::consumer_release(query_stage_);
     }
-    scoring_.apply_score(scores_, now_.work(), now_.keys.first);
+    if constexpr (!kIsSteady) scoring_.apply_score(scores_, now_.work(), now_.keys.first);
     if (now_.keys.is_masked) scoring_.apply_mask(scores_, now_.work(), now_.keys.first, mask_terms);
     if (!kFollowsAStep || (Traits::kHasScales && now_.opens_tile)) {
       softmax_.set_scale(scoring_.softmax_scale(now_.work()));
     }
     float rescale[2];
-    const bool rescales = softmax_.weigh(scores_, rescale);
+    const bool rescales = softmax_.template weigh<kIsSteady>(scores_, rescale);
     scoring_.apply_dropout(scores_, now_.work(), now_.keys.first);
     scores_.pin();
     // Here, this wait's loop also keeps ptxas from moving the wait for P @ V above the softmax.
@@ -156,8 +182,8 @@ class OverlappedMainloop {
     mma_commit();
   }
 
-  NK_DEVICE void start_values(uint32_t values) {
-    if (last_.keys.is_masked) {
+  NK_DEVICE void start_values(uint32_t values, bool is_masked) {
+    if (is_masked) {
       clear_dead_values<Traits, typename Smem::TileV>(p_, last_.work(), last_.keys.first, values,
                                                       pingpong_.kBarriers + pingpong_.consumer);
     }

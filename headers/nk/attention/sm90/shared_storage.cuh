@@ -80,7 +80,7 @@ class SharedStorage {
     }
   }
 
-  // The loader arrives here once for each tile, when it is time to claim the next.
+  // The loader arrives here once for each long tile, when it is time to claim the next.
   static NK_DEVICE Barrier nearly_loaded() { return {at(kNearlyLoadedAt)}; }
 
   static NK_DEVICE void init() {

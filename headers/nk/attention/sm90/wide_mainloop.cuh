@@ -110,14 +110,16 @@ class WideMainloop {
       Stores::close_rows(p_, work, first_row_, softmax, scale, weights.rescale);
     }
     hand_over<Leads>(weights);
-    Work stored = work;
     if constexpr (Traits::kChainsSplits) {
       const auto lse = [&](int half) -> ExpSum {
         return {__uint_as_float(weights.pairs[half][0]), __uint_as_float(weights.pairs[half][1])};
       };
-      if (is_chained)
-        stored = chain_.add(p_, work, first_row_, kFirst, acc_o, {lse(0), lse(1)}, weights.rescale);
+      if (is_chained &&
+          !chain_.add(p_, work, first_row_, kFirst, acc_o, {lse(0), lse(1)}, weights.rescale))
+        return;
     }
+    Work stored = work;
+    if (is_chained) stored.partial = Work::kWhole;
     Stores::store(p_, stored, first_row_, acc_o, weights.rescale, kFirst);
   }
 

@@ -25,12 +25,12 @@ class HopperConvertingKernel {
   using Gather = RowGather<Traits, Tokens>;
   static constexpr int kWarps = Accums::kWarps, kStrips = Accums::kStrips;
   static constexpr int kProducts = Accums::kProducts;
+  static constexpr bool kStoresByTma = Traits::kStoredRows > 0;
 
   static constexpr int kSwizzleBytes = 1024;
   static constexpr int kUsedBytes = Tokens::kBytes + kProducts * Weights::kBytes;
   using Stages = Pipeline<Traits::kStages, (kUsedBytes + kSwizzleBytes - 1) & -kSwizzleBytes>;
-  static constexpr int kWarpBytes =
-      Traits::kStoresByTma ? TmaEpilogue::kWarpBytes : Epilogue::kWarpBytes;
+  static constexpr int kWarpBytes = kStoresByTma ? TmaEpilogue::kWarpBytes : Epilogue::kWarpBytes;
   static_assert(kWarpBytes >= Epilogue::kWarpBytes);
   static constexpr int kBuffersAt = Stages::kDataBytes;
   static constexpr int kBarriersAt = kBuffersAt + kWarps * kWarpBytes;
@@ -49,7 +49,7 @@ class HopperConvertingKernel {
     Stages stages(shared_memory(), shared_memory() + kBarriersAt);
     if (warp == kWarps && elect_one()) {
       if constexpr (!Traits::kGathers) prefetch(p.a);
-      if constexpr (Traits::kStoresByTma) {
+      if constexpr (kStoresByTma) {
         if (p.has_d_map) prefetch(p.d_map);
       }
       stages.init(kWarps, 1 + Gather::kArrivals);
@@ -150,7 +150,7 @@ class HopperConvertingKernel {
       Accums accums = multiply(p, stages, tile, work.steps(), warp);
       if (is_joined() && !join_halves<Stages::kDataBytes>(accums, landed, warp)) return;
       float* const partial = Epilogue::find_partial(p, work);
-      if constexpr (Traits::kStoresByTma) {
+      if constexpr (kStoresByTma) {
         TmaEpilogue::await_buffer();
         if (!partial && TmaEpilogue::can_store(p, tile)) {
           TmaEpilogue::store(p, accums, tile, buffer, warp);
@@ -159,7 +159,7 @@ class HopperConvertingKernel {
       }
       Epilogue::store(p, accums, tile, partial, buffer, warp);
     }
-    if constexpr (Traits::kStoresByTma) TmaEpilogue::await_buffer();
+    if constexpr (kStoresByTma) TmaEpilogue::await_buffer();
   }
 
   static NK_DEVICE Accums multiply(const Params& p, Stages& stages, const Tile& tile, Steps steps,

@@ -32,6 +32,9 @@ class HopperScales {
     using Values = Accumulator<Columns>;
 
    public:
+    static constexpr bool kAreHeld = kGroup > 1;  // or else they are read from their stage
+
+    Factors() = default;
     NK_DEVICE Factors(uint32_t stage, int row, int column)
         : columns_(stage + kColumnsAt + column / kGroup * 4) {
 #pragma unroll

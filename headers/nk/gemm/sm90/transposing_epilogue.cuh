@@ -7,8 +7,8 @@
 
 namespace nk::gemm {
 
-// For one result of 16 bits, with no addend. A warp's buffer holds all of its results, in rows of
-// 32 or 64 bytes with the swizzle of that width.
+// For one result of 16 bits, with no addend. A warp's buffer holds all or half of its results, in
+// rows of 32 or 64 bytes with the swizzle of that width.
 template <class Traits, class Accums>
 class TransposingEpilogue {
   using Params = typename Traits::Params;
@@ -18,7 +18,7 @@ class TransposingEpilogue {
   static constexpr int kRowBytes = Accums::kResultColumns * 2;
 
  public:
-  static constexpr int kWarpBytes = Accums::kRows * kRowBytes;
+  static constexpr int kRoundRows = Traits::kStoredRows, kWarpBytes = kRoundRows * kRowBytes;
 
   // TMA stops at the end of the matrix, but not at the end of a group.
   static NK_DEVICE bool can_store(const Params& p, const Tile& tile) {
@@ -53,17 +53,21 @@ class TransposingEpilogue {
       }
     }
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
+    for (int first = 0; first < Accums::kRows; first += kRoundRows) {
+      if (first) await_buffer();
 #pragma unroll
-      for (int row = 0; row < Accums::kRows; row += 16) {
-        store_transposed_matrices(buffer + row * kRowBytes + own_offset(strip),
-                                  pairs[strip] + row / 4);
+      for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+        for (int row = 0; row < kRoundRows; row += 16) {
+          store_transposed_matrices(buffer + row * kRowBytes + own_offset(strip),
+                                    pairs[strip] + (first + row) / 4);
+        }
       }
+      fence_async_proxy();
+      __syncwarp();
+      if (elect_one())
+        tma_store(p.d_map, {column, tile.row + first, tile.inner_batch, tile.outer_batch}, buffer);
     }
-    fence_async_proxy();
-    __syncwarp();
-    if (elect_one())
-      tma_store(p.d_map, {column, tile.row, tile.inner_batch, tile.outer_batch}, buffer);
   }
 
   // Before the buffer is used again, or the block ends.

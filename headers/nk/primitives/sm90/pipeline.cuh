@@ -70,10 +70,10 @@ class Pipeline {
   // Consumer: whether `consumer_wait` would return at once.
   NK_DEVICE bool is_ready() const { return stage(index_).full.has_ended(phase_); }
 
-  // Consumer: waits until the next stage is filled.
-  NK_DEVICE Stage consumer_wait() {
+  // Consumer: waits until the next stage is filled, unless it `was_ready`.
+  NK_DEVICE Stage consumer_wait(bool was_ready = false) {
     const Stage next = stage(index_);
-    next.full.wait(phase_);
+    if (!was_ready) next.full.wait(phase_);
     advance();
     return next;
   }

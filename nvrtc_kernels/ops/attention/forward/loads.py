@@ -70,8 +70,9 @@ def load_arguments(
             "pages": k.shape[0],
         }
     rows = run if problem.page_size else keys
+    is_streamed = kernel.reads_keys_once and not operands.is_latent  # its rows straddle long runs
     boxes = (k, rows), (v, operands.head_dim_v if operands.is_fp8 else rows)
-    return arguments | {"kv": [slab_map(x, (n,), kernel.reads_keys_once) for x, n in boxes]}
+    return arguments | {"kv": [slab_map(x, (n,), is_streamed) for x, n in boxes]}
 
 
 def _page_arguments(table: Tensor, size: int) -> dict[str, Argument]:

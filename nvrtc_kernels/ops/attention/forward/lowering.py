@@ -101,7 +101,8 @@ def _add_launch(
         program.add_kernel(variant(kernel), grid, arguments, cluster=(splits, 1, 1))
         return
     if operands.is_split_kv:
-        arguments |= {"combine_steps": kernel.combine_steps, "chains_splits": kernel.chains_splits}
+        arguments["combine_steps"] = kernel.combine_steps
+        arguments["adds_in_turn"] = rule.is_invariant and kernel.chains_splits
         schedule = split_kv.add_plan(program, tiling, rule, resident, arguments)
     else:
         blocks = min(problem.heads * tiling.most_tiles, resident)

@@ -75,7 +75,9 @@ class SplitRule(NamedTuple):
 
 @cache
 def combine_variant(out_dtype: DType) -> Variant:
-    params = declare_params(**PLAN_PARAMS, **_PARTIAL_PARAMS, **result_params(out_dtype))
+    params = declare_params(
+        **PLAN_PARAMS, **_PARTIAL_PARAMS, **result_params(out_dtype), adds_in_turn=INT
+    )
     name, template = f"nk_split_kv_combine_{out_dtype}", "attention/split_kv_combine.cu.jinja"
     return Variant(name, template, out_dtype, params, _COMBINE_THREADS)
 
@@ -107,6 +109,8 @@ def add_plan(
     own: dict[str, Argument] = {
         "tile_keys": tiling.keys,
         "blocks": blocks,
+        "chains_splits": bool(arguments["adds_in_turn"])
+        and rows == tiling.rows,  # fewer gain nothing
         "likely_len_q": queries,
         "max_splits": max_splits,
         "max_partials": partials,

@@ -32,6 +32,7 @@ _CP_ASYNC_REGISTERS = {1: sm90.Registers(128, 248), 2: sm90.Registers(72, 216)}
 _LEAN_CP_ASYNC = sm90.Registers(56, 224)  # beside two consumers of the widest values
 _QUEUE_STAGES = 4
 _BIAS_STAGES = 2
+_SMALL_TILE, _SMALL_REGISTERS, _SMALL_SPEED = (64, 64), sm90.Registers(32, 128), 0.75
 _THIRD_CONSUMER_GAIN = 0.055  # at a head size of 128, in 16 bits
 
 
@@ -49,7 +50,10 @@ class HopperAttention(AttentionKernel):
     @classmethod
     def default_tiles(cls, operands: Operands) -> dict[int, tuple[int, ...]]:
         keys = (128, 96, 64, 32)
-        return {64: keys, 128: keys} if operands.is_split_kv else {128: keys, 192: (128, 96, 80)}
+        if operands.is_split_kv:
+            return {64: keys, 128: keys}
+        small = {64: (64,)} if cls(operands, _SMALL_TILE, stages=0).blocks_per_sm > 1 else {}
+        return {128: keys, 192: (128, 96, 80)} | small
 
     @classmethod
     def configure(
@@ -73,6 +77,8 @@ class HopperAttention(AttentionKernel):
     def speed(self) -> float:
         """A third consumer hides more of the softmax, which matters more for smaller heads."""
         operands = self.operands
+        if self.blocks_per_sm > 1:
+            return _SMALL_SPEED
         head_bytes = (operands.head_dim_qk + operands.head_dim_v) * operands.dtype.size
         return 1 + _THIRD_CONSUMER_GAIN * (512 / max(head_bytes, 256)) ** 2 * (self.strips == 3)
 
@@ -85,6 +91,18 @@ class HopperAttention(AttentionKernel):
     @property
     def threads(self) -> int:
         return (self.producers + self.consumers) * sm90.WARPGROUP_THREADS
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """With short sequences of small heads, three blocks hide each other's starts and ends."""
+        operands = self.operands
+        is_small = self.tile == _SMALL_TILE and max(operands.head_dim_qk, operands.head_dim_v) <= 64
+        return 3 if is_small and self._is_plain and not operands.is_split_kv else 1
+
+    @property
+    def has_steady_steps(self) -> bool:
+        """Beside a functor of the user's, or dropout, a second loop would gain too little."""
+        return self._is_plain and self.blocks_per_sm == 1
 
     @property
     def loaders(self) -> int:
@@ -212,6 +230,10 @@ class HopperAttention(AttentionKernel):
         return self.stages * self.stage_bytes + queries + others + barriers * sm90.BARRIER_BYTES
 
     @property
+    def _is_plain(self) -> bool:
+        return self.operands.functors.is_plain and not (self.operands.bias or self.operands.is_fp8)
+
+    @property
     def _needed_registers(self) -> int:
         """For the scores, their rounded weights, the output, and what is read directly."""
         scores = self.tile[1] // 2
@@ -232,6 +254,8 @@ class HopperAttention(AttentionKernel):
 
     @property
     def _usual_registers(self) -> sm90.Registers:
+        if self.blocks_per_sm > 1:
+            return _SMALL_REGISTERS
         if self.operands.kv_load is not KvLoad.CP_ASYNC:
             return sm90.REGISTERS[self.consumers]
         if self.consumers == 2 and self.operands.head_dim_v == 256:
@@ -251,7 +275,7 @@ class WideHopperAttention(HopperAttention):
     """For heads over 256. Two consumers share 64 rows, and each has half of the output."""
 
     has_fp8_mma, least_default_stages = False, 2
-    mainloop, consumers, queries_in_registers, reads_keys_once = "wide", 2, False, False
+    mainloop, consumers, queries_in_registers, prefetches_kv = "wide", 2, False, False
 
     @classmethod
     def leaves_decoding(cls, operands: Operands) -> bool:
@@ -271,6 +295,11 @@ class WideHopperAttention(HopperAttention):
         if operands.path is Path.STAGED_BIAS:
             raise SpecError("A head over 256 leaves no room to stage a bias.")
         return super().configure(operands, tile, stages, target)
+
+    @property
+    def reads_keys_once(self) -> bool:
+        """Its one tile also serves prefill, but latent attention is for decoding."""
+        return self.operands.is_split_kv and self.operands.is_latent
 
     @property
     def chains_splits(self) -> bool:

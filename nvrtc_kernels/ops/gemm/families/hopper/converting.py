@@ -8,21 +8,26 @@ from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, TENSOR_MAP
 from nvrtc_kernels.core.program import Argument, Program, TensorMap, tma_can_write
 from nvrtc_kernels.core.targets import HOPPER, Target
+from nvrtc_kernels.core.weight_formats import Encoding
 from nvrtc_kernels.ops.arch import sm80, sm90
 from nvrtc_kernels.ops.gemm import launch
 from nvrtc_kernels.ops.gemm.converting import TEMPLATE, ConvertingGemm, Tiles
-from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS
+from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS, Epilogue
 from nvrtc_kernels.ops.gemm.families.hopper import gather
+from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.kernel import Views
 from nvrtc_kernels.ops.gemm.paths import Operands
 
-MOST_ROWS = 1536  # above which the weights are dequantised ahead
+# Above which the weights are dequantised ahead: in general, and if the tall tiles can run.
+_MOST_ROWS, _MOST_TALL_ROWS = 1536, 8192
 
 _TILES = [(rows, columns) for columns in (64, 128, 192, 256) for rows in (16, 32, 64, 96, 128)]
 _DEFAULT_TILES = [(rows, columns) for rows in (16, 64, 128) for columns in (128, 192, 256)]
-_DEFAULT_TILES += [(32, 256), (96, 192), (96, 256), (256, 128)]
+_DEFAULT_TILES += [(32, 256), (96, 192), (96, 256)]
+_TALL_TILES = [(160, 192), (160, 256)]
 _UNSPLIT_TILES = [(16, 64), (32, 128)]  # which fill the GPU with a few groups, whose K is whole
 _STRIP_BYTES, _BUFFER_PADDING = 16 * 4, 8 * 4  # of a row of a warp's buffer in the epilogue
+_STAGED_ROWS = 16  # of that buffer
 _MOST_UNMOVED = 768  # accumulators, over a lane of each warp
 _MOST_STAGES, _LEAST_STAGES = 16, 3
 _LEAST_TMA_ROWS = 64
@@ -33,19 +38,29 @@ _INSTRUCTIONS = 1.6e5
 _LEAST_STEP = 0.27  # microseconds, in which one warp waits for its reads and converts them
 
 
+def most_rows(spec: GemmFields) -> int:
+    """Of a call whose weights are converted on load by default."""
+    has_four_bits = spec._scheme and spec._scheme.layout.encoding is not Encoding.INT8
+    return _MOST_TALL_ROWS if has_four_bits and _suits_tma(spec._epilogue) else _MOST_ROWS
+
+
+def _suits_tma(epilogue: Epilogue) -> bool:
+    is_one_matrix = len(epilogue.results) == len(epilogue.matrices) == 1
+    return is_one_matrix and epilogue.out_dtype.bits == 16 and not epilogue.whole_inputs
+
+
 @dataclass(frozen=True)
 class HopperConverting(ConvertingGemm):
     family, stage_alignment, joins_halves = "hopper", 1024, True
 
     @classmethod
     def possible_tiles(cls, operands: Operands) -> Tiles:
-        if operands.epilogue.paired:
-            return [(rows, columns) for rows, columns in _TILES if columns % 128 == 0]
-        return [*_TILES, (256, 128)]
+        tiles = _TILES + _TALL_TILES * (not operands.grouped)
+        return [tile for tile in tiles if not (operands.epilogue.paired and tile[1] % 128)]
 
     @classmethod
     def default_tiles(cls, operands: Operands) -> Tiles:
-        tiles = _DEFAULT_TILES + _UNSPLIT_TILES * operands.grouped
+        tiles = _DEFAULT_TILES + (_UNSPLIT_TILES if operands.grouped else _TALL_TILES)
         return [tile for tile in tiles if tile in cls.possible_tiles(operands)]
 
     @property
@@ -62,22 +77,24 @@ class HopperConverting(ConvertingGemm):
 
     @property
     def shared_bytes(self) -> int:
-        buffer = (8 if self.tile[0] > 128 else 16) * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
-        buffers = self._result_bytes if self.stores_by_tma else self.warps * buffer
+        buffer = _STAGED_ROWS * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
+        buffers = self._stored_bytes(self.stored_rows) or self.warps * buffer
         return super().shared_bytes + buffers + self.warps * sm90.BARRIER_BYTES
 
-    @cached_property
-    def stores_by_tma(self) -> bool:
-        """Then all of a tile's results wait in shared memory."""
-        epilogue = self.operands.epilogue
-        is_simple = len(epilogue.results) == len(epilogue.matrices) == 1
-        is_simple &= epilogue.out_dtype.bits == 16 and not epilogue.whole_inputs
-        has_room = _LEAST_STAGES * self.bytes_per_stage + self._result_bytes < HOPPER.shared_bytes
-        return is_simple and has_room and self.tile[0] >= _LEAST_TMA_ROWS
-
     @property
-    def _result_bytes(self) -> int:
-        return prod(self.result_tile) * self.operands.out_dtype.size
+    def stores_by_tma(self) -> bool:
+        return self.stored_rows > 0
+
+    @cached_property
+    def stored_rows(self) -> int:
+        """That TMA stores at a time: all of the tile's if there is room, or else half, or none."""
+        rows, room = self.tile[0], HOPPER.shared_bytes - _LEAST_STAGES * self.bytes_per_stage
+        if rows < _LEAST_TMA_ROWS or not _suits_tma(self.operands.epilogue):
+            return 0
+        return next((n for n in (rows, rows // 2) if self._stored_bytes(n) < room), 0)
+
+    def _stored_bytes(self, rows: int) -> int:
+        return rows * self.result_tile[1] * self.operands.out_dtype.size
 
     @property
     def atom(self) -> sm90.Atom:
@@ -128,6 +145,10 @@ class HopperConverting(ConvertingGemm):
             ]
         if self.stores_by_tma:
             has_map = not views.c and tma_can_write(views.d[0])
-            d_map = TensorMap(views.d[0], (rows, columns // self.warps)) if has_map else None
+            d_map = (
+                TensorMap(views.d[0], (self.stored_rows, columns // self.warps))
+                if has_map
+                else None
+            )
             own |= {"d_map": d_map, "has_d_map": has_map}
         launch.add_steps(program, self, views, splits, target, own | gather.arguments(views))

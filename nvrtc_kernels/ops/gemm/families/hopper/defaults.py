@@ -78,7 +78,7 @@ _SWAP_AB_ROWS = 4096
 
 def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Operands]:
     may_swap, is_free = spec._groups is Groups.NONE, not config.tile and not config.cluster
-    if on_load := on_load_path(spec, config, shape, converting.MOST_ROWS):
+    if on_load := on_load_path(spec, config, shape, converting.most_rows(spec)):
         require_path(spec, config, can_convert=True)
         return [on_load]
     usual = direct_path(spec, transposed=spec._result_layout == "col")
