@@ -51,6 +51,8 @@ INT64 = DType("int64", 64, "int64", "long long")
 BOOL = DType("bool", 8, "bool", "bool")
 
 FP8 = (E4M3, E5M2)
+FLOATS = (FP16, BF16, FP32)  # of 16 or 32 bits
+WIDE_FLOATS = (*FLOATS, FP64)
 
 _ALL = (FP64, FP32, FP16, BF16, E4M3, E5M2, E8M0, INT8, UINT8, INT32, INT64, BOOL)
 _BY_SPELLING = {

@@ -5,7 +5,7 @@ The function's signature, the spec's fields, the command's flags and the PyTorch
 from that declaration, through `Keywords`.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import Field, dataclass, make_dataclass
 from functools import partial
@@ -16,6 +16,7 @@ import numpy as np
 
 from nvrtc_kernels.core import declare
 from nvrtc_kernels.core.dtypes import DType
+from nvrtc_kernels.core.errors import SpecError, suggest
 from nvrtc_kernels.core.expressions.inputs import sort_inputs
 from nvrtc_kernels.core.fields import parse_flag, parse_fp32, require_same
 from nvrtc_kernels.core.scaled import ScaleLayouts, split_scaled
@@ -152,6 +153,12 @@ class Inputs(Option):
 
     def take(self, name: str, value: Any, arrays: Arrays, scalars: Scalars) -> Hashable:
         return sort_inputs(value, arrays, scalars)
+
+
+def require_known_options(function: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise SpecError(f"{function} has no option {name!r}. {suggest(name, known)}")
 
 
 class Keywords(dict[str, Option]):

@@ -22,3 +22,8 @@ def shape_of(operand: Any) -> Shape:
 def with_unit_axis(x: Array, axis: int) -> Array:
     """`axis` is negative."""
     return x[(..., None, *[slice(None)] * (-1 - axis))]
+
+
+def one_or_pair(matrices: list[Any]) -> Any:
+    """As the functions take their weights."""
+    return tuple(matrices) if matrices[1:] else matrices[0]

@@ -4,18 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from nvrtc_kernels.core.dtypes import BF16, FP64, INT32, DType
-from nvrtc_kernels.core.expressions.inputs import InputType, argument_name
+from nvrtc_kernels.core.dtypes import BF16, FP64, INT32, WIDE_FLOATS, DType
+from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.expressions.tree import Element, Expression, Kind, Variable, apply
 from nvrtc_kernels.interop.gemm_gradients.factors import FactorGradients
 from nvrtc_kernels.interop.gemm_gradients.framework import Framework
 from nvrtc_kernels.interop.gemm_gradients.saving import (
-    WIDE_FLOATS,
-    Input,
+    describe_inputs,
     differentiate,
     real_dtype,
 )
-from nvrtc_kernels.interop.operands import Array, data_of, shape_of, with_unit_axis
+from nvrtc_kernels.interop.operands import Array, data_of, one_or_pair, shape_of, with_unit_axis
 from nvrtc_kernels.ops.gemm.gradient import Term, epilogues_for
 from nvrtc_kernels.ops.gemm.options import WEIGHTS
 from nvrtc_kernels.ops.gemm.results import REDUCTIONS, Reduction
@@ -48,10 +47,7 @@ class Backward:
         groups, self._whole = matrix_shape(self._shapes[0], self._shapes[1], count)
         self._is_grouped = groups is Groups.ALONG_M
         self._real = real_dtype(framework.dtype_of(data_of(a)))
-        inputs = tuple(
-            Input(name, InputType(framework.dtype_of(x), () if hasattr(x, "shape") else None))
-            for name, x in self._inputs.items()
-        )
+        inputs = describe_inputs(framework, self._inputs)
         self._epilogue = differentiate(options.get("epilogue"), inputs, self._is_grouped)
         self._values: dict[str, Any] = {"beta": options.get("beta", 1.0)}
         for i, x in enumerate(self._inputs.values()):
@@ -152,7 +148,7 @@ class Backward:
         options = self._options | {"epilogue": text, "out_dtype": self._real.name}
         c = None if self._c is None else self._framework.cast(self._c, self._real)
         results: Sequence[Array] = self._framework.multiply(
-            a, tuple(b) if b[1:] else b[0], c, self._offsets, options
+            a, one_or_pair(b), c, self._offsets, options
         )
         return results
 

@@ -1,20 +1,34 @@
 """What the forward call must write, beside its results, for the gradients to read."""
 
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from nvrtc_kernels.core.dtypes import BF16, FP16, FP32, FP64, DType
-from nvrtc_kernels.core.expressions.inputs import InputType
+from nvrtc_kernels.core.dtypes import FP32, FP64, WIDE_FLOATS, DType
+from nvrtc_kernels.core.expressions.inputs import InputType, argument_name
+from nvrtc_kernels.interop.gemm_gradients.framework import Framework
 from nvrtc_kernels.ops.gemm.gradient import Differentiated, differentiated, names_in
 from nvrtc_kernels.ops.gemm.results import MOST_RESULTS, result_dtypes
-
-WIDE_FLOATS = FP16, BF16, FP32, FP64
 
 
 class Input(NamedTuple):
     name: str
     type: InputType  # a tensor's needs no axes
     is_wanted: bool = False  # its gradient
+
+
+def describe_inputs(
+    framework: Framework, inputs: Mapping[str, Any], wanted: Collection[str] = ()
+) -> tuple[Input, ...]:
+    """`wanted` has names among a call's arrays."""
+    types = (
+        InputType(framework.dtype_of(x), () if hasattr(x, "shape") else None)
+        for x in inputs.values()
+    )
+    return tuple(
+        Input(name, each, argument_name(name) in wanted)
+        for name, each in zip(inputs, types, strict=True)
+    )
 
 
 def differentiate(

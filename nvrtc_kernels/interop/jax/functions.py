@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nvrtc_kernels.core.errors import SpecError, suggest
-from nvrtc_kernels.core.options import Keywords
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.options import Keywords, require_known_options
 from nvrtc_kernels.interop.jax.primitive import apply
 from nvrtc_kernels.interop.jax.request import Arguments
 from nvrtc_kernels.ops.attention.options import ATTENTION, VARLEN, AttentionOptions, VarlenOptions
@@ -74,9 +74,8 @@ def _one_or_all(results: list[jax.Array]) -> Any:
 
 
 def _checked(function: str, keywords: Keywords, options: Mapping[str, Any]) -> Arguments:
+    require_known_options(function, options, keywords)
     for name, value in options.items():
-        if name not in keywords:
-            raise SpecError(f"{function} has no option {name!r}. {suggest(name, keywords)}")
         if keywords[name].type not in _MAY_HOLD_ARRAYS and any(
             map(_is_array, jax.tree.leaves(value))
         ):

@@ -9,10 +9,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import Zero
 
 from nvrtc_kernels.core.errors import UnsupportedError
-from nvrtc_kernels.core.expressions.inputs import InputType, argument_name
 from nvrtc_kernels.core.scaled import scale_name
 from nvrtc_kernels.interop.gemm_gradients.backward import FACTORS, Backward
-from nvrtc_kernels.interop.gemm_gradients.saving import Input, saving
+from nvrtc_kernels.interop.gemm_gradients.saving import describe_inputs, saving
 from nvrtc_kernels.interop.jax.gemm_framework import JAX
 from nvrtc_kernels.interop.jax.primitive import apply, primitive, result_types
 from nvrtc_kernels.interop.jax.request import Arguments, Request
@@ -81,14 +80,7 @@ def differentiate(primals: Arrays, tangents: Arrays, *, request: Request) -> tup
 
 def _gemm(call: Pass) -> list[jax.Array]:
     given = call.arguments
-    inputs = tuple(
-        Input(
-            name,
-            InputType(JAX.dtype_of(x), () if isinstance(x, jax.Array) else None),
-            argument_name(name) in call.wanted,
-        )
-        for name, x in (given.get("inputs") or {}).items()
-    )
+    inputs = describe_inputs(JAX, given.get("inputs") or {}, call.wanted)
     of_product = any(name in call.wanted for name in (*FACTORS, "c"))
     dtype = JAX.dtype_of(data_of(given["a"]))
     epilogue, dtypes = saving(

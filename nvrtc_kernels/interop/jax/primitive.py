@@ -8,9 +8,9 @@ from jax.extend.core import Primitive
 from jax.interpreters.xla import apply_primitive
 from jax.sharding import PartitionSpec
 
-from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.tensor import Tensor
 from nvrtc_kernels.interop.jax.request import Arguments, Request
+from nvrtc_kernels.runtime.arrays.jax import require_kept_dtype
 
 primitive = Primitive("nvrtc_kernels")
 primitive.multiple_results = True
@@ -41,11 +41,7 @@ def _varying_along(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
 def result_types(request: Request, *operands: Any) -> list[Any]:
     results = _results(request, operands)
     for x in results:
-        if (made := jax.dtypes.canonicalize_dtype(x.dtype.numpy)) != x.dtype.numpy:
-            raise UnsupportedError(
-                f"{x.buffer} would be {x.dtype}, but JAX makes that {made}. "
-                "Set jax_enable_x64, or ask for another out_dtype."
-            )
+        require_kept_dtype(x)
     like = operands[0]
     whole = like.sharding.update(spec=PartitionSpec())
     return [like.update(x.shape, x.dtype.numpy, False, sharding=whole) for x in results]

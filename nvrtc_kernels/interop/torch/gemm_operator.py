@@ -11,7 +11,7 @@ from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.options import Call
 from nvrtc_kernels.interop.gemm_gradients.backward import FACTORS, Backward
-from nvrtc_kernels.interop.operands import shape_of
+from nvrtc_kernels.interop.operands import one_or_pair, shape_of
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.autograd import Differentiable, Named, Place, Tensors
 from nvrtc_kernels.interop.torch.batching import register_vmap
@@ -121,12 +121,12 @@ def _restore(flat: Named) -> tuple[Any, list[Any], dict[str, Any]]:
 def _run(out: list[Tensor], **flat: Any) -> None:
     a, b, options = _restore(flat)
     with torch.no_grad():  # `_rule` answers for the gradients
-        _launch(a, tuple(b) if b[1:] else b[0], flat["c"], flat["offsets"], options | {"out": out})
+        _launch(a, one_or_pair(b), flat["c"], flat["offsets"], options | {"out": out})
 
 
 def gemm_operator_call(out: list[Tensor] | None, **flat: Any) -> Call:
     a, b, options = _restore(flat)
-    weights = tuple(b) if b[1:] else b[0]
+    weights = one_or_pair(b)
     if flat["offsets"] is None:
         return gemm_call(a, weights, flat["c"], out, options)
     return grouped_call(a, weights, flat["offsets"], out, options)

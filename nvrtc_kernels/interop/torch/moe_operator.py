@@ -10,14 +10,14 @@ from torch.compiler import is_dynamo_compiling
 from nvrtc_kernels.core.errors import UnsupportedError
 from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.core.scaled import Scaled
-from nvrtc_kernels.interop.operands import data_of, shape_of
+from nvrtc_kernels.interop.operands import data_of, one_or_pair, shape_of
 from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.autograd import Differentiable, Named, Place, Tensors
 from nvrtc_kernels.interop.torch.batching import register_vmap
 from nvrtc_kernels.interop.torch.eager import autocast, is_plain_eager
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.moe import api
-from nvrtc_kernels.ops.moe.options import LAYER, LayerOptions, each_of, one_or_pair
+from nvrtc_kernels.ops.moe.options import LAYER, LayerOptions, each_of
 from nvrtc_kernels.ops.moe.problem import Sizes, read_sizes
 
 _OPTIONS = OptionSchema("moe", LAYER)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from nvrtc_kernels.core.errors import SpecError, suggest
-from nvrtc_kernels.core.options import Keywords
+from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.options import Keywords, require_known_options
 from nvrtc_kernels.interop.torch.schema import dtype_name
 
 _SIMPLE = {
@@ -46,10 +46,7 @@ class OptionSchema:
         return values
 
     def require_known(self, options: Mapping[str, Any]) -> None:
-        for name in options:
-            if name not in self._kinds:
-                remedy = suggest(name, self._kinds)
-                raise SpecError(f"{self._operator} has no option {name!r}. {remedy}")
+        require_known_options(self._operator, options, self._kinds)
 
     def flatten(self, options: Mapping[str, Any]) -> list[Any]:
         """A value for each of `parameters`. Dynamo traces this."""

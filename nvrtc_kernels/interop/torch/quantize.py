@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from nvrtc_kernels.core.dtypes import FLOATS
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import parse_supported_dtype
 from nvrtc_kernels.core.scaled import Scaled
@@ -13,7 +14,7 @@ from nvrtc_kernels.interop.torch import schema
 from nvrtc_kernels.interop.torch.eager import is_plain_eager
 from nvrtc_kernels.interop.torch.options import OptionSchema
 from nvrtc_kernels.ops.quantize import api
-from nvrtc_kernels.ops.quantize.options import QUANTIZE, WIDE, QuantizeOptions
+from nvrtc_kernels.ops.quantize.options import QUANTIZE, QuantizeOptions
 from nvrtc_kernels.ops.quantize.spec import QuantizeSpec
 from nvrtc_kernels.ops.weights.packed import PackedWeights
 
@@ -63,7 +64,7 @@ def _run_quantize(out: tuple[Tensor, Tensor], x: Tensor, out_dtype: str, **optio
 
 
 def _allocate_wide(data: list[Tensor], dtype: str, **scaled: Any) -> Tensor:
-    wide = schema.torch_dtype(parse_supported_dtype(dtype, "dtype", WIDE))
+    wide = schema.torch_dtype(parse_supported_dtype(dtype, "dtype", FLOATS))
     if not isinstance(weights := schema.restore_scaled(data, **scaled)[0], PackedWeights):
         return torch.empty_like(data[0], dtype=wide)
     if weights._transposed:

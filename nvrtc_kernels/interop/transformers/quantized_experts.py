@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
+from nvrtc_kernels.interop.operands import one_or_pair
 from nvrtc_kernels.interop.torch.checkpoints import Stored
 from nvrtc_kernels.interop.torch.held_weights import HeldWeights
 from nvrtc_kernels.interop.torch.moe_operator import moe
 from nvrtc_kernels.interop.transformers.experts import halves, options_of
 from nvrtc_kernels.interop.transformers.gates import Gate, trace_gate
-from nvrtc_kernels.ops.moe.options import CONCATENATED, one_or_pair
+from nvrtc_kernels.ops.moe.options import CONCATENATED
 
 # For "gate", "up" and "down", tensors with an axis of experts.
 Stacks = dict[str, dict[str, Tensor]]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypedDict
 import numpy as np
 
 from nvrtc_kernels.core import declare
-from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64
+from nvrtc_kernels.core.dtypes import FLOATS, FP8, WIDE_FLOATS
 from nvrtc_kernels.core.errors import SpecError, shown
 from nvrtc_kernels.core.fields import PRECISIONS, parse_choice, parse_count, parse_flag, parse_fp32
 from nvrtc_kernels.core.options import (
@@ -38,8 +38,6 @@ DROPOUT_LEVELS = 2**16
 # Sums of a position, the diagonal's offset and a window's width must fit int32.
 LONGEST_SEQUENCE, OPEN_SIDE = 2**28, 2**30
 
-_FLOATS = (FP16, BF16, FP32)
-_ANY_FLOAT = (*_FLOATS, FP64)
 _WIDEST_CAP = 2.0**64
 _HAS_CAP = declare.switch("Cap the scores at random.")
 
@@ -170,10 +168,10 @@ class AttentionOptions(TypedDict, total=False):
     seq_len_q: Annotated[Any, Array()]
     seq_len_kv: Annotated[Any, Array()]
     start_kv: Annotated[Any, Array()]
-    bias: Annotated[Any, Array("bhij", _FLOATS, "The dtype of a bias.", _draw_bias)]
+    bias: Annotated[Any, Array("bhij", FLOATS, "The dtype of a bias.", _draw_bias)]
     softcap: Annotated[float | None, Number(None, _HAS_CAP, _draw_cap, _parse_cap)]
-    alibi_slopes: Annotated[Any, Array("bh", _ANY_FLOAT, "The dtype of the slopes.", _draw_slopes)]
-    sinks: Annotated[Any, Array("bh", _ANY_FLOAT, "The dtype of the sinks.", _draw_sinks)]
+    alibi_slopes: Annotated[Any, Array("bh", WIDE_FLOATS, "The dtype of the slopes.", _draw_slopes)]
+    sinks: Annotated[Any, Array("bh", WIDE_FLOATS, "The dtype of the sinks.", _draw_sinks)]
     score: Annotated[str | None, Constant(declare.value("str", "As 's + table[h, abs(i - j)]'."))]
     mask: Annotated[Any, _Mask()]
     inputs: Annotated[Mapping[str, Any] | None, Inputs()]
@@ -184,7 +182,7 @@ class AttentionOptions(TypedDict, total=False):
     batch_invariant: Annotated[bool, Constant(declare.switch("Bits that ignore the batch."))]
     return_stats: Annotated[bool, Switch()]
     return_amax: Annotated[bool, Switch()]
-    out_dtype: Annotated[Any, OutDType((*_FLOATS, *FP8))]
+    out_dtype: Annotated[Any, OutDType((*FLOATS, *FP8))]
 
 
 class VarlenOptions(AttentionOptions, total=False):

@@ -22,7 +22,7 @@ from nvrtc_kernels.ops.gemm.split_k import fits_pairs
 Floats = NDArray[np.float64]
 
 _SPLIT_WAVES = np.array([[0], [0.5], [1], [2]])  # that a split last wave may be made to fill
-_SPECIAL_FUNCTION_RATE = 7e3  # elements that an SM takes through a GELU in a microsecond
+_SPECIAL_FUNCTION_RATE = 6.5e3  # elements that an SM takes through a GELU in a microsecond
 _SM_LOAD_RATE = 8e4  # the most bytes that each SM was seen to get from L2 in a microsecond
 _FREE_SHARERS = 2  # as measured, a multicast to this many blocks costs L2 as much as their loads
 

@@ -5,14 +5,22 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64, INT8, INT32, DType, parse_dtype
+from nvrtc_kernels.core.dtypes import (
+    BF16,
+    FP8,
+    FP64,
+    INT8,
+    INT32,
+    WIDE_FLOATS,
+    DType,
+    parse_dtype,
+)
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.expressions.text import Text, read_text
 from nvrtc_kernels.core.fields import parse_supported_dtype
 
 MOST_RESULTS = 8
 RESULTS = ("out", *(f"out[{i}]" for i in range(1, MOST_RESULTS)))  # their names in a call
-_REDUCTION_DTYPES = FP16, BF16, FP32, FP64
 
 
 class Reduction(NamedTuple):
@@ -115,5 +123,5 @@ def result_dtypes(out_dtype: Any, parts: Parts, operand: DType) -> tuple[DType, 
             dtypes.append(parse_dtype(given or result_dtype(operand).name, "out_dtype"))
         else:
             name, field = given or ("fp64" if operand is FP64 else "fp32"), f"{reduction}'s dtype"
-            dtypes.append(parse_supported_dtype(name, field, _REDUCTION_DTYPES))
+            dtypes.append(parse_supported_dtype(name, field, WIDE_FLOATS))
     return tuple(dtypes)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nvrtc_kernels.core import declare
-from nvrtc_kernels.core.dtypes import BF16, FP16, FP32, parse_dtype
+from nvrtc_kernels.core.dtypes import FLOATS, FP32, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import Extent, bounds, clamp
 from nvrtc_kernels.core.fields import require_same
@@ -37,7 +37,7 @@ class MergeAttentionSpec(SoleKernelSpec):
     Each has `rows` rows in all, of `head_dim` values.
     """
 
-    dtype: Any = declare.dtype((FP16, BF16, FP32), "Of both results.", "bf16")
+    dtype: Any = declare.dtype(FLOATS, "Of both results.", "bf16")
     rows: Extent = declare.extent("Of each result, in all.")
     head_dim: Extent = declare.extent("The values in a row.")
 

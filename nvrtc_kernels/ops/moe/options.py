@@ -29,11 +29,6 @@ class MoeOptions(LayerOptions, total=False):
 LAYER, MOE = Keywords(LayerOptions), Keywords(MoeOptions)
 
 
-def one_or_pair(matrices: list[Any]) -> Any:
-    """The inverse of `each_of`."""
-    return tuple(matrices) if matrices[1:] else matrices[0]
-
-
 def each_of(w_in: Any) -> list[Any]:
     """Dynamo traces this."""
     if not isinstance(w_in, (tuple, list)):

@@ -4,13 +4,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypedDict
 
 from nvrtc_kernels.core import declare
-from nvrtc_kernels.core.dtypes import BF16, FP16, FP32
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.formats import LAYOUTS, PER
 from nvrtc_kernels.core.options import Call, Constant, Keywords, Options
 from nvrtc_kernels.core.scaled import Scaled
-
-WIDE = (FP16, BF16, FP32)
 
 
 class QuantizeOptions(TypedDict, total=False):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nvrtc_kernels.core import declare
-from nvrtc_kernels.core.dtypes import E8M0, FP8, UINT8, parse_dtype
+from nvrtc_kernels.core.dtypes import E8M0, FLOATS, FP8, UINT8, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import Extent, clamp
 from nvrtc_kernels.core.fields import require_same, settle
@@ -23,7 +23,7 @@ from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import Shape, Tensor, Tensors
 from nvrtc_kernels.ops.families import SoleKernelSpec
 from nvrtc_kernels.ops.quantize import grid, lowering, reference, samples
-from nvrtc_kernels.ops.quantize.options import QUANTIZE, WIDE, dequantize_call, quantize_call
+from nvrtc_kernels.ops.quantize.options import QUANTIZE, dequantize_call, quantize_call
 from nvrtc_kernels.ops.quantize.rows import rows_variant
 
 _REACH = {"batch": 2, "rows": 599, "columns": 1099}
@@ -67,7 +67,7 @@ class QuantizeSpec(QUANTIZE.spec_fields(), _ConversionSpec):  # type: ignore[mis
     the leading axes.
     """
 
-    dtype: Any = declare.dtype(WIDE, "Of x.", "bf16")
+    dtype: Any = declare.dtype(FLOATS, "Of x.", "bf16")
     out_dtype: Any = declare.dtype(FP8, "Of the data.", "e4m3")
 
     _operator = "quantize"
@@ -172,7 +172,7 @@ class DequantizeSpec(_ConversionSpec):
     """
 
     dtype: Any = declare.dtype(FP8, "Of the data.", "e4m3")
-    out_dtype: Any = declare.dtype(WIDE, "Of the result.", "bf16")
+    out_dtype: Any = declare.dtype(FLOATS, "Of the result.", "bf16")
 
     _operator = "dequantize"
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from nvrtc_kernels.core.dtypes import BF16, FP16, FP32
+from nvrtc_kernels.core.dtypes import FLOATS
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.fields import parse_choice, parse_count, parse_fp32, parse_supported_dtype
 from nvrtc_kernels.core.options import Call, Options
@@ -13,8 +13,6 @@ from nvrtc_kernels.ops.weights import checkpoint
 from nvrtc_kernels.ops.weights.packed import PackedWeights, Packing, Wrapper, require_packed
 from nvrtc_kernels.ops.weights.scheme import Scheme
 from nvrtc_kernels.runtime.arrays import inspection
-
-WIDE = (FP16, BF16, FP32)
 
 
 def parse_format(name: object) -> WeightFormat:
@@ -42,7 +40,7 @@ def pack_call(name: object, given: Mapping[str, Any], out: Any, stream: Any = No
 def quantize_call(w: Any, name: object, group: Any, out: Any, like: Scheme | None = None) -> Call:
     """A plan's scheme also says what the scales' dtype is, and whether there are zero points."""
     own, tensor = parse_format(name), inspection.describe({"w": w})["w"]
-    dtype = parse_supported_dtype(tensor.dtype, "w", WIDE)
+    dtype = parse_supported_dtype(tensor.dtype, "w", FLOATS)
     if tensor.rank < 2:
         raise SpecError(f"w has shape {tensor.shape}. Give (..., N, K), as a linear layer has.")
     *lead, n, k = tensor.shape

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nvrtc_kernels.core import declare
-from nvrtc_kernels.core.dtypes import INT32, INT64, UINT8, finfo, parse_dtype
+from nvrtc_kernels.core.dtypes import FLOATS, INT32, INT64, UINT8, finfo, parse_dtype
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.extents import Extent, clamp
 from nvrtc_kernels.core.fields import require_same
@@ -149,7 +149,7 @@ class QuantizeWeightsSpec(_PackingSpec):
     of its operand's dtype.
     """
 
-    dtype: Any = declare.dtype(calls.WIDE, "Of the weights.", "bf16")
+    dtype: Any = declare.dtype(FLOATS, "Of the weights.", "bf16")
 
     _operator = "quantize_weights"
 
@@ -261,7 +261,7 @@ class DequantizeWeightsSpec(_WeightsSpec):
     The other fields are as in `PackWeightsSpec`.
     """
 
-    out_dtype: Any = declare.dtype(calls.WIDE, "Of the result.", "bf16")
+    out_dtype: Any = declare.dtype(FLOATS, "Of the result.", "bf16")
 
     _operator = "dequantize_weights"
 

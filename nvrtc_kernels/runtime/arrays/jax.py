@@ -12,6 +12,15 @@ from nvrtc_kernels.runtime.arrays.library import Allocator, Library
 from nvrtc_kernels.runtime.device import Device
 
 
+def require_kept_dtype(result: Tensor) -> None:
+    """Without x64, JAX would make a smaller array."""
+    if (made := jax.dtypes.canonicalize_dtype(result.dtype.numpy)) != result.dtype.numpy:
+        raise UnsupportedError(
+            f"{result.buffer} would be {result.dtype}, but JAX makes that {made}. "
+            "Set jax_enable_x64, or ask for another out_dtype."
+        )
+
+
 class Jax(Library):
     immutable = True
 
@@ -37,15 +46,10 @@ class Jax(Library):
         gpu = next(each for each in gpus if each.local_hardware_id == device.ordinal)
 
         def allocate() -> tuple[Any, int]:
-            # x64 can be switched at any time, and without it JAX would make a smaller array.
-            if (made := jax.dtypes.canonicalize_dtype(dtype := tensor.dtype.numpy)) != dtype:
-                raise UnsupportedError(
-                    f"{tensor.buffer} would be {tensor.dtype}, but JAX makes that {made}. "
-                    "Set jax_enable_x64, or ask for another out_dtype."
-                )
+            require_kept_dtype(tensor)  # x64 can be switched at any time
             # Nobody else has seen this array yet, so it is safe to write.
             with jax.ensure_compile_time_eval():  # inside jit, it would be a tracer
-                result = jnp.zeros(tensor.shape, dtype, device=gpu)
+                result = jnp.zeros(tensor.shape, tensor.dtype.numpy, device=gpu)
             return result.block_until_ready(), result.unsafe_buffer_pointer()
 
         return allocate

@@ -3,8 +3,8 @@
 import copy
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
+from itertools import product, starmap
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ _LLAMA_8B = _LLAMA_1B | {
     "num_hidden_layers": 32,
     "tie_word_embeddings": False,
 }
-_CASE = "a token of a 1B Llama, batch {}"
+_LLAMAS = {"a 1B": _LLAMA_1B, "an 8B": _LLAMA_8B}
+_CASE = "a token of {} Llama, batch {}"
 _PROMPT, _TOKENS, _ROUNDS = 512, 32, 8
 _GRAPH_ROUNDS, _CACHED_KEYS = 60, 640  # each round adds two keys
 
@@ -50,13 +51,18 @@ def eager() -> Iterator[Row]:
         (our_time, logits), (their_time, expected) = (_generate(x, prompt) for x in (ours, stock))
         pairs.append((our_time, their_time))
         correct &= _agree(logits, expected)
-    yield paired_row(_CASE.format(1), pairs[1:], correct=correct)
+    yield paired_row(_CASE.format("a 1B", 1), pairs[1:], correct=correct)
 
 
 def graphed() -> Iterator[Row]:
     """A step of decoding with a static cache. Each side is compiled, and in a graph."""
-    ours, stock = _models()
-    yield _race_steps(torch.compile(ours), torch.compile(stock), batch=1)
+    return starmap(race_graphed, product(_LLAMAS, (1, 32)))
+
+
+def race_graphed(size: str, batch: int) -> Row:
+    torch.compiler.reset()
+    ours, stock = _models(_LLAMAS[size])
+    return _race_steps(torch.compile(ours), torch.compile(stock), size, batch)
 
 
 def on_our_backend() -> Iterator[Row]:
@@ -64,7 +70,9 @@ def on_our_backend() -> Iterator[Row]:
     _, stock = _models()
     for batch in (1, 32):
         torch.compiler.reset()
-        yield _race_steps(torch.compile(stock, backend=backend), torch.compile(stock), batch)
+        yield _race_steps(
+            torch.compile(stock, backend=backend), torch.compile(stock), "a 1B", batch
+        )
 
 
 def in_four_bits() -> Iterator[Row]:
@@ -73,16 +81,15 @@ def in_four_bits() -> Iterator[Row]:
     for layer, twin in zip(ours.modules(), stock.modules(), strict=True):
         if isinstance(layer, QuantizedLinear):
             dequantize(layer.weights, out=twin.weight.detach())
-    row = _race_steps(torch.compile(ours), torch.compile(stock), batch=1)
-    yield replace(row, case="a token of an 8B Llama, batch 1")
+    yield _race_steps(torch.compile(ours), torch.compile(stock), "an 8B", 1)
 
 
-def _race_steps(our_model: Any, stock_model: Any, batch: int) -> Row:
+def _race_steps(our_model: Any, stock_model: Any, size: str, batch: int) -> Row:
     prompt = torch.randint(our_model.config.vocab_size, (batch, _PROMPT), device="cuda")
     ours, stock = (_CapturedStep(model, prompt) for model in (our_model, stock_model))
     stream = torch.cuda.current_stream().cuda_stream
     pairs = timed_pairs(stream, ours.graph.replay, stock.graph.replay, _GRAPH_ROUNDS, 1)
-    return paired_row(_CASE.format(batch), pairs, correct=_agree(ours.logits, stock.logits))
+    return paired_row(_CASE.format(size, batch), pairs, correct=_agree(ours.logits, stock.logits))
 
 
 def _models(sizes: dict[str, Any] = _LLAMA_1B, weights: str | None = None) -> tuple[Any, Any]:

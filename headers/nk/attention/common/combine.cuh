@@ -14,9 +14,8 @@ using RunShare = AlignedArray<float, kLaneColumns>;
 // Each lane weighs one partial, and then all read `Batch` of them at a time. `lse_of(i)` is partial
 // i's, and `share_of(i, run)` its values. Those may have been divided by its weight. The roundings
 // are spelled out, so that every kernel gives the same bits.
-template <int Batch, int Runs, class LseOf, class ShareOf>
-NK_DEVICE ExpSum add_partials(RunShare (&sums)[Runs], int count, bool are_normalised, LseOf lse_of,
-                              ShareOf share_of) {
+template <int Batch, bool AreNormalised, int Runs, class LseOf, class ShareOf>
+NK_DEVICE ExpSum add_partials(RunShare (&sums)[Runs], int count, LseOf lse_of, ShareOf share_of) {
   ExpSum total = {-kInfinity, 0};
 #pragma unroll 1
   for (int first = 0; first < count; first += kWarpSize) {
@@ -24,7 +23,7 @@ NK_DEVICE ExpSum add_partials(RunShare (&sums)[Runs], int count, bool are_normal
     const ExpSum own = lane_index() < left ? lse_of(first + lane_index()) : ExpSum{-kInfinity, 0};
     const float top = fmaxf(total.reference, join_lanes(own.reference, Larger()));
     const float rescale = ExpSum{total.reference, 1}.beside(top), weight = own.beside(top);
-    const float factor = are_normalised ? weight : ExpSum{own.reference, 1}.beside(top);
+    const float factor = AreNormalised ? weight : ExpSum{own.reference, 1}.beside(top);
     total = {top, fmaf(total.weight, rescale, join_lanes(weight, Add()))};
 #pragma unroll
     for (int i = 0; i < Runs * kLaneColumns; ++i) sums[i / 4].values[i % 4] *= rescale;

@@ -20,43 +20,30 @@ class DecodeMerge {
     return shared_at<Result>(shared_memory() + (team * kWarpRows + row) * sizeof(Result));
   }
 
-  // The rows are dealt to the cluster's blocks, and then to their warps. Under batch invariance
-  // each block first makes its partial result, and the cluster then does what the combine kernel
-  // would.
   static NK_DEVICE void run(const Params& p, const Work& work, int warp, int lift) {
-    const int blocks = Traits::kHasClusters && work.merged_splits > 1 ? gridDim.x : 1;
-    if (blocks == 1 && !p.plan && blockIdx.x > 0) return __syncthreads();
-    const bool has_partials = blocks > 1 && p.fixed_limit;
-    if (has_partials) keep_partial(p, work, warp, lift);
+    if constexpr (Traits::kIsInvariant && Traits::kHasClusters) {
+      if (work.merged_splits > 1) return combine_splits(p, work, warp, lift);
+      if (!p.plan && work.split > 0) return __syncthreads();
+    }
+    const int blocks = Traits::kHasClusters && !Traits::kIsInvariant && !p.plan ? gridDim.x : 1;
     meet(blocks);
-    for_each_row(p, work, (blocks > 1) * blockIdx.x + blocks * warp, blocks * kWarpsPerGroup,
-                 [&](int i, Row row) {
-                   const int teams = has_partials ? 1 : Layout::kTeams;
-                   RunShare sums[kRuns] = {};
-                   ExpSum total = add_up(sums, work.merged_splits * teams, has_partials,
-                                         [&](uint32_t index) -> const Result& {
-                                           if (has_partials) index *= Layout::kTeams;
-                                           const Result& own = result(index % Layout::kTeams, i);
-                                           if constexpr (Traits::kHasClusters)
-                                             return in_block(own, index / Layout::kTeams);
-                                           return own;
-                                         });
-                   const float norm = has_partials
-                                          ? total.norm()
-                                          : Epilogue<Traits>::close_row(p, work, row, total, lift);
-                   Epilogue<Traits>::store_whole_row(p, work, row, sums, total, norm);
-                 });
+    for_each_row(p, work, warp, blocks, [&](int i, Row row) {
+      RunShare sums[kRuns] = {};
+      ExpSum total = add_teams(sums, i, blocks, 0);
+      const float norm = Epilogue<Traits>::close_row(p, work, row, total, lift);
+      Epilogue<Traits>::store_whole_row(p, work, row, sums, total, norm);
+    });
     meet(blocks);
   }
 
  private:
-  // It takes the place of the first team's result.
-  static NK_DEVICE void keep_partial(const Params& p, const Work& work, int warp, int lift) {
+  // Under batch invariance, a cluster must give the bits that the combine kernel would. So each
+  // block first makes its own partial result, in the place of its first team's.
+  static NK_DEVICE void combine_splits(const Params& p, const Work& work, int warp, int lift) {
     __syncthreads();
-    for_each_row(p, work, warp, kWarpsPerGroup, [&](int i, Row row) {
+    for_each_row(p, work, warp, 1, [&](int i, Row row) {
       RunShare sums[kRuns] = {};
-      ExpSum total = add_up(sums, Layout::kTeams, false,
-                            [&](int team) -> const Result& { return result(team, i); });
+      ExpSum total = add_teams(sums, i, 1, blockIdx.x);
       const float norm = Epilogue<Traits>::close_row(p, work, row, total, lift);
       __syncwarp();
       if (lane_index() == 0) result(0, i).total = total;
@@ -68,6 +55,24 @@ class DecodeMerge {
           *reinterpret_cast<RunShare*>(result(0, i).sums + own_column(run)) = sums[run];
       }
     });
+    sync_cluster();
+    for_each_row(p, work, warp, gridDim.x, [&](int i, Row row) {
+      RunShare sums[kRuns] = {};
+      const ExpSum total = add_up<true>(sums, work.merged_splits, [&](int split) -> const Result& {
+        return in_block(result(0, i), split);
+      });
+      Epilogue<Traits>::store_whole_row(p, work, row, sums, total, total.norm());
+    });
+    sync_cluster();
+  }
+
+  static NK_DEVICE ExpSum add_teams(RunShare (&sums)[kRuns], int row, int blocks, int first_block) {
+    return add_up<false>(sums, blocks * Layout::kTeams, [&](uint32_t index) -> const Result& {
+      const Result& own = result(index % Layout::kTeams, row);
+      if constexpr (Traits::kHasClusters)
+        return in_block(own, first_block + index / Layout::kTeams);
+      return own;
+    });
   }
 
   static NK_DEVICE void meet(int blocks) {
@@ -77,22 +82,23 @@ class DecodeMerge {
     __syncthreads();
   }
 
+  // The rows are dealt to the cluster's `blocks`, and then to their warps.
   template <class Visit>
-  static NK_DEVICE void for_each_row(const Params& p, const Work& work, int first, int stride,
+  static NK_DEVICE void for_each_row(const Params& p, const Work& work, int warp, int blocks,
                                      Visit visit) {
 #pragma unroll 1
-    for (int i = first; i < kWarpRows; i += stride) {
+    for (int i = (blocks > 1) * blockIdx.x + blocks * warp; i < kWarpRows;
+         i += blocks * kWarpsPerGroup) {
       const Row row = Rows<Traits>::locate(p, work, i);
       if (row.query >= Rows<Traits>::end_query(p, work)) break;
       visit(i, row);
     }
   }
 
-  template <class Part>
-  static NK_DEVICE ExpSum add_up(RunShare (&sums)[kRuns], int count, bool are_normalised,
-                                 Part part) {
-    return add_partials<Layout::kTeams * 2>(
-        sums, count, are_normalised, [&](int index) { return part(index).total; },
+  template <bool AreNormalised, class Part>
+  static NK_DEVICE ExpSum add_up(RunShare (&sums)[kRuns], int count, Part part) {
+    return add_partials<Layout::kTeams * 2, AreNormalised>(
+        sums, count, [&](int index) { return part(index).total; },
         [&](int index, int run) {
           return *reinterpret_cast<const RunShare*>(part(index).sums + own_column(run));
         });

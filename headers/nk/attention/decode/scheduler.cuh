@@ -31,12 +31,11 @@ class DecodeScheduler {
     Sequence at = entry.sequence;
     at.h = blockIdx.y * p_.group_heads;
     find_work<Traits>(p_, work, at, first_query_, 0, 0);
-    if (p_.fixed_limit) {
+    if constexpr (Traits::kIsInvariant) {
       const uint32_t wanted = divide_up(count_steps(p_, at, Traits::kTileN), p_.fixed_limit);
       work.merged_splits = cut_keys<Traits::kTileN>(work, blockIdx.x, min(wanted, gridDim.x));
     } else {
       work.keys = share_of_keys(work.keys);
-      work.merged_splits = gridDim.x;
     }
     work.tokens = entry.tokens;
     work.partial = Work::kWhole;

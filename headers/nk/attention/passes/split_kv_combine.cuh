@@ -8,8 +8,8 @@
 namespace nk::attention {
 
 // A warp takes one run of one row at a time. A tile's runs are dealt to its partials, and the
-// grid's warps to those.
-template <class Params>
+// grid's warps to those. `AreChained` says that other tiles' splits may have been chained.
+template <class Params, bool AreChained>
 class SplitKvCombine {
   static constexpr int kInFlight = 8;
 
@@ -45,9 +45,9 @@ class SplitKvCombine {
       return *reinterpret_cast<const RunShare*>(values + i * stride);
     };
     RunShare sums[1] = {};
-    const ExpSum total = p.adds_in_turn
+    const ExpSum total = AreChained
                              ? add_in_turn<kInFlight / 2>(sums[0], place.splits, lse_of, share_of)
-                             : add_partials<kInFlight>(sums, place.splits, true, lse_of, share_of);
+                             : add_partials<kInFlight, true>(sums, place.splits, lse_of, share_of);
 
     const int h = place.h + row % p.group_heads, token = place.first_token + row / p.group_heads;
     const auto offset = [&](const int64_t (&strides)[3]) {

@@ -8,7 +8,7 @@
 
 namespace nk::attention {
 
-template <class Params, int Threads>
+template <class Params, int Threads, bool Chains>
 class SplitKvPlanner {
   static constexpr int kWarps = Threads / kWarpSize;
   // Each warp tries one limit on a split's steps, from an eighth of an SM's share upwards.
@@ -116,8 +116,8 @@ class SplitKvPlanner {
 
   // If the kernel can chain a tile's splits, only tiles that would then end late are spread out.
   static NK_DEVICE void number_units(const Params& p, uint32_t limit) {
-    const float end = p.chains_splits ? divide(p, limit).end(p, even_share(p)) : 0;
-    const float longest = p.chains_splits ? divide(p, kNoLimit).longest : 0;
+    const float end = Chains ? divide(p, limit).end(p, even_share(p)) : 0;
+    const float longest = Chains ? divide(p, kNoLimit).longest : 0;
     PlanCounts total = {};
     uint32_t total_steps = 0;
     for (uint32_t b = threadIdx.x; b - threadIdx.x < p.sequences; b += Threads) {
@@ -126,7 +126,7 @@ class SplitKvPlanner {
       const uint32_t first_tile = scan(tiles, total.tiles, Add());
       const uint32_t splits = count_splits(p, entry.steps, limit);
       uint32_t units = splits;
-      if (p.chains_splits) {
+      if constexpr (Chains) {
         // When its last tile starts, by the same two bounds.
         const float before = scan(tiles * entry.steps, total_steps, Add()) + tiles * entry.steps;
         const float start = fminf(((first_tile + tiles) * p.groups - 1) / p.blocks * longest,

@@ -4,14 +4,12 @@
 
 #include "nk/gemm/sm90/operands.cuh"
 #include "nk/gemm/sm90/scales.cuh"
-#include "nk/primitives/sm90/chunk.cuh"
 
 namespace nk::gemm {
 
-// A consumer multiplies one slice of its tile at a time, so that two sets of accumulators fit in
-// registers. While it promotes a slice, another has the tensor cores. Promotion takes nearly as
-// long as those MMAs, so where there is room it keeps two narrower slices in flight. Those take A
-// from registers, or they would be bound by shared memory.
+// A consumer multiplies one slice at a time, so that two sets of accumulators fit in registers.
+// While it promotes a slice, another has the tensor cores. Promotion takes nearly as long as
+// those MMAs, so all else that a step needs is fetched while the consumer's own are running.
 template <class Traits>
 class PromotingMainloop {
   using Operands = HopperOperands<Traits>;
@@ -24,7 +22,6 @@ class PromotingMainloop {
   using Factors = typename Scales::template Factors<Traits::kAtomColumns>;
   static constexpr int kSlicesAcross = Traits::kTileN / Traits::kAtomColumns;
   static constexpr int kSlices = kSlicesAcross * Accums::kStrips;
-  static constexpr bool kOverlaps = Traits::kOverlapsSlices;
 
  public:
   template <class Meanwhile>
@@ -36,26 +33,21 @@ class PromotingMainloop {
 #pragma unroll 1
     do {
       const auto stage = stages.consumer_wait(is_ready);
-      if constexpr (kOverlaps) a_.read(stage.data + warp * kWarpRows * kSlabRowBytes);
       Factors factors[kSlices];
-      if constexpr (kOverlaps) start_slice(stage.data, warp, 0);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        const bool is_last = slice == kSlices - 1;
-        if (slice + kOverlaps < kSlices) start_slice(stage.data, warp, slice + kOverlaps);
+        start_slice(stage.data + Operands::strip_offset(warp, slice / kSlicesAcross),
+                    stage.data + TileA::kBytes + TileB::offset(column_of(slice), 0));
         if (slice == 0) meanwhile(step);
         if (slice == 0 && Scales::kEachStep) read_factors(factors, scales, warp);
-        if (is_last) is_ready = stages.is_ready();
-        is_last ? mma_wait<0>() : mma_wait<kOverlaps>();
-        Partial& partial = partial_of(slice);
-        partial.pin();
-        if (is_last) Stages::consumer_release(stage);
+        if (slice == kSlices - 1) is_ready = stages.is_ready();
+        finish_slice(stage, slice);
 
         float* const accum = accums.strips[slice / kSlicesAcross].values + column_of(slice) / 2;
 #pragma unroll
         for (int i = 0; i < Partial::kSize; ++i) {
-          accum[i] = Scales::kEachStep ? fmaf(partial[i], factors[slice][i], accum[i])
-                                       : accum[i] + partial[i];
+          accum[i] = Scales::kEachStep ? fmaf(partial_[i], factors[slice][i], accum[i])
+                                       : accum[i] + partial_[i];
         }
       }
       if constexpr (Scales::kEachStep && !Factors::kAreHeld) scales.release();
@@ -75,28 +67,24 @@ class PromotingMainloop {
     if constexpr (Factors::kAreHeld) scales.release();
   }
 
-  NK_DEVICE Partial& partial_of(int slice) { return partials_[slice % 2 * kOverlaps]; }
-
-  NK_DEVICE void start_slice(uint32_t stage, int warp, int slice) {
-    const uint32_t a = stage + Operands::strip_offset(warp, slice / kSlicesAcross);
-    const uint32_t b = stage + TileA::kBytes;
-    Partial& partial = partial_of(slice);
-    partial.pin();
+  NK_DEVICE void start_slice(uint32_t a, uint32_t b) {
+    partial_.pin();
     mma_begin();
 #pragma unroll
     for (int k = 0; k < Traits::kTileK; k += Operands::kDepth) {
-      const uint64_t of_b = TileB::descriptor(b, column_of(slice), k);
-      if constexpr (kOverlaps) {
-        mma<typename Traits::Atom>(partial, a_.words + 4 * k / Operands::kDepth, of_b, k > 0);
-      } else {
-        mma<typename Traits::Atom>(partial, TileA::descriptor(a, 0, k), of_b, k > 0);
-      }
+      mma<typename Traits::Atom>(partial_, TileA::descriptor(a, 0, k), TileB::descriptor(b, 0, k),
+                                 k > 0);
     }
     mma_commit();
   }
 
-  Partial partials_[1 + kOverlaps] = {};
-  Chunk<fp16> a_;  // a warp's rows of a step, two elements at a time
+  NK_DEVICE void finish_slice(typename Stages::Stage stage, int slice) {
+    mma_wait<0>();
+    partial_.pin();
+    if (slice == kSlices - 1) Stages::consumer_release(stage);
+  }
+
+  Partial partial_ = {};
 };
 
 }  // namespace nk::gemm

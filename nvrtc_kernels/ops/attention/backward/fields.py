@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
-from nvrtc_kernels.core.dtypes import BF16, FP8, FP16, FP32, FP64, DType, parse_dtype
+from nvrtc_kernels.core.dtypes import FP8, WIDE_FLOATS, DType, parse_dtype
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError, suggest
 from nvrtc_kernels.core.expressions.inputs import argument_name
 from nvrtc_kernels.ops.attention.backward.options import WRT
@@ -11,7 +11,6 @@ from nvrtc_kernels.ops.attention.base import AttentionBase
 from nvrtc_kernels.ops.attention.fields import LARGEST_NARROW_HEAD
 from nvrtc_kernels.ops.attention.problem import ARRAY_AXES
 
-_DIFFERENTIABLE = (FP16, BF16, FP32, FP64)
 _HEAD_MULTIPLE = 8
 
 
@@ -43,7 +42,7 @@ class BackwardFields(AttentionBase):
         dtypes = dict.fromkeys("qkv", self.dtype) | {x: getattr(self, x) for x in ARRAY_AXES}
         found = {name: parse_dtype(dtype) for name, dtype in dtypes.items() if dtype}
         for name, (dtype, axes) in self._input_types.items():
-            if axes is not None and dtype in _DIFFERENTIABLE:
+            if axes is not None and dtype in WIDE_FLOATS:
                 found[argument_name(name)] = dtype
         return found
 

@@ -55,6 +55,7 @@ class Operands:
     is_paged: bool
     is_latent: bool
     kv_load: KvLoad
+    is_invariant: bool  # to the batch, where that changes the code
 
     @property
     def causal(self) -> bool:

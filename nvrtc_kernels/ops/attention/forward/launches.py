@@ -53,7 +53,7 @@ def _invariant(
     short = choose(shape._replace(seq_q=1))
     keys = _LEAST_SPLIT_KEYS * (1 + (problem.heads_k > 1)) * 2 // short.operands.stored.size
     splits = max(min(_MOST_SPLITS, _MOST_SPLIT_ROWS // max(problem.heads, 1)), 1)
-    rule = SplitRule(splits, keys, most_len_q)
+    rule = SplitRule(splits, keys, most_len_q, chains=short.chains_splits)
     if shape.seq_q <= most_len_q:
         return [Launch(short, rule)]
     unsplit = SplitRule(1, rule.own_keys, shape.seq_q, least_len_q=most_len_q + 1)

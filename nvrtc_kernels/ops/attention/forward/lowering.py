@@ -33,7 +33,8 @@ def helpers(kernel: AttentionKernel, dtype: DType, dtype_kv: DType) -> list[Vari
     operands = kernel.operands
     variants = [block_sparse.lists_variant(kernel.list_builder)] if kernel.list_builder else []
     if operands.is_split_kv:
-        variants += [split_kv.PLAN_VARIANT, split_kv.combine_variant(operands.out_dtype)]
+        variants += [split_kv.plan_variant(False), split_kv.plan_variant(kernel.chains_splits)]
+        variants.append(split_kv.combine_variant(operands.out_dtype, kernel.chains_splits))
     if operands.is_fp8:
         variants.append(transpose_v.VARIANT)
     for given, taken in ((dtype, operands.dtype), (dtype_kv, operands.stored)):
@@ -102,7 +103,6 @@ def _add_launch(
         return
     if operands.is_split_kv:
         arguments["combine_steps"] = kernel.combine_steps
-        arguments["adds_in_turn"] = rule.is_invariant and kernel.chains_splits
         schedule = split_kv.add_plan(program, tiling, rule, resident, arguments)
     else:
         blocks = min(problem.heads * tiling.most_tiles, resident)
@@ -112,7 +112,7 @@ def _add_launch(
         arguments |= block_sparse.add_lists(program, kernel.list_builder, tiling, arguments)
     program.add_kernel(variant(kernel), blocks, arguments)
     if operands.is_split_kv:
-        split_kv.add_combine(program, operands.out_dtype, target, arguments)
+        split_kv.add_combine(program, operands.out_dtype, rule, target, arguments)
 
 
 def _bias(problem: Problem, kernel: AttentionKernel) -> dict[str, Argument]:

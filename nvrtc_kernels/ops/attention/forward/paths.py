@@ -90,4 +90,5 @@ def operands_of(spec: AttentionFields, path: Path, family: type[AttentionKernel]
         is_paged=bool(spec.page_size),
         is_latent=spec.latent,
         kv_load=kv_load,
+        is_invariant=spec.batch_invariant and (family.is_decode or spec._is_wide),
     )

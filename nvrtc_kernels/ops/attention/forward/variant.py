@@ -35,6 +35,7 @@ def variant(kernel: AttentionKernel) -> Variant:
         "split_kv": operands.is_split_kv and not kernel.is_decode,
         "paged": operands.is_paged,
         "latent": operands.is_latent,
+        "invariant": operands.is_invariant,
         "cp_async": operands.kv_load is KvLoad.CP_ASYNC and kernel.has_tma,
         "scaled": operands.has_scales,
         "fast": (fast := operands.is_fp8 and not operands.promotes),

@@ -16,6 +16,7 @@ from nvrtc_kernels.ops.attention.tiling import Tiling
 
 _PLAN_HEAD_BYTES, _ENTRY_BYTES, _INFO_BYTES = 16, 64, 32
 _MOST_PARTIALS, _MOST_PARTIAL_BYTES = 1024, 32 * 2**20
+_PLAN_THREADS = 512
 _COMBINE_THREADS, _COMBINE_BLOCKS_PER_SM = 128, (2, 8)  # the fewest and the most
 _COMBINE_BLOCK_VALUES = 2**13
 
@@ -43,21 +44,6 @@ SCHEDULE_PARAMS = {
     **dict.fromkeys(("groups", "prefetched_groups"), UINT),
 }
 
-PLAN_VARIANT = Variant(
-    "nk_split_kv_plan",
-    "attention/split_kv_plan.cu.jinja",
-    traits=(("Plan", _PLAN_HEAD_BYTES + _ENTRY_BYTES), ("PartialInfo", _INFO_BYTES)),
-    params=declare_params(
-        **PLAN_PARAMS,
-        **BATCH_PARAMS,
-        **SEQUENCE_PARAMS,
-        **dict.fromkeys(("right", "likely_len_q"), INT),
-        **dict.fromkeys(("groups", "tile_keys", "blocks", "combine_steps", "chains_splits"), UINT),
-        **dict.fromkeys(("max_partials", "partial_rows", "max_splits"), UINT),
-    ),
-    threads=512,
-)
-
 
 class SplitRule(NamedTuple):
     """Which sequences a launch takes, by their number of queries, and how it splits their keys."""
@@ -67,6 +53,7 @@ class SplitRule(NamedTuple):
     likely_len_q: int = OPEN_SIDE  # under `own_keys`, a sequence with more is not split
     least_len_q: int = 0
     most_len_q: int = OPEN_SIDE
+    chains: bool = False  # one block may take all of a tile's splits, and add them up in turn
 
     @property
     def is_invariant(self) -> bool:
@@ -74,12 +61,26 @@ class SplitRule(NamedTuple):
 
 
 @cache
-def combine_variant(out_dtype: DType) -> Variant:
+def plan_variant(chains: bool) -> Variant:
     params = declare_params(
-        **PLAN_PARAMS, **_PARTIAL_PARAMS, **result_params(out_dtype), adds_in_turn=INT
+        **PLAN_PARAMS,
+        **BATCH_PARAMS,
+        **SEQUENCE_PARAMS,
+        **dict.fromkeys(("right", "likely_len_q"), INT),
+        **dict.fromkeys(("groups", "tile_keys", "blocks", "combine_steps"), UINT),
+        **dict.fromkeys(("max_partials", "partial_rows", "max_splits"), UINT),
     )
-    name, template = f"nk_split_kv_combine_{out_dtype}", "attention/split_kv_combine.cu.jinja"
-    return Variant(name, template, out_dtype, params, _COMBINE_THREADS)
+    sizes = ("Plan", _PLAN_HEAD_BYTES + _ENTRY_BYTES), ("PartialInfo", _INFO_BYTES)
+    name, template = "nk_split_kv_plan" + "_chains" * chains, "attention/split_kv_plan.cu.jinja"
+    return Variant(name, template, (chains, sizes), params, _PLAN_THREADS)
+
+
+@cache
+def combine_variant(out_dtype: DType, chains: bool) -> Variant:
+    params = declare_params(**PLAN_PARAMS, **_PARTIAL_PARAMS, **result_params(out_dtype))
+    name = f"nk_split_kv_combine_{out_dtype}" + "_in_turn" * chains
+    template = "attention/split_kv_combine.cu.jinja"
+    return Variant(name, template, chains, params, _COMBINE_THREADS)
 
 
 def add_plan(
@@ -109,13 +110,12 @@ def add_plan(
     own: dict[str, Argument] = {
         "tile_keys": tiling.keys,
         "blocks": blocks,
-        "chains_splits": bool(arguments["adds_in_turn"])
-        and rows == tiling.rows,  # fewer gain nothing
         "likely_len_q": queries,
         "max_splits": max_splits,
         "max_partials": partials,
     }
-    program.add_kernel(PLAN_VARIANT, 1, arguments | added | own)
+    chains = rule.chains and rows == tiling.rows  # with fewer, the partial results cost little
+    program.add_kernel(plan_variant(chains), 1, arguments | added | own)
     return added
 
 
@@ -143,9 +143,13 @@ def without_plan(tiling: Tiling, rule: SplitRule) -> dict[str, Argument]:
 
 
 def add_combine(
-    program: Program, out_dtype: DType, target: Target, arguments: dict[str, Argument]
+    program: Program,
+    out_dtype: DType,
+    rule: SplitRule,
+    target: Target,
+    arguments: dict[str, Argument],
 ) -> None:
     if isinstance(partial_o := arguments["partial_o"], Tensor):
         fewest, most = (count * target.sm_count for count in _COMBINE_BLOCKS_PER_SM)
         blocks = max(fewest, min(partial_o.size // _COMBINE_BLOCK_VALUES, most))
-        program.add_kernel(combine_variant(out_dtype), blocks, arguments)
+        program.add_kernel(combine_variant(out_dtype, rule.chains), blocks, arguments)

@@ -32,7 +32,7 @@ _CP_ASYNC_REGISTERS = {1: sm90.Registers(128, 248), 2: sm90.Registers(72, 216)}
 _LEAN_CP_ASYNC = sm90.Registers(56, 224)  # beside two consumers of the widest values
 _QUEUE_STAGES = 4
 _BIAS_STAGES = 2
-_SMALL_TILE, _SMALL_REGISTERS, _SMALL_SPEED = (64, 64), sm90.Registers(32, 128), 0.75
+_SMALL_TILE, _SMALL_REGISTERS, _SMALL_SPEED = (64, 64), sm90.Registers(32, 128), 1.07
 _THIRD_CONSUMER_GAIN = 0.055  # at a head size of 128, in 16 bits
 
 
@@ -298,12 +298,12 @@ class WideHopperAttention(HopperAttention):
 
     @property
     def reads_keys_once(self) -> bool:
-        """Its one tile also serves prefill, but latent attention is for decoding."""
-        return self.operands.is_split_kv and self.operands.is_latent
+        """So that a chain's sums stay in L2. Other wide heads also bring prefill to this tile."""
+        return self.chains_splits and self.operands.is_latent
 
     @property
     def chains_splits(self) -> bool:
-        return self.operands.is_split_kv
+        return self.operands.is_invariant
 
     @property
     def partial_width(self) -> int:

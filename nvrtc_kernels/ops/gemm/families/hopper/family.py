@@ -81,7 +81,7 @@ class HopperGemm(Geometry):
         if operands.is_full_precision:  # one warpgroup cannot keep those tensor cores busy
             return prod(self.tile) / _FP64_MULTIPLY_ADDS * (1 if tile_m > MMA_ROWS else 1.5)
         # From shared memory, a strip of 64 rows reads all of B's tile, and its own for each slice.
-        slices = 1 if self.overlaps_slices else tile_n // self.atom_columns
+        slices = tile_n // self.atom_columns
         reading = tile_m // MMA_ROWS * (slices * MMA_ROWS + tile_n) / _SHARED_BYTES
         rate = _PROMOTED_MMA_BYTES[slices > 1] if operands.promotes else _MMA_BYTES
         step = depth * operands.dtype_b.size * slowest(tile_m * tile_n / rate, reading)

@@ -16,7 +16,7 @@ from nvrtc_kernels.ops.gemm.shapes import Groups
 
 _WIDTHS_APART = 64  # a kernel may also run the widths down to the next
 _WIDTH_STEP, _WIDEST_STEP = 16, 32  # between its widths, each of which adds to its build time
-_WIDEST, _OVERLAPPED_COLUMNS = 256, 64
+_WIDEST = 256
 SKINNY_WIDTHS = (16, 32)
 WARP_ROWS = sm90.MMA_ROWS // 4
 _MOST_STAGES = 16
@@ -134,15 +134,8 @@ class Geometry(GemmKernel):
         return "direct" if self.stores_directly else "staged"
 
     @property
-    def overlaps_slices(self) -> bool:
-        """Whether one slice of the tile is promoted while the next is multiplied."""
-        return self.operands.promotes and self.tile[:2] == (128, _WIDEST)
-
-    @property
     def atom_columns(self) -> int:
         """When accumulators are promoted, one MMA's result must fit beside them."""
-        if self.overlaps_slices:
-            return _OVERLAPPED_COLUMNS
         width, room = self.tile[1], self._spare_registers
         slices = next((n for n in (1, 2) if width // n // 2 <= room), 3)
         return width // slices if self.operands.promotes else width
@@ -153,8 +146,7 @@ class Geometry(GemmKernel):
         if operands.is_full_precision:
             return None
         majors = "K" if operands.a_is_k_major else "MN", "K" if operands.b_is_k_major else "MN"
-        a_from = "R" if self.overlaps_slices else "S"
-        return sm90.Atom(self.atom_columns, operands.dtype_a, operands.dtype_b, a_from, majors)
+        return sm90.Atom(self.atom_columns, operands.dtype_a, operands.dtype_b, "S", majors)
 
     @property
     def narrower_atoms(self) -> list[sm90.Atom]:
@@ -202,12 +194,7 @@ class Geometry(GemmKernel):
     def held_chunks(self) -> int:
         """How much of a finished tile waits in registers, to be stored under the next one."""
         operands = self.operands
-        if (
-            self.stores_directly
-            or self.has_short_steps
-            or self.overlaps_slices
-            or not operands.epilogue.matrices
-        ):
+        if self.stores_directly or self.has_short_steps or not operands.epilogue.matrices:
             return 0
         results = self.accumulators // prod(operands.tensor_counts)
         chunks = 2 * results // chunk_columns(operands.out_dtype)
