@@ -40,6 +40,7 @@ PLAIN_256 = nk.AttentionSpec(256, causal=True)
         nk.AttentionSpec(128, causal=True, page_size=1, dtype_kv="e4m3"),
         nk.AttentionSpec(512, causal=True),
         nk.AttentionSpec(576, head_dim_v=512, latent=True, dtype_kv="e4m3", page_size=64),
+        nk.AttentionSpec(576, head_dim_v=512, latent=True, batch_invariant=True),
     ],
     ids=lambda spec: str(spec._table()),
 )

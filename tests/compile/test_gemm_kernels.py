@@ -82,7 +82,7 @@ def test_grouped_kernels_do_not_spill(fields, sweep):
 @pytest.mark.parametrize(
     "spec",
     [
-        nk.GemmSpec(FEW_ROWS, weights="int4"),
+        nk.GemmSpec(range(1, 8193), weights="int4"),
         nk.GemmSpec(FEW_ROWS, weights="awq", dtype="fp16", epilogue="silu(acc0) * acc1"),
         nk.GemmSpec(FEW_ROWS, weights="int8", epilogue="gelu(acc + b)", inputs={"b": "bf16[n]"}),
         nk.GemmSpec(weights="nvfp4", dtype="fp16"),

@@ -77,6 +77,13 @@ def test_many_tiles_for_each_block(head_dim, fields, padded):
         assert_passes(spec, config, padded=padded)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("length", [49, 300])
+def test_many_short_sequences_of_small_heads(length, causal):
+    spec = nk.AttentionSpec(32, batch=150, heads=8, seq_q=length, seq_kv=length, causal=causal)
+    assert_passes(spec, padded=causal)
+
+
 def test_many_tiles_of_a_single_step():
     assert_passes(nk.AttentionSpec(64, batch=70_000, heads=1, seq_q=2, seq_kv=3), padded=True)
 
@@ -184,6 +191,20 @@ def test_hugely_negative_scores_still_pick_their_key(key, size):
     q, k, v = random_operands(4, 300)
     q[...], k[...], k[0, 0, key] = size, -1000, -900
     assert (nk.attention(q, k, v) == v[0, 0, key]).all()
+
+
+@pytest.mark.parametrize("level", [-400, -3, 400])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_scores_may_leap_in_any_tile_of_keys(torch, normal, head_dim, level):
+    """Most steps only bound their largest score, and that bound is loose below zero."""
+    q, (k, v) = normal(1, 48, 768, head_dim), normal(2, 1, 48, 4096, head_dim)
+    q[..., 0], k[..., 0] = 1, level
+    for head in range(48):
+        k[0, head, 85 * head, 0] += 120
+    wanted = (q.double() @ k.double().mT).softmax(-1) @ v.double()
+    for config in nk.candidates(nk.AttentionSpec(head_dim, batch=1, heads=48, seq_q=768))[:3]:
+        o = nk.attention(q, k, v, scale=1, config=config)
+        torch.testing.assert_close(o.double(), wanted, atol=2**-6, rtol=2**-7)
 
 
 def test_bottom_right_with_more_queries_than_keys():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.ops.quantize.reference import data_of
 from tests.gpu.test_decoding import FAMILIES
 from tests.gpu.test_gemm import assert_passes
 from tests.gpu.test_served_attention import each
@@ -68,6 +69,29 @@ def test_the_batch_the_padding_and_the_pages_change_no_bit(torch, layer, family)
                 tokens, *cache(*pools), offsets, max_len_q=hint, **served, **options
             )
             assert torch.equal(o.transpose(0, 1), torch.cat([alone[b] for b in order], 1))
+
+
+@pytest.mark.parametrize("out_dtype", ["fp32", "e4m3"])
+@pytest.mark.parametrize(("heads", "size"), [(8, 128), (64, 320)])
+def test_a_cluster_a_chain_and_the_combine_kernel_agree(torch, heads, size, out_dtype):
+    """On Hopper, a lone sequence of the small heads gets a cluster, and most of a batch of the wide
+    ones get chains."""
+    torch.manual_seed(0)
+    q = torch.randn(140, heads, 1, size, device="cuda").bfloat16()
+    k, v = torch.randn(2, 140, 1, 2500, size, device="cuda").bfloat16()
+    options = {"sinks": 8 * torch.rand(heads, device="cuda"), "out_dtype": out_dtype}
+
+    def results(part, **own):
+        o, stats = nk.attention(q[part], k[part], v[part], return_stats=True, **options, **own)
+        return data_of(o).float(), stats
+
+    whole = results(slice(None), batch_invariant=True)
+    for part in (slice(1), slice(139, None)):
+        for alone, among in zip(results(part, batch_invariant=True), whole, strict=True):
+            assert torch.equal(alone, among[part])
+    torch.testing.assert_close(
+        whole, results(slice(None)), atol=4e-3, rtol=2**-3 * (out_dtype == "e4m3")
+    )
 
 
 def test_a_wrong_hint_still_gives_right_results(torch):

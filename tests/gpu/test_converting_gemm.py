@@ -13,7 +13,8 @@ from tests.support.weight_calls import BYTE_KINDS, SCHEMES, ids
 
 KINDS = SCHEMES + BYTE_KINDS
 FAMILIES = pytest.mark.parametrize("family", [None, "portable"])
-TILES = [(n, m, 128) for n in (64, 128, 192, 256) for m in (16, 32, 64, 128)] + [(128, 256, 128)]
+TILES = [(n, m, 128) for n in (64, 128, 192, 256) for m in (16, 32, 64, 128)]
+TILES += [(192, 160, 128), (256, 160, 128)]
 BIAS = {"epilogue": "gelu(acc + bias)", "inputs": {"bias": "bf16[n]"}}
 
 
@@ -37,7 +38,22 @@ def test_every_tile_over_several_waves(device, tile, family):
     assert_passes(spec, config, alpha=0.5, beta=index % 2)
 
 
-@pytest.mark.parametrize("tile", [x for x in TILES if x[1] in (16, 128, 256)], ids=str)
+@pytest.mark.parametrize("tile", [x for x in TILES if x[1] >= 64 and x[0] > 64], ids=str)
+def test_tma_stores_what_the_other_epilogue_would(torch, device, tile):
+    """That one takes a result whose rows are misaligned. Each block has several tiles."""
+    if not device.target.is_hopper:
+        pytest.skip("only Hopper has TMA")
+    x, w = (torch.randn(rows, 256, device="cuda").bfloat16() for rows in (2011, 8200))
+    weights, bias = nk.quantize_weights(w, "int4"), w[:, 0].clone()
+    options = {"epilogue": "relu(acc + bias)", "inputs": {"bias": bias}, "alpha": 0.5}
+    options["config"] = nk.GemmConfig(tile=tile, dequantize="on_load", split_k=1)
+    y, misaligned = nk.gemm(x, weights.mT, **options), x.new_empty(2011, 8201)[:, :8200]
+    assert torch.equal(nk.gemm(x, weights.mT, **options, out=misaligned), y)
+    wanted = (x.float() @ nk.dequantize(weights).float().T / 2 + bias).relu()
+    torch.testing.assert_close(y.float(), wanted, rtol=2**-7, atol=1e-3)
+
+
+@pytest.mark.parametrize("tile", [x for x in TILES if x[1] in (16, 128, 160)], ids=str)
 def test_a_cluster_joins_the_halves_of_a_tile(device, tile):
     if not device.target.is_hopper:
         pytest.skip("only Hopper has clusters")
@@ -64,6 +80,9 @@ def test_a_cluster_joins_the_halves_of_a_tile(device, tile):
         ),
         nk.GroupedGemmSpec(
             1000, 776, 640, groups=40, weights="mxfp4", epilogue="acc0 * relu(acc1)"
+        ),
+        nk.GroupedGemmSpec(
+            3000, 4096, 256, groups=5, weights="mxfp4", epilogue="acc0 * relu(acc1)"
         ),
         nk.GroupedGemmSpec(300, 264, 512, groups=6, weights="gptq", ordered=True, **BIAS),
         nk.GroupedGemmSpec(300, 264, 500, groups=6, epilogue="acc, sum_m(acc)", **BYTE_KINDS[-1]),

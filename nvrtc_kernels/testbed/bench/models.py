@@ -97,7 +97,8 @@ def _models(sizes: dict[str, Any] = _LLAMA_1B, weights: str | None = None) -> tu
     torch.manual_seed(0)
     with torch.device("cuda"):
         stock = AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=torch.bfloat16)
-    ours = replace_linears(copy.deepcopy(stock.eval()), weights=weights)
+    shared = {id(each): each for each in stock.parameters()}
+    ours = replace_linears(copy.deepcopy(stock.eval(), shared), weights=weights)
     ours.set_attn_implementation(IMPLEMENTATION)
     return ours, stock
 

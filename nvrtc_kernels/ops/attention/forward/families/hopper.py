@@ -101,8 +101,8 @@ class HopperAttention(AttentionKernel):
 
     @property
     def has_steady_steps(self) -> bool:
-        """Beside a functor of the user's, or dropout, a second loop would gain too little."""
-        return self._is_plain and self.blocks_per_sm == 1
+        """A second loop takes time to build, and gains only if the plain softmax sets the pace."""
+        return self._is_plain and self.consumers > 1 and self.operands.head_dim_v <= 128
 
     @property
     def loaders(self) -> int:
