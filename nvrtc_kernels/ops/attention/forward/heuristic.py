@@ -1,7 +1,6 @@
 """Ranks attention kernels with a model of the machine."""
 
 from collections.abc import Sequence
-from math import ceil
 
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.targets import Target
@@ -35,5 +34,5 @@ def _time(kernel: AttentionKernel, shape: Shape, target: Target) -> float:
         overhang = keys / 2 if queries % keys else 0
         busiest = max(waves * (shape.seq_kv - hidden + overhang + _KEYS_PER_TILE), longest)
     else:
-        busiest = ceil(waves) * longest
+        busiest = kernel.busiest_tiles(waves) * longest
     return queries * busiest / kernel.speed

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from enum import Enum
+from math import ceil
 from typing import ClassVar, Self
 
 from nvrtc_kernels.core.dtypes import DType
@@ -143,6 +144,10 @@ class AttentionKernel(Family):
     @property
     def blocks_per_sm(self) -> int:
         return 1
+
+    def busiest_tiles(self, waves: float) -> int:
+        """The most that one SM gets, if it gets so many on average."""
+        return ceil(waves)
 
     @abstractmethod
     def query_arguments(self, q: Tensor, tiling: Tiling) -> dict[str, Argument]: ...

@@ -5,6 +5,7 @@ from typing import Self
 
 from nvrtc_kernels.core.dtypes import E4M3, FP32
 from nvrtc_kernels.core.errors import SpecError
+from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.params import TENSOR_MAP
 from nvrtc_kernels.core.program import Argument
 from nvrtc_kernels.core.targets import HOPPER, Target
@@ -81,6 +82,11 @@ class HopperAttention(AttentionKernel):
             return _SMALL_SPEED
         head_bytes = (operands.head_dim_qk + operands.head_dim_v) * operands.dtype.size
         return 1 + _THIRD_CONSUMER_GAIN * (512 / max(head_bytes, 256)) ** 2 * (self.strips == 3)
+
+    def busiest_tiles(self, waves: float) -> int:
+        """Blocks that can share an SM crowd onto some, once there is more than one for each."""
+        tiles = super().busiest_tiles(waves)
+        return round_up(tiles, self.blocks_per_sm) if tiles > 1 else tiles
 
     def query_arguments(self, q: Tensor, tiling: Tiling) -> dict[str, Argument]:
         if self.operands.is_split_kv:
