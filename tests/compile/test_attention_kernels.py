@@ -18,6 +18,7 @@ PLAIN_256 = nk.AttentionSpec(256, causal=True)
         nk.AttentionSpec(64),
         nk.AttentionSpec(64, dtype="fp16", causal=True, window=True),
         nk.AttentionSpec(64, window=True),
+        nk.AttentionSpec(64, causal=True, sinks="bf16"),
         nk.AttentionSpec(128),
         nk.AttentionSpec(128, dtype="fp16", causal=True),
         nk.AttentionSpec(128, causal=True, window=True),

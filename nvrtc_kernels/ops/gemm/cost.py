@@ -129,9 +129,8 @@ class Model:
         sm = busiest_steps * step + waves * pause
         if self._is_pingpong.any():  # half the threads pause twice as long, while the rest multiply
             tile = steps * step
-            last = (
-                2 * pause - self._special_functions
-            )  # those are bound by their unit, not by threads
+            # Special functions wait for their unit, and so take no longer on half the threads.
+            last = 2 * pause - self._special_functions
             in_turn = tile + last + (waves - 1) * np.maximum(tile, tile / 2 + pause)
             sm = np.where(self._is_pingpong, in_turn, sm)
 

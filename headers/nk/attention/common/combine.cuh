@@ -50,8 +50,7 @@ NK_DEVICE ExpSum add_partials(RunShare (&sums)[Runs], int count, LseOf lse_of, S
   return total;
 }
 
-// The same for one run of normalised partials, in the arithmetic of a chain, which cannot look
-// ahead.
+// The same for one run of normalised partials, as a chain adds them: one after another.
 template <int Batch, class LseOf, class ShareOf>
 NK_DEVICE ExpSum add_in_turn(RunShare& sums, int count, LseOf lse_of, ShareOf share_of) {
   ExpSum total = {-kInfinity, 0};

@@ -58,7 +58,7 @@ class Epilogue {
     }
   }
 
-  // The same two steps, for a row that exists, and that a whole warp holds.
+  // Stores the LSE and the values of a row that exists, and that a whole warp holds.
   template <int Runs>
   static NK_DEVICE void store_whole_row(const Params& p, const Work& work, Row row,
                                         const RunShare (&sums)[Runs], ExpSum total, float norm) {

@@ -28,8 +28,8 @@ struct alignas(8) ExpSum {
 
   // The weight beside a reference that is no smaller.
   NK_DEVICE float beside(float top) const {
-    const float fall =
-        reference == top ? 0 : __fsub_rn(reference, top);  // even if both are infinite
+    // Even if both are infinite.
+    const float fall = reference == top ? 0 : __fsub_rn(reference, top);
     return __fmul_rn(weight, reference == -kInfinity ? 0 : __expf(fall));
   }
 

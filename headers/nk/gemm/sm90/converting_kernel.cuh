@@ -30,8 +30,9 @@ class HopperConvertingKernel {
   static constexpr int kSwizzleBytes = 1024;
   static constexpr int kUsedBytes = Tokens::kBytes + kProducts * Weights::kBytes;
   using Stages = Pipeline<Traits::kStages, (kUsedBytes + kSwizzleBytes - 1) & -kSwizzleBytes>;
-  static constexpr int kWarpBytes = kStoresByTma ? TmaEpilogue::kWarpBytes : Epilogue::kWarpBytes;
-  static_assert(kWarpBytes >= Epilogue::kWarpBytes);
+  static constexpr int kWarpBytes = TmaEpilogue::kWarpBytes > Epilogue::kWarpBytes
+                                        ? TmaEpilogue::kWarpBytes
+                                        : Epilogue::kWarpBytes;
   static constexpr int kBuffersAt = Stages::kDataBytes;
   static constexpr int kBarriersAt = kBuffersAt + kWarps * kWarpBytes;
   static constexpr int kJoinBarriersAt = kBarriersAt + Stages::kBarrierBytes;

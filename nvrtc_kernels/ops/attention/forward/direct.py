@@ -30,8 +30,9 @@ def count_splits(kernel: AttentionKernel, tiling: Tiling, rule: SplitRule, targe
         return 0
     if min(problem.seq_q, rule.likely_len_q) > tiling.queries:  # a block takes one tile at a time
         return 0
-    most = _LARGEST_IN_A_PARTITION if target.is_partition else _LARGEST_CLUSTER
-    most, resident = most if kernel.has_clusters else 1, target.sm_count * kernel.blocks_per_sm
+    largest = _LARGEST_IN_A_PARTITION if target.is_partition else _LARGEST_CLUSTER
+    most = largest if kernel.has_clusters else 1
+    resident = target.sm_count * kernel.blocks_per_sm
     if rule.is_invariant:  # a cluster gives the same bits as the combine kernel
         splits = int(max(min(ceil_div(problem.seq_kv, rule.own_keys), rule.most_splits), 1))
         return splits if splits == 1 or (splits <= most and splits * units <= resident) else 0

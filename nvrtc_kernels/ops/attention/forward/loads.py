@@ -70,7 +70,8 @@ def load_arguments(
             "pages": k.shape[0],
         }
     rows = run if problem.page_size else keys
-    is_streamed = kernel.reads_keys_once and not operands.is_latent  # its rows straddle long runs
+    # A latent row of 1,152 bytes would waste part of L2's longer fetches.
+    is_streamed = kernel.reads_keys_once and not operands.is_latent
     boxes = (k, rows), (v, operands.head_dim_v if operands.is_fp8 else rows)
     return arguments | {"kv": [slab_map(x, (n,), is_streamed) for x, n in boxes]}
 

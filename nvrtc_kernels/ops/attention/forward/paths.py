@@ -37,6 +37,7 @@ def path_of(spec: AttentionFields, shape: Shape, decode_rows: int, is_aligned: b
         return Path.SPLIT_KV if is_aligned else Path.MISALIGNED_POOL
     steps = ceil_div(shape.heads, _WAVE_HEADS) * ceil_div(shape.seq_kv, _STEP_KEYS)
     is_decoding = shape.seq_q <= MOST_DECODING_QUERIES and steps > _MOST_UNSPLIT_STEPS
+    # One step cannot be split, so only heads that share a tile would gain.
     is_decoding = is_decoding and (shape.group > 1 or shape.seq_kv > _STEP_KEYS)
     if is_decoding or spec.packed or spec.batch_invariant:
         return Path.SPLIT_KV

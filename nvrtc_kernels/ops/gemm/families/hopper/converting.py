@@ -78,7 +78,7 @@ class HopperConverting(ConvertingGemm):
     @property
     def shared_bytes(self) -> int:
         buffer = _STAGED_ROWS * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
-        buffers = self._stored_bytes(self.stored_rows) or self.warps * buffer
+        buffers = max(self._stored_bytes(self.stored_rows), self.warps * buffer)
         return super().shared_bytes + buffers + self.warps * sm90.BARRIER_BYTES
 
     @property
@@ -145,10 +145,6 @@ class HopperConverting(ConvertingGemm):
             ]
         if self.stores_by_tma:
             has_map = not views.c and tma_can_write(views.d[0])
-            d_map = (
-                TensorMap(views.d[0], (self.stored_rows, columns // self.warps))
-                if has_map
-                else None
-            )
-            own |= {"d_map": d_map, "has_d_map": has_map}
+            box = self.stored_rows, columns // self.warps
+            own |= {"d_map": TensorMap(views.d[0], box) if has_map else None, "has_d_map": has_map}
         launch.add_steps(program, self, views, splits, target, own | gather.arguments(views))
