@@ -86,6 +86,7 @@ def test_grouped_kernels_do_not_spill(fields, sweep):
         nk.GemmSpec(FEW_ROWS, weights="awq", dtype="fp16", epilogue="silu(acc0) * acc1"),
         nk.GemmSpec(FEW_ROWS, weights="int8", epilogue="gelu(acc + b)", inputs={"b": "bf16[n]"}),
         nk.GemmSpec(weights="nvfp4", dtype="fp16"),
+        nk.GemmSpec(4096, weights="mxfp4", epilogue="gelu(acc + b)", inputs={"b": "bf16[n]"}),
         nk.GemmSpec(dtype_b="e4m3", scale_b="column"),
         nk.GroupedGemmSpec(weights="mxfp4", epilogue="silu(acc0) * acc1"),
     ],
@@ -136,7 +137,8 @@ def test_a_large_problem_gets_clusters_and_specialised_warps():
 )
 def test_a_config_reaches_the_kernel(tile, cluster, stages):
     config = nk.GemmConfig(tile=tile, cluster=cluster, stages=stages)
-    kernel = likeliest(nk.GemmSpec(layout_a="col"), HOPPER, config)
+    spec = nk.GemmSpec(epilogue="acc, sum_n(acc)")  # whose kernels have no runtime width
+    kernel = likeliest(spec, HOPPER, config)
     assert_fast_hopper_kernel(kernel)
     assert f"m64n{tile[1]}k16" in kernel.ptx
     assert f".reqnctapercluster {cluster[0] * cluster[1]}, 1, 1" in kernel.ptx

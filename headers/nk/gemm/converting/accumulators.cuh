@@ -13,7 +13,7 @@ struct TransposedAccumulators {
   static constexpr int kProducts = Traits::Functor::kPaired ? 2 : 1, kStrips = Traits::kStrips;
   static constexpr int kRows = Traits::kTileM, kColumns = kStrips * kWarpRows;
   static constexpr int kResultColumns = kColumns / kProducts;
-  static constexpr int kStagedRows = 16;
+  static constexpr int kStagedRows = kRows > 128 ? 8 : 16;  // tall tiles have no registers for 16
   static constexpr int kWarps = Traits::kTileN / kColumns;
   using Strip = Accumulator<kRows>;
 

@@ -17,6 +17,7 @@ from nvrtc_kernels.ops.gemm.families.hopper import gather
 from nvrtc_kernels.ops.gemm.fields import GemmFields
 from nvrtc_kernels.ops.gemm.kernel import Views
 from nvrtc_kernels.ops.gemm.paths import Operands
+from nvrtc_kernels.ops.weights.layout import Layout
 
 # Above which the weights are dequantised ahead: in general, and if the tall tiles can run.
 _MOST_ROWS, _MOST_TALL_ROWS = 1536, 8192
@@ -27,7 +28,6 @@ _DEFAULT_TILES += [(32, 256), (96, 192), (96, 256)]
 _TALL_TILES = [(160, 192), (160, 256)]
 _UNSPLIT_TILES = [(16, 64), (32, 128)]  # which fill the GPU with a few groups, whose K is whole
 _STRIP_BYTES, _BUFFER_PADDING = 16 * 4, 8 * 4  # of a row of a warp's buffer in the epilogue
-_STAGED_ROWS = 16  # of that buffer
 _MOST_UNMOVED = 768  # accumulators, over a lane of each warp
 _MOST_STAGES, _LEAST_STAGES = 16, 3
 _LEAST_TMA_ROWS = 64
@@ -40,8 +40,13 @@ _LEAST_STEP = 0.27  # microseconds, in which one warp waits for its reads and co
 
 def most_rows(spec: GemmFields) -> int:
     """Of a call whose weights are converted on load by default."""
-    has_four_bits = spec._scheme and spec._scheme.layout.encoding is not Encoding.INT8
-    return _MOST_TALL_ROWS if has_four_bits and _suits_tma(spec._epilogue) else _MOST_ROWS
+    is_tall = _suits_tall_tiles(spec._scheme and spec._scheme.layout, spec._epilogue)
+    return _MOST_TALL_ROWS if is_tall else _MOST_ROWS
+
+
+def _suits_tall_tiles(packed: Layout | None, epilogue: Epilogue) -> bool:
+    """They have room for three stages only in 4 bits, and need TMA's stores to pay."""
+    return packed is not None and packed.encoding is not Encoding.INT8 and _suits_tma(epilogue)
 
 
 def _suits_tma(epilogue: Epilogue) -> bool:
@@ -60,7 +65,8 @@ class HopperConverting(ConvertingGemm):
 
     @classmethod
     def default_tiles(cls, operands: Operands) -> Tiles:
-        tiles = _DEFAULT_TILES + (_UNSPLIT_TILES if operands.grouped else _TALL_TILES)
+        tiles = _DEFAULT_TILES + _UNSPLIT_TILES * operands.grouped
+        tiles += _TALL_TILES * _suits_tall_tiles(operands.packed, operands.epilogue)
         return [tile for tile in tiles if tile in cls.possible_tiles(operands)]
 
     @property
@@ -77,7 +83,7 @@ class HopperConverting(ConvertingGemm):
 
     @property
     def shared_bytes(self) -> int:
-        buffer = _STAGED_ROWS * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
+        buffer = (8 if self.tile[0] > 128 else 16) * (self.strips * _STRIP_BYTES + _BUFFER_PADDING)
         buffers = max(self._stored_bytes(self.stored_rows), self.warps * buffer)
         return super().shared_bytes + buffers + self.warps * sm90.BARRIER_BYTES
 
