@@ -74,11 +74,7 @@ def test_every_runtime_width(width):
     dtype, out_dtype = DTYPE_PAIRS[width // 8 % len(DTYPE_PAIRS)]
     config = nk.GemmConfig(tile=(64 if width % 24 else 128, width, 64), cluster=(1, 1), split_k=3)
     for n in (2312, 1001):  # rows that end on 16 bytes, and rows that do not
-        layouts = {
-            "layout_a": "col" if width % 40 < 16 else "row",
-            "layout_b": "row" if width % 56 < 24 else "col",
-        }
-        spec = nk.GemmSpec(1100, n, 1160, dtype=dtype, out_dtype=out_dtype, **layouts)
+        spec = nk.GemmSpec(1100, n, 1160, dtype=dtype, out_dtype=out_dtype)
         assert_passes(spec, config, beta=width % 32)
 
 
@@ -93,12 +89,9 @@ def test_every_result_of_a_shape_that_runtime_widths_suit(out_dtype):
 @pytest.mark.parametrize("tile", [(64, 72), (128, 224), (192, 120), (256, 64)], ids=str)
 def test_every_launch_of_a_kernel_with_a_runtime_width(tile, cluster, turned):
     """K laps the pipeline, and some blocks of a cluster lie past the last tile."""
-    layouts = {} if turned or tile[0] > 128 else {"layout_a": "col", "layout_b": "row"}
     for m, n, splits in ((271, 520, 1), (271, 520, 3), (1544, 2312, 1)):
         config = nk.GemmConfig(tile=(*tile, 64), cluster=cluster, split_k=splits, turned=turned)
-        assert_passes(
-            nk.GemmSpec(m, n, 1160, **layouts), config, beta=sum(cluster) % 2, integers=True
-        )
+        assert_passes(nk.GemmSpec(m, n, 1160), config, beta=sum(cluster) % 2, integers=True)
 
 
 @pytest.mark.hopper

@@ -23,8 +23,8 @@ def test_filters():
     assert listed(family="hopper") + listed(family="Collective") == listed()
     assert len(set(listed())) == len(listed())
     assert (listed(sums="accurate"), listed(sums="fast")) == (listed(), [])
-    small = listed(nk.GemmSpec(dtype="int8"), max_shared_bytes=150_000)
-    assert [config.tile for config in small] == [(64, 64, 128)]
+    small = listed(nk.GemmSpec(layout_b="row"), max_shared_bytes=150_000)
+    assert [config.tile for config in small] == [(64, 64, 64)]
     assert listed(nk.GemmSpec(64, 64, 7), max_workspace_bytes=0) == []
     with pytest.raises(nk.SpecError, match="Did you mean 'collective'"):
         listed(family="colective")

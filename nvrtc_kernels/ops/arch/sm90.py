@@ -65,6 +65,5 @@ class Atom(NamedTuple):
 
     @property
     def immediates(self) -> str:
-        """Neither operand is negated. In 16 bits, one from shared memory may be transposed."""
-        majors = self.majors[self.a_from == "R" :] if self.b.bits == 16 else ()
-        return ", ".join(["1", "1", *(str(int(major == "MN")) for major in majors)])
+        """Neither operand is negated, and none that could be is transposed."""
+        return "1, 1" + ", 0" * (self.b.bits == 16) * (1 + (self.a_from == "S"))

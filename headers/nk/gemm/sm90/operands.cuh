@@ -37,11 +37,11 @@ struct HopperOperands {
     return false;
   }
 
-  // A narrower tile may take less room, and then the pipeline holds more of them.
+  // A narrower tile takes less room, so the pipeline holds more of them.
   static NK_DEVICE Stages stages(const Params& p, uint32_t data, uint32_t barriers) {
     if constexpr (!Traits::kRuntimeWidth) return {data, barriers};
     const int count = is_one_wave(p) ? p.one_wave_stages : p.stages;
-    return Stages(data, barriers, count, TileA::kBytes + SourceB::bytes_for(p.tile_columns));
+    return Stages(data, barriers, count, TileA::kBytes + p.tile_columns * kSlabRowBytes);
   }
 
   // The byte offset in A's tile of a consumer warp's strip, as an MMA takes it.

@@ -42,14 +42,9 @@ class TmaSource {
     for (int tensor = 0; tensor < kTensors; ++tensor) prefetch(of_first_tile[tensor]);
   }
 
-  // Unless the tile is K-major, a box is a whole slab of its span.
-  static NK_DEVICE int bytes_for(int tile_rows) {
-    return Layout::kDepthIsContiguous ? kBytesPerRow * tile_rows : Layout::kBytes;
-  }
-
   // The operand has `rows`, and the tile those from `first` on.
   NK_DEVICE TmaSource(const TensorMap* maps, int first, int tile_rows, int rows, Sharers sharers)
-      : maps_(maps), first_(first), bytes_(bytes_for(tile_rows)), sharers_(sharers) {
+      : maps_(maps), first_(first), bytes_(kBytesPerRow * tile_rows), sharers_(sharers) {
     if constexpr (Trims) {
       // A cluster may reach past the last tile.
       if (first >= rows) first_ = (rows - 1) / tile_rows * tile_rows;

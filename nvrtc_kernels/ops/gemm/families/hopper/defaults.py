@@ -9,7 +9,7 @@ from nvrtc_kernels.ops.gemm.converting import on_load_path
 from nvrtc_kernels.ops.gemm.families.hopper import converting
 from nvrtc_kernels.ops.gemm.families.hopper.geometry import (
     SKINNY_WIDTHS,
-    allows_swap_ab,
+    allows_runtime_width,
     stores_directly,
 )
 from nvrtc_kernels.ops.gemm.fields import GemmFields
@@ -91,7 +91,7 @@ def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Ope
         has_few_rows = shape.m <= max(SKINNY_WIDTHS) and spec.layout_a == "row"
         found = [usual, *[skinny] * (may_swap and is_free and has_few_rows)]
 
-    can_swap, swapped = allows_swap_ab(found[0]), replace(usual, swap_ab=SwapAB.AT_LAUNCH)
+    can_swap, swapped = _can_swap_ab(found[0]), replace(usual, swap_ab=SwapAB.AT_LAUNCH)
     can_pingpong = _can_pingpong(found[0]) and not config.turned and (config.split_k or 1) == 1
     require_path(spec, config, can_swap=can_swap, can_pingpong=can_pingpong)
     if config.turned or config.pingpong:
@@ -105,6 +105,10 @@ def paths(spec: GemmFields, config: GemmConfig, shape: ProblemShape) -> list[Ope
     suits = max(SKINNY_WIDTHS) < rows < _SWAP_AB_ROWS
     suits = suits and columns * usual.out_dtype.size % ALIGNMENT == 0
     return found + [swapped] * (can_swap and is_free and config.turned is None and suits)
+
+
+def _can_swap_ab(operands: Operands) -> bool:
+    return allows_runtime_width(operands) and operands.epilogue.allows_swap_ab
 
 
 def _can_pingpong(operands: Operands) -> bool:
@@ -129,6 +133,6 @@ def tiles(operands: Operands) -> Entries:
         return _GROUPED_BYTES
     if operands.tensor_counts[0] > 1:
         return _PAIRED_ROWS
-    if allows_swap_ab(operands):
+    if _can_swap_ab(operands):
         return _SWAPPING
     return _PROMOTING if operands.promotes and operands.tensor_counts[1] == 1 else _USUAL

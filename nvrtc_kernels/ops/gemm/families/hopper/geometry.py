@@ -40,15 +40,10 @@ def chunk_columns(dtype: DType) -> int:
 
 def allows_runtime_width(operands: Operands) -> bool:
     """Whether a kernel can run at less than its width, so that tiles fill a wave."""
-    is_plain = not (stores_directly(operands) or operands.epilogue.paired or operands.pingpong)
-    is_plain &= operands.groups is Groups.NONE and not operands.epilogue.reductions
-    return is_plain and operands.dtype_a.bits == 16
-
-
-def allows_swap_ab(operands: Operands) -> bool:
-    """Whether the same kernel can also take b for a."""
+    is_plain = not (stores_directly(operands) or operands.grouped or operands.epilogue.paired)
+    is_plain &= not (operands.epilogue.reductions or operands.pingpong)
     is_k_major = operands.a_is_k_major and operands.b_is_k_major
-    return allows_runtime_width(operands) and is_k_major and operands.epilogue.allows_swap_ab
+    return is_plain and is_k_major and operands.dtype_a.bits == 16
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ class Geometry(GemmKernel):
 
     @property
     def can_swap_ab(self) -> bool:
-        return self.has_runtime_width and allows_swap_ab(self.operands)
+        return self.has_runtime_width and self.operands.epilogue.allows_swap_ab
 
     @property
     def writes_any_view(self) -> bool:
@@ -237,12 +232,6 @@ class Geometry(GemmKernel):
         """Whether the last tile of A, and of B, is loaded with a box of just its own rows."""
         operands = self.operands
         return operands.a_is_k_major and not operands.grouped, operands.b_is_k_major
-
-    @property
-    def operand_tile_bytes(self) -> int:
-        """Unless B is K-major, it is loaded in whole slabs at any width."""
-        extra = 0 if self.operands.b_is_k_major else -self.tile[1] % _WIDTHS_APART
-        return super().operand_tile_bytes + extra * sm90.SLAB_ROW_BYTES
 
     @property
     def stage_bytes(self) -> int:
