@@ -38,11 +38,10 @@ def test_every_tile_over_several_waves(device, tile, family):
     assert_passes(spec, config, alpha=0.5, beta=index % 2)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("tile", [x for x in TILES if x[1] >= 64 and x[0] > 64], ids=str)
-def test_tma_stores_what_the_other_epilogue_would(torch, device, tile):
+def test_tma_stores_what_the_other_epilogue_would(torch, tile):
     """That one takes a result whose rows are misaligned. Each block has several tiles."""
-    if not device.target.is_hopper:
-        pytest.skip("only Hopper has TMA")
     x, w = (torch.randn(rows, 256, device="cuda").bfloat16() for rows in (2011, 8200))
     weights, bias = nk.quantize_weights(w, "int4"), w[:, 0].clone()
     options = {"epilogue": "relu(acc + bias)", "inputs": {"bias": bias}, "alpha": 0.5}
@@ -53,10 +52,9 @@ def test_tma_stores_what_the_other_epilogue_would(torch, device, tile):
     torch.testing.assert_close(y.float(), wanted, rtol=2**-7, atol=1e-3)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("tile", [x for x in TILES if x[1] in (16, 128, 160)], ids=str)
-def test_a_cluster_joins_the_halves_of_a_tile(device, tile):
-    if not device.target.is_hopper:
-        pytest.skip("only Hopper has clusters")
+def test_a_cluster_joins_the_halves_of_a_tile(tile):
     epilogue = {"epilogue": "acc, sum_n(acc), max_m(acc)"} if tile[0] == 192 else {}
     spec = nk.GemmSpec(tile[1] + 3, 3 * tile[0] + 8, 1408, weights="int4", **epilogue)
     assert_passes(spec, nk.GemmConfig(tile=tile, dequantize="on_load", split_k=2), alpha=0.5)

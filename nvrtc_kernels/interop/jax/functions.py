@@ -10,14 +10,13 @@ import numpy as np
 from nvrtc_kernels.core.errors import SpecError
 from nvrtc_kernels.core.options import Keywords, require_known_options
 from nvrtc_kernels.interop.jax.primitive import apply
-from nvrtc_kernels.interop.jax.request import Arguments
+from nvrtc_kernels.interop.jax.request import SEED_WORDS, Arguments
 from nvrtc_kernels.ops.attention.options import ATTENTION, VARLEN, AttentionOptions, VarlenOptions
 from nvrtc_kernels.ops.gemm.options import GEMM, GROUPED_GEMM, GemmOptions, GroupedGemmOptions
 from nvrtc_kernels.ops.gemm.results import parts_of
 from nvrtc_kernels.ops.moe.options import LAYER, LayerOptions
 
 _MAY_HOLD_ARRAYS = "array", "mask", "inputs", "seed"  # among the types of options
-_SEED_WORDS = 4
 
 
 @GEMM.spell_out
@@ -92,12 +91,12 @@ def _checked(function: str, keywords: Keywords, options: Mapping[str, Any]) -> A
 def _words_of(key: jax.Array) -> jax.Array:
     """The bytes of a seed and an offset."""
     words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
-    if words.dtype != jnp.uint32 or words.shape not in ((2,), (_SEED_WORDS,)):
+    if words.dtype != jnp.uint32 or words.shape not in ((2,), (SEED_WORDS,)):
         raise SpecError(
             f"seed is {key.dtype} of shape {key.shape}. Give one key from jax.random, or a Python "
             "int."
         )
-    return jnp.pad(words, (0, _SEED_WORDS - len(words)))
+    return jnp.pad(words, (0, SEED_WORDS - len(words)))
 
 
 def _is_array(value: Any) -> bool:

@@ -21,6 +21,7 @@ from nvrtc_kernels.plans.validation import checked_results
 
 Arguments = dict[str, Any]  # a function's operands and options, by name
 
+SEED_WORDS = 4  # a seed comes as so many of uint32, since JAX may have no int64
 _WITH_HEADS = {"q", "k", "v", "o", "do", "out", *map(gradient_name, "qkv")}
 
 
@@ -78,9 +79,7 @@ class Request(NamedTuple):
 def _describe(name: str, x: Any) -> Tensor:
     if not all(isinstance(n, int) for n in x.shape):
         raise UnsupportedError(f"{name} has the symbolic shape {x.shape}. Give it fixed sizes.")
-    if (
-        name == "seed" and x.dtype == np.uint32 and x.shape == (4,)
-    ):  # a key, since JAX may have no int64
+    if name == "seed" and x.dtype == np.uint32 and x.shape == (SEED_WORDS,):
         return Tensor.dense(name, INT64, (2,))
     return Tensor.dense(name, parse_dtype(x.dtype, f"The dtype of {name}"), tuple(x.shape))
 

@@ -1,6 +1,6 @@
 """Attention against cuDNN and FlashAttention-4."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from typing import Any
@@ -20,7 +20,7 @@ _LONG = (
     (2, 32, 32, 8192, 64),
     (2, 8, 8, 8192, 256),
 )
-CASES = (
+_CASES = (
     *product(_LONG, (False, True)),
     ((1, 64, 8, 16384, 128), True),
     ((3, 4, 4, 1024, 128), True),
@@ -28,11 +28,11 @@ CASES = (
 
 
 def dense() -> Iterator[Row]:
-    return (race_attention(*shape, causal=causal) for shape, causal in CASES)
+    return (race_attention(*shape, causal=causal) for shape, causal in _CASES)
 
 
 def against_flash_attention() -> Iterator[Row]:
-    return (race_flash_attention(shape, causal) for shape, causal in CASES)
+    return (race_flash_attention(shape, causal) for shape, causal in _CASES)
 
 
 def short() -> Iterator[Row]:
@@ -66,25 +66,44 @@ def wide() -> Iterator[Row]:
 
 def race_flash_attention(shape: Shape, causal: bool) -> Row:
     """Both sides are given its layout, with the heads inside the sequence."""
-    from flash_attn.cute import flash_attn_func
-
-    batch, heads, heads_kv, length, head_dim = shape
 
     def make_entrants() -> Entrants:
-        counts = heads, heads, heads_kv, heads_kv
-        stored = [normal(batch, length, count, head_dim) for count in counts]
-        out, *operands = (each.transpose(1, 2) for each in stored)
+        out, *operands = tensors(shape, heads_are_inner=True)
         return Entrants(
             lambda: attention(*operands, causal=causal, out=out),
-            lambda: flash_attn_func(*stored[1:], causal=causal)[0].transpose(1, 2),
+            lambda: flash_attention(*operands, causal=causal),
             operands,
         )
 
-    flops = 4 * batch * heads * length**2 * head_dim / (1 + causal)
-    return race(case_name(shape, causal=causal), flops, make_entrants)
+    return race_shape(shape, causal, make_entrants)
 
 
-def case_name(shape: Shape, **features: Any) -> str:
+def flash_attention(*operands: Any, causal: bool) -> Any:
+    from flash_attn.cute import flash_attn_func
+
+    o, _ = flash_attn_func(*(x.transpose(1, 2) for x in operands), causal=causal)
+    return o.transpose(1, 2)
+
+
+def tensors(shape: Shape, heads_are_inner: bool = False) -> list[Any]:
+    """One of the result's shape, and then q, k and v."""
+    batch, heads, heads_kv, length, head_dim = shape
+    counts = heads, heads, heads_kv, heads_kv
+    if heads_are_inner:
+        return [normal(batch, length, count, head_dim).transpose(1, 2) for count in counts]
+    return [normal(batch, count, length, head_dim) for count in counts]
+
+
+def race_shape(
+    shape: Shape, causal: bool, make_entrants: Callable[[], Entrants], passes: float = 1
+) -> Row:
+    """`passes` is the work, counted in forward passes."""
+    batch, heads, _, length, head_dim = shape
+    flops = passes * 4 * batch * heads * length**2 * head_dim / (1 + causal)
+    return race(_case_name(shape, causal=causal), flops, make_entrants)
+
+
+def _case_name(shape: Shape, **features: Any) -> str:
     return ", ".join(["{},{}/{},{},{}".format(*shape), *filter(features.get, features)])
 
 
@@ -121,7 +140,7 @@ def race_attention(
         )
 
     features = {"causal": causal, f"lengths from {shortest}": shortest, "bias": biased}
-    case = case_name(
+    case = _case_name(
         (batch, heads, heads_kv, length, head_dim), **features, **{f"{keys} keys": keys}
     )
     flops = 4 * heads * head_dim * int((lengths * (keys or lengths)).sum()) / (1 + causal)

@@ -1,6 +1,7 @@
 """Attention's forward and backward passes together, against three peers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product, starmap
 from typing import Any
 
@@ -11,7 +12,7 @@ from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.ops.attention.backward.api import attention_backward
 from nvrtc_kernels.ops.attention.backward.config import AttentionBackwardConfig
 from nvrtc_kernels.testbed.bench import custom_attention
-from nvrtc_kernels.testbed.bench.attention import case_name
+from nvrtc_kernels.testbed.bench.attention import flash_attention, race_shape, tensors
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
@@ -24,7 +25,7 @@ SHAPES = (
     (2, 8, 8, 8192, 256),
     (32, 16, 16, 512, 64),
 )
-_FLOPS = 3.5 * 4  # for each score and channel: the backward pass counts as 2.5 forward ones
+_PASSES = 3.5  # the backward pass counts as 2.5 forward ones
 
 Step = Callable[[], Any]
 
@@ -35,23 +36,7 @@ def dense() -> Iterator[Row]:
 
 def against_flash_attention() -> Iterator[Row]:
     """By default, FlashAttention-4 does not give the same bits twice."""
-    from flash_attn.cute import flash_attn_func
-
-    for shape, causal in product(SHAPES, (False, True)):
-
-        def peer(*operands: Any, causal: bool = causal) -> Any:
-            o, _ = flash_attn_func(*(x.transpose(1, 2) for x in operands), causal=causal)
-            return o.transpose(1, 2)
-
-        def make_entrants(
-            shape: Shape = shape, causal: bool = causal, peer: Any = peer
-        ) -> Entrants:
-            do, *operands = _tensors(shape, heads_are_inner=True)
-            theirs = through_autograd(peer, do, operands)
-            theirs()  # compiles
-            return Entrants(our_step(do, operands, {"causal": causal}), theirs, operands)
-
-        yield _race(shape, causal, make_entrants)
+    return starmap(race_flash_attention, product(SHAPES, (False, True)))
 
 
 def dropout() -> Iterator[Row]:
@@ -69,35 +54,31 @@ def expressions() -> Iterator[Row]:
             theirs()  # compiles
             return Entrants(our_step(do, operands, case.options), theirs, operands)
 
-        yield race(case.name, 3.5 * case.flops, make_entrants)
+        yield race(case.name, _PASSES * case.flops, make_entrants)
 
 
 def race_cudnn(shape: Shape, causal: bool, dropout: float = 0) -> Row:
     from nvrtc_kernels.testbed.bench.cudnn_peer import cudnn_training
 
     def make_entrants() -> Entrants:
-        do, *operands = _tensors(shape)
+        do, *operands = tensors(shape)
         options: dict[str, Any] = {"causal": causal, "dropout": dropout, "seed": 0}
         peer = cudnn_training(do, *operands, causal=causal, dropout=dropout)
         # cuDNN drops other weights, so then our other family is the judge.
         judge = our_step(do, operands, options, AttentionBackwardConfig(family="portable"))
         return Entrants(our_step(do, operands, options), peer, operands, judge if dropout else None)
 
-    return _race(shape, causal, make_entrants)
+    return race_shape(shape, causal, make_entrants, _PASSES)
 
 
-def _race(shape: Shape, causal: bool, make_entrants: Callable[[], Entrants]) -> Row:
-    (batch, heads, _, length, head_dim), case = shape, case_name(shape, causal=causal)
-    return race(case, _FLOPS * batch * heads * length**2 * head_dim / (1 + causal), make_entrants)
+def race_flash_attention(shape: Shape, causal: bool) -> Row:
+    def make_entrants() -> Entrants:
+        do, *operands = tensors(shape, heads_are_inner=True)
+        theirs = through_autograd(partial(flash_attention, causal=causal), do, operands)
+        theirs()  # compiles
+        return Entrants(our_step(do, operands, {"causal": causal}), theirs, operands)
 
-
-def _tensors(shape: Shape, heads_are_inner: bool = False) -> list[Any]:
-    """do, q, k and v."""
-    batch, heads, heads_kv, length, head_dim = shape
-    counts = heads, heads, heads_kv, heads_kv
-    if heads_are_inner:
-        return [normal(batch, length, count, head_dim).transpose(1, 2) for count in counts]
-    return [normal(batch, count, length, head_dim) for count in counts]
+    return race_shape(shape, causal, make_entrants, _PASSES)
 
 
 def our_step(do: Any, operands: Sequence[Any], options: dict[str, Any], config: Any = None) -> Step:
