@@ -177,6 +177,56 @@ def test_a_mask_is_not_computed_again_from_a_tensor_that_has_been_updated(device
     )
 
 
+def by_expand(x, axis=2):
+    shape = [*x.shape[:axis], 2, *x.shape[axis:]]
+    return x.unsqueeze(axis).expand(shape).reshape(len(x), -1, *x.shape[2:])
+
+
+def then_update_the_source(x):
+    own = x * 1
+    repeated = by_expand(own)
+    own.neg_()
+    return repeated
+
+
+# Each way to make four heads of two, and how many the kernel is then given.
+REPEATS = {
+    "expand": (by_expand, 2),
+    "interleave": (lambda x: x.repeat_interleave(2, dim=1), 2),
+    "source updated": (then_update_the_source, 2),
+    "result updated": (lambda x: by_expand(x).neg_(), 4),
+    "tiled": (lambda x: by_expand(x, axis=1), 4),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", REPEATS)
+def test_repeated_heads_are_read_once(device, name, dynamic):
+    (repeat, heads), seen = REPEATS[name], []
+
+    def attend(t):
+        k, v = repeat(t["k"]), repeat(t["v"])
+        return F.scaled_dot_product_attention(t["q"], k, v, is_causal=True)
+
+    def note(graph):
+        seen.extend(x.args for x in graph.find_nodes(op="call_function", target=forward.operator))
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=note):
+        compare(attend, operands() | {"q": torch.randn(2, 4, 512, 32)}, device, dynamic=dynamic)
+    _, k, v = dict(zip(forward.names, seen[0], strict=True))["operands"][:3]
+    assert k.meta["val"].shape[1] == v.meta["val"].shape[1] == heads
+
+
+def test_decoding_under_a_mask_is_ours_if_that_spares_a_repeat(normal):
+    q, k, mask = normal(2, 4, 1, 64), normal(2, 2, 600, 64), normal(1, 600) > 0
+    with logged() as log:
+        torch.compile(
+            lambda: F.scaled_dot_product_attention(q, by_expand(k), by_expand(k), mask),
+            backend=without_codegen,
+        )()
+    assert log.ours == ["attention"]
+
+
 def test_a_view_of_the_result_finds_the_layout_that_it_was_traced_with(device):
     def attend(t):
         q, k, v = (t[name].transpose(1, 2).contiguous().transpose(1, 2) for name in "qkv")

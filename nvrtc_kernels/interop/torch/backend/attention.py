@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from nvrtc_kernels.interop.torch.backend import flex, stand_ins, suitability
+from nvrtc_kernels.interop.torch.backend import flex, repeated_heads, stand_ins, suitability
 from nvrtc_kernels.interop.torch.backend.building import as_hinted, lower
 from nvrtc_kernels.interop.torch.backend.nodes import Left, example_of, hints
 from nvrtc_kernels.ops.attention.backward.options import backward_call
@@ -63,9 +63,11 @@ def _replace_sdpa(node: Node) -> None:
     options = {name: x for name, x in options.items() if x is not None}
     o = example_of(node)
     _require_runs(qkv, o, options)
-    q, k, _ = map(example_of, qkv)
-    suitability.require_attention(q, k, mask and example_of(mask), o.requires_grad)
+    (q, k, _), is_repeated = map(example_of, qkv), repeated_heads.are_repeated(*qkv[1:])
+    suitability.require_attention(q, k, mask and example_of(mask), o.requires_grad, is_repeated)
     order = _order_to_keep([node], o)
+    if is_repeated:
+        repeated_heads.undo(*qkv[1:])
     node.target, node.args, node.kwargs = stand_ins.sdpa, (*qkv, o.dtype, order), options
 
 

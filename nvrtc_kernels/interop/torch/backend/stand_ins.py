@@ -22,6 +22,11 @@ def sdpa(
     return _laid_out(attention(q.to(dtype), k.to(dtype), v.to(dtype), **options), order)
 
 
+def unrepeated(x: Tensor) -> Tensor:
+    """A copy, in case x is updated before attention reads it. If not, Inductor makes none."""
+    return (x.squeeze(2) if x.dim() == 5 else x).clone()
+
+
 def flex(q: Tensor, k: Tensor, v: Tensor, blocks: Any, order: Order, **options: Any) -> Any:
     """The operator's three results. Its log-sum-exp is to base 2."""
     if blocks:
@@ -49,4 +54,4 @@ def _laid_out(o: Tensor, order: Order) -> Tensor:
     return o.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
-NAMES = [f"{each.__module__}.{each.__name__}" for each in (sdpa, flex)]
+NAMES = [f"{each.__module__}.{each.__name__}" for each in (sdpa, unrepeated, flex)]

@@ -38,13 +38,17 @@ def require_speed(a: Tensor, b: Tensor) -> None:
         raise Left("cuBLAS is faster on a batch of small matrices")
 
 
-def require_attention(q: Tensor, k: Tensor, mask: Tensor | None, trains: bool) -> None:
-    """Of `scaled_dot_product_attention`."""
+def require_attention(
+    q: Tensor, k: Tensor, mask: Tensor | None, trains: bool, is_repeated: bool
+) -> None:
+    """Of `scaled_dot_product_attention`. We are spared K and V's copy if that `is_repeated`."""
     queries, keys = hints((q.shape[2], k.shape[2]))
     if mask is not None and mask.requires_grad:
         raise Left("its bias needs a gradient, which we find no faster")
     if mask is not None and hints(mask.stride())[-1:] != (1,):
         return  # PyTorch has no fused kernel for that
+    if is_repeated and queries <= _MOST_DECODING_QUERIES:
+        return
     if queries <= _MOST_DECODING_QUERIES and mask is not None and not trains:
         raise Left("cuDNN is faster at decoding under a mask")
     if max(queries, keys) <= (_SHORT_WITH_A_MASK * (mask is not None) if trains else _SHORT):
