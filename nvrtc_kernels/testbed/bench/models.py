@@ -8,7 +8,14 @@ from itertools import product, starmap
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+import torch.nn.functional as F
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    StaticCache,
+)
 
 from nvrtc_kernels.interop.torch import QuantizedLinear, replace_linears
 from nvrtc_kernels.interop.torch.backend import backend
@@ -33,6 +40,7 @@ _LLAMA_8B = _LLAMA_1B | {
     "tie_word_embeddings": False,
 }
 _LLAMAS = {"a 1B": _LLAMA_1B, "an 8B": _LLAMA_8B}
+_GROUPED = "grouped_sdpa"
 _CASE = "a token of {} Llama, batch {}"
 _PROMPT, _TOKENS, _ROUNDS = 512, 32, 8
 _GRAPH_ROUNDS, _CACHED_KEYS = 60, 640  # each round adds two keys
@@ -62,16 +70,16 @@ def graphed() -> Iterator[Row]:
 def race_graphed(size: str, batch: int) -> Row:
     torch.compiler.reset()
     ours, stock = _models(_LLAMAS[size])
-    return _race_steps(torch.compile(ours), torch.compile(stock), size, batch)
+    return _race_steps(torch.compile(ours), _compiled_peer(stock), size, batch)
 
 
 def on_our_backend() -> Iterator[Row]:
-    """The same, but both sides compile the stock model."""
+    """The same, but our side compiles the stock model."""
     _, stock = _models()
     for batch in (1, 32):
         torch.compiler.reset()
         yield _race_steps(
-            torch.compile(stock, backend=backend), torch.compile(stock), "a 1B", batch
+            torch.compile(stock, backend=backend), _compiled_peer(stock), "a 1B", batch
         )
 
 
@@ -81,7 +89,7 @@ def in_four_bits() -> Iterator[Row]:
     for layer, twin in zip(ours.modules(), stock.modules(), strict=True):
         if isinstance(layer, QuantizedLinear):
             dequantize(layer.weights, out=twin.weight.detach())
-    yield _race_steps(torch.compile(ours), torch.compile(stock), "an 8B", 1)
+    yield _race_steps(torch.compile(ours), _compiled_peer(stock), "an 8B", 1)
 
 
 def _race_steps(our_model: Any, stock_model: Any, size: str, batch: int) -> Row:
@@ -97,10 +105,27 @@ def _models(sizes: dict[str, Any] = _LLAMA_1B, weights: str | None = None) -> tu
     torch.manual_seed(0)
     with torch.device("cuda"):
         stock = AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=torch.bfloat16)
-    shared = {id(each): each for each in stock.parameters()}
-    ours = replace_linears(copy.deepcopy(stock.eval(), shared), weights=weights)
+    ours = replace_linears(_twin(stock.eval()), weights=weights)
     ours.set_attn_implementation(IMPLEMENTATION)
     return ours, stock
+
+
+def _twin(model: Any) -> Any:
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
+
+
+def _compiled_peer(stock: Any) -> Any:
+    """Under a mask, Transformers copies K and V for each query head. A careful user would not."""
+
+    def attend(_: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float, **__: Any) -> Any:
+        options = {"scale": scaling, "is_causal": mask is None and q.shape[2] > 1}
+        o = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+        return o.transpose(1, 2), None
+
+    AttentionInterface.register(_GROUPED, attend)
+    AttentionMaskInterface.register(_GROUPED, AttentionMaskInterface()["sdpa"])
+    (peer := _twin(stock)).set_attn_implementation(_GROUPED)
+    return torch.compile(peer)
 
 
 def _agree(logits: Any, expected: Any) -> bool:
