@@ -193,18 +193,38 @@ def test_hugely_negative_scores_still_pick_their_key(key, size):
     assert (nk.attention(q, k, v) == v[0, 0, key]).all()
 
 
-@pytest.mark.parametrize("level", [-400, -3, 400])
+@pytest.mark.parametrize(
+    ("dtype", "level", "leap"),
+    [
+        *[("bfloat16", *x) for x in ((-400, 120), (400, 120), (-3, 120), (-3, 24), (2048, 32))],
+        *[("float16", *x) for x in ((-3, 120), (0, 12), (400, 8))],
+    ],
+)
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_scores_may_leap_in_any_tile_of_keys(torch, normal, head_dim, level):
-    """Most steps only bound their largest score, and that bound is loose below zero."""
-    q, (k, v) = normal(1, 48, 768, head_dim), normal(2, 1, 48, 4096, head_dim)
-    q[..., 0], k[..., 0] = 1, level
+def test_scores_may_leap_in_any_tile_of_keys(torch, normal, head_dim, dtype, level, leap):
+    """Most steps do not look for their largest score. Only some rows of a tile meet the leap."""
+    q, (k, v) = normal(1, 48, 768, head_dim) / 4, normal(2, 1, 48, 4096, head_dim)
+    q[..., 0], q[..., 1], k[..., 0], k[..., 1] = 1, 0, level, 0
     for head in range(48):
-        k[0, head, 85 * head, 0] += 120
+        q[0, head, head :: 1 + 5 * head, 1], k[0, head, 85 * head, 1] = 1, leap
+    q, k, v = (x.to(getattr(torch, dtype)) for x in (q, k, v))
     wanted = (q.double() @ k.double().mT).softmax(-1) @ v.double()
-    for config in nk.candidates(nk.AttentionSpec(head_dim, batch=1, heads=48, seq_q=768))[:3]:
+    spec = nk.AttentionSpec(head_dim, batch=1, heads=48, seq_q=768, dtype=dtype)
+    for config in nk.candidates(spec)[:3]:
         o = nk.attention(q, k, v, scale=1, config=config)
         torch.testing.assert_close(o.double(), wanted, atol=2**-6, rtol=2**-7)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_leap_in_one_row_changes_no_bit_of_the_others(torch, normal, dtype):
+    q, k, v = normal(3, 1, 40, 2048, 64).to(getattr(torch, dtype))
+    q[..., 0], k[..., 0] = 0, 0
+    k[:, :, 700, 0] = 1000
+    wanted = nk.attention(q, k, v, out_dtype="fp32")
+    q[:, :, ::100, 0] = 1
+    o, is_calm = nk.attention(q, k, v, out_dtype="fp32"), q[..., 0] == 0
+    assert torch.equal(o[is_calm], wanted[is_calm])
+    torch.testing.assert_close(o[:, :, 0], v[:, :, 700].float(), atol=0, rtol=2**-7)
 
 
 def test_bottom_right_with_more_queries_than_keys():

@@ -79,45 +79,40 @@ class Softmax {
 template <class Weight>
 class LazySoftmax : public Softmax {
  public:
-  static constexpr int kHeadroom = 8;  // powers of two, by which a score may pass the reference
+  // The powers of two by which a score may pass the reference. bf16 has the range for many.
+  static constexpr int kHeadroom = kSame<Weight, fp16> ? 8 : 24;
   // The rest of fp16's range, so that many small weights still count beside a large one.
   static constexpr int kLift = kSame<Weight, fp16> ? 15 - kHeadroom : 0;
 
   // Turns scores into weights. If it returns true, earlier weights must be scaled by `rescale`.
-  // `AreSettled` says that the references are unlikely to move.
-  template <bool AreSettled = false, class Scores>
+  template <class Scores>
   NK_DEVICE bool weigh(Scores& scores, float (&rescale)[2]) {
     float top[2], offset[2] = {rows_[0].reference * rate_, rows_[1].reference * rate_};
-    const auto any_is_unusual = [&] {
-      const bool is_any_far = is_far(offset[0]) | is_far(offset[1]);
-      return __any_sync(kAllLanes, is_any_far | outgrows(top[0], 0) | outgrows(top[1], 1));
-    };
-    if constexpr (AreSettled) bound_tops(scores, top);
-    bool unusual = !AreSettled || any_is_unusual();
-    if (unusual) {
-      find_tops(scores, top);
-      unusual = any_is_unusual();
-      if (unusual) move_references(scores, top, offset, rescale);
-    }
+    find_tops(scores, top);
+    const bool is_any_far = is_far(offset[0]) | is_far(offset[1]);
+    const bool unusual =
+        __any_sync(kAllLanes, is_any_far | outgrows(top[0], 0) | outgrows(top[1], 1));
+    if (unusual) move_references(scores, top, offset, rescale);
     exponentiate<kLift>(scores, offset, [](int, float) {});
     return unusual;
   }
 
- private:
-  // The larger of each row's top and 0. As integers, Hopper compares three scores at once.
-  template <class Scores>
-  static NK_DEVICE void bound_tops(const Scores& scores, float (&top)[2]) {
-    int chains[4] = {};
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; i += 2) {
-      int& chain = chains[i / 2 % 4];
-      chain = max(max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])), chain);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      top[half] = __int_as_float(max(chains[half], chains[half + 2]));
+  // The same bits without a search for the largest score, since a weight that outgrew the headroom
+  // shows in the sums. If one did in any of the `voters`, this returns false: the scores are lost,
+  // and nothing else has changed.
+  template <class Scores, class Voters>
+  NK_DEVICE bool try_to_weigh(Scores& scores, Voters voters) {
+    const float offset[2] = {rows_[0].reference * rate_, rows_[1].reference * rate_};
+    const float before[2] = {rows_[0].sum, rows_[1].sum};
+    exponentiate<kLift>(scores, offset, [](int, float) {});
+    const float added = (rows_[0].sum - before[0]) + (rows_[1].sum - before[1]);
+    const bool fits = added < (1 << (kLift + kHeadroom - 1));  // with a margin for rounding
+    if (!voters.any(!fits | is_far(offset[0]) | is_far(offset[1]))) return true;
+    rows_[0].sum = before[0], rows_[1].sum = before[1];
+    return false;
   }
 
+ private:
   NK_DEVICE bool outgrows(float score, int half) const {
     return (score - rows_[half].reference) * rate_ > kHeadroom;
   }

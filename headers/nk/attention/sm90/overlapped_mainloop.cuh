@@ -27,8 +27,9 @@ class OverlappedMainloop {
   static constexpr int kDepth = kMmaDepth<Element>;
 
   // Most steps are steady: they lie within a tile, and neither they nor the step before have a
-  // mask. Those have a loop of their own, since each branch that it saves takes about 35 cycles.
-  enum Kind { kFirst, kAny, kSteady };
+  // mask. Those have a loop of their own, which does not look for the largest score. If that proves
+  // too large, the step is taken again as a first one, which has no values before it.
+  enum Kind { kFirst, kAny };
 
   // The keys of one step.
   struct Step {
@@ -52,13 +53,10 @@ class OverlappedMainloop {
     pingpong_.start();
     if (!open_tile()) return;
     next_ = stages_.consumer_wait();
-    step<kFirst>();
 #pragma unroll 1
-    while (true) {
-      if constexpr (Traits::kHasSteadySteps) take_steady_steps();
-      if (!advance()) break;
-      step<kAny>();
-    }
+    do {
+      step<kFirst>();
+    } while (!take_later_steps());
 
     start_values(next_.data, last_.keys.is_masked);
     float norms[2];
@@ -68,15 +66,22 @@ class OverlappedMainloop {
   }
 
  private:
-  // A tile's last step is not one of them, if it must release the queries.
-  NK_DEVICE void take_steady_steps() {
-    if (now_.keys.is_masked || uniform(scoring_.rescores(now_.work()))) return;
-    const int end =
-        min(unmasked_.end - (kTileN - 1), end_place_ - kTileN * !Traits::kQueriesInRegisters);
+  // Returns false if the last one must be taken again.
+  NK_DEVICE bool take_later_steps() {
 #pragma unroll 1
-    while (now_.place + kTileN < end) {
-      move_on();
-      step<kSteady>();
+    while (true) {
+      if (Traits::kHasSteadySteps && !now_.keys.is_masked) {
+#pragma unroll 1
+        while (now_.place + kTileN < steady_end_) {
+          move_on();
+          if (!steady_step()) {
+            steady_end_ = 0;  // so that such scores cost a tile only one step
+            return false;
+          }
+        }
+      }
+      if (!advance()) return true;
+      step<kAny>();
     }
   }
 
@@ -99,61 +104,96 @@ class OverlappedMainloop {
     end_place_ = uniform(work.keys.end);
     unmasked_ = {uniform(work.unmasked.first), uniform(work.unmasked.end)};
     if (now_.place >= end_place_) return false;
+    if constexpr (Traits::kHasSteadySteps) {
+      // A tile's last step is not steady, if it must release the queries.
+      steady_end_ =
+          min(unmasked_.end - (kTileN - 1), end_place_ - kTileN * !Traits::kQueriesInRegisters);
+      if (uniform(scoring_.rescores(work))) steady_end_ = 0;
+    }
     query_stage_ = queries_.consumer_wait();
     if constexpr (Traits::kQueriesInRegisters) read_queries();
     return true;
   }
 
+  // A first step takes no turn, since consumers may differ in how many of those they have.
   template <Kind Which>
   NK_DEVICE void step() {
-    constexpr bool kFollowsAStep = Which != kFirst, kIsSteady = Which == kSteady;
+    constexpr bool kFollowsAStep = Which != kFirst;
     const auto keys = next_;
-    pingpong_.await();
-    start_scores(keys.data);
     typename Stages::Stage values;
     if constexpr (kFollowsAStep) {
-      values = stages_.consumer_wait();
-      start_values(values.data, !kIsSteady && last_.keys.is_masked);
+      values = start_both(keys, last_.keys.is_masked);
+    } else {
+      start_scores(keys.data);
     }
-    pingpong_.pass();
 
-    now_.keys = kIsSteady ? KeyTile{now_.place, false}
-                          : find_keys<Traits>(now_.work(), unmasked_, now_.place);
+    now_.keys = find_keys<Traits>(now_.work(), unmasked_, now_.place);
     float norms[2];
     if (kFollowsAStep && now_.opens_tile) close_rows(norms);
     const auto mask_terms = scoring_.read_mask_terms(now_.work(), now_.keys);
     mma_wait<kFollowsAStep>();
     scores_.pin();
     Stages::consumer_release(keys);
-    if (!kIsSteady && !Traits::kQueriesInRegisters && now_.place + kTileN >= end_place_) {
+    if (!Traits::kQueriesInRegisters && now_.place + kTileN >= end_place_) {
       Smem::Queries::consumer_release(query_stage_);
     }
-    if constexpr (!kIsSteady) scoring_.apply_score(scores_, now_.work(), now_.keys.first);
+    scoring_.apply_score(scores_, now_.work(), now_.keys.first);
     if (now_.keys.is_masked) scoring_.apply_mask(scores_, now_.work(), now_.keys.first, mask_terms);
     if (!kFollowsAStep || (Traits::kHasScales && now_.opens_tile)) {
       softmax_.set_scale(scoring_.softmax_scale(now_.work()));
     }
     float rescale[2];
-    const bool rescales = softmax_.template weigh<kIsSteady>(scores_, rescale);
+    const bool rescales = softmax_.weigh(scores_, rescale);
     scoring_.apply_dropout(scores_, now_.work(), now_.keys.first);
     scores_.pin();
     // Here, this wait's loop also keeps ptxas from moving the wait for P @ V above the softmax.
     next_ = stages_.consumer_wait();
 
-    if constexpr (kFollowsAStep) {
-      finish_values(values);
-      if (now_.opens_tile) {
-        store(norms);
-      } else if (rescales) {
-        acc_o_.scale_rows(rescale);
-      }
-      scores_.pin();
+    if constexpr (kFollowsAStep) finish_values(values);
+    if (now_.opens_tile) {
+      if constexpr (kFollowsAStep) store(norms);
+    } else if (rescales) {
+      acc_o_.scale_rows(rescale);
     }
+    round_weights();
+  }
+
+  // If it fails, it has added the last step's values, and still holds its keys.
+  NK_DEVICE bool steady_step() {
+    const auto values = start_both(next_, false);
+    now_.keys = {now_.place, false};
+    mma_wait<1>();
+    scores_.pin();
+    const bool fits = softmax_.try_to_weigh(scores_, NamedBarrier<kWarpgroupSize>{own_barrier()});
+    scores_.pin();
+    if (fits) {
+      Stages::consumer_release(next_);
+      next_ = stages_.consumer_wait();
+    }
+    finish_values(values);
+    round_weights();
+    return fits;
+  }
+
+  // In this consumer's turn. Returns the stage of the last step's values.
+  NK_DEVICE typename Stages::Stage start_both(typename Stages::Stage keys, bool was_masked) {
+    pingpong_.await();
+    start_scores(keys.data);
+    const auto values = stages_.consumer_wait();
+    start_values(values.data, was_masked);
+    pingpong_.pass();
+    return values;
+  }
+
+  NK_DEVICE void round_weights() {
+    scores_.pin();
 #pragma unroll
     for (int i = 0; i < Scores::kSize; i += 2) {
       weights_[i / 2] = pack<Element>(scores_[i], scores_[i + 1]);
     }
   }
+
+  NK_DEVICE int own_barrier() const { return pingpong_.kBarriers + pingpong_.consumer; }
 
   NK_DEVICE void read_queries() {
     const uint32_t rows = query_stage_.data + first_row_ % kMmaRows * kSlabRowBytes;
@@ -185,7 +225,7 @@ class OverlappedMainloop {
   NK_DEVICE void start_values(uint32_t values, bool is_masked) {
     if (is_masked) {
       clear_dead_values<Traits, typename Smem::TileV>(p_, last_.work(), last_.keys.first, values,
-                                                      pingpong_.kBarriers + pingpong_.consumer);
+                                                      own_barrier());
     }
     mma_begin();
 #pragma unroll
@@ -224,7 +264,7 @@ class OverlappedMainloop {
 
   Step now_, last_;
   typename Stages::Stage next_;  // the next step's keys, or else the last values of all
-  int end_place_;
+  int end_place_, steady_end_;
   KeyRange unmasked_;
   typename Smem::Queries::Stage query_stage_;
   Chunk<Element> held_queries_[Smem::TileQ::kSlabs];

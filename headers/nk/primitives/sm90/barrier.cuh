@@ -75,6 +75,18 @@ struct NamedBarrier {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(Threads) : "memory");
   }
 
+  // Syncs, and returns whether any of the threads gave true.
+  NK_DEVICE bool any(bool vote) const {
+    uint32_t result;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; "
+        "}"
+        : "=r"(result)
+        : "r"(number), "n"(Threads), "r"(uint32_t{vote})
+        : "memory");
+    return result;
+  }
+
   NK_DEVICE void arrive() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(Threads) : "memory");
   }
