@@ -61,7 +61,7 @@ class Case(NamedTuple):
 
 @cache
 def columns_of(kernel: GemmKernel) -> tuple[int, ...]:
-    return *kernel.tile[:2], *kernel.cluster, int(kernel.operands.swaps_at_launch)
+    return *kernel.tile[:2], *kernel.cluster, kernel.joined, int(kernel.operands.swaps_at_launch)
 
 
 def layers(seed: int) -> Iterator[Case]:

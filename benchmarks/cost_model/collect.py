@@ -29,7 +29,9 @@ from nvrtc_kernels.runtime.streams import new_stream
 from nvrtc_kernels.runtime.timing import captured, time_in_turn
 from nvrtc_kernels.testbed.bench import gemm as bench
 
-_HEADER = "kind listed m n k batch tile_m tile_n cluster_m cluster_n turned splits microseconds"
+_HEADER = (
+    "kind listed m n k batch tile_m tile_n cluster_m cluster_n cluster_k turned splits microseconds"
+)
 _FAVOURITES, _OUTSIDERS = 30, 15  # launches: the model's best, and a draw from its next hundred
 _REPLAY_MICROSECONDS, _REPLAYS = 220, 3
 _POOL_BYTES = 2**31

@@ -57,7 +57,9 @@ def test_tma_stores_what_the_other_epilogue_would(torch, tile):
 def test_a_cluster_joins_the_halves_of_a_tile(tile):
     epilogue = {"epilogue": "acc, sum_n(acc), max_m(acc)"} if tile[0] == 192 else {}
     spec = nk.GemmSpec(tile[1] + 3, 3 * tile[0] + 8, 1408, weights="int4", **epilogue)
-    assert_passes(spec, nk.GemmConfig(tile=tile, dequantize="on_load", split_k=2), alpha=0.5)
+    assert_passes(
+        spec, nk.GemmConfig(tile=tile, dequantize="on_load", cluster=(1, 1, 2)), alpha=0.5
+    )
 
 
 @FAMILIES

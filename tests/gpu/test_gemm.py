@@ -106,6 +106,38 @@ def test_swap_ab_has_any_result(m, n, layout_d, layout_c, splits):
     assert_passes(spec, config, alpha=0.5, beta=-2, layout_c=layout_c)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("tile", "joined", "fields"),
+    [
+        *[((m, n), joined, {}) for m in (64, 128) for n in (16, 32) for joined in (2, 4)],
+        ((64, 16), 4, {"out_dtype": "fp32", "layout_b": "row"}),
+        ((64, 32), 2, {"epilogue": "acc * r, sum_n(acc)", "inputs": {"r": "bf16[m, n]"}}),
+        ((128, 16), 4, {"epilogue": "acc0 - acc1, max_m(acc0)"}),
+    ],
+    ids=str,
+)
+def test_a_cluster_joins_the_splits_of_a_tile(tile, joined, fields):
+    """The splits are uneven, lap the pipeline, are fewer than the cluster, or take many waves."""
+    config = nk.GemmConfig(tile=(*tile, 64), cluster=(1, 1, joined))
+    for m, n, k, beta in ((13, 520, 4392, 1), (24, 520, 136, 0), (171, 2312, 1160, 1)):
+        spec = nk.GemmSpec(m, n, k, **fields)
+        assert_passes(spec, config, beta=beta * ("acc1" not in str(fields)), integers=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("tile", "splits"), [((128, 32, 64), 2), ((64, 16, 64), 4)])
+def test_a_cluster_gives_the_second_kernels_bits(torch, tile, splits):
+    a, b = torch.randn(2, 128, 4096, device="cuda").bfloat16()
+    joined, reduced = (
+        nk.gemm(
+            a, b.T, out_dtype="fp32", config=nk.GemmConfig(tile=tile, cluster=x, split_k=splits)
+        )
+        for x in ((1, 1, splits), (1, 1))
+    )
+    assert torch.equal(joined, reduced)
+
+
 def test_a_long_sum_stays_within_tolerance():
     assert_passes(nk.GemmSpec(256, 256, 16_384, out_dtype="fp32"))
 

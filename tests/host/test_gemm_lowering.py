@@ -81,7 +81,8 @@ def test_an_aligned_call_is_one_persistent_kernel_and_the_first_candidate(extent
     step, *rest = program.steps
     assert [each.variant.name[:17] for each in rest] in ([], ["nk_split_k_reduce"])
     assert list(program.scratch) == ["partials"] * len(rest)
-    assert step.blocks <= max(card.sm_count, prod(step.arguments.get("cluster", ())))
+    if step.cluster[1] == 1:  # a cluster along K takes just one tile
+        assert step.blocks <= max(card.sm_count, prod(step.arguments.get("cluster", ())))
     assert step.variant.shared_bytes <= card.shared_bytes
     first = nk.GemmSpec(*extents)._candidates(card)[0]
     assert (
@@ -143,6 +144,15 @@ def test_a_width_between_the_default_ones_has_a_kernel_of_its_own(width, is_defa
     assert step.arguments["tile_columns"] == width
     assert width in step.variant.traits.narrower_widths
     assert (step.variant in spec._variants(HOPPER, None)) == is_default
+
+
+@pytest.mark.parametrize("extents", [(1, 2048, 2048), (16, 512, 2048), (32, 4096, 14336)])
+def test_a_cluster_joins_the_splits_unless_the_config_has_another(extents):
+    (step,) = lower(linear_layer(*extents)).steps
+    assert step.cluster[1] == step.blocks[1] > 1
+    fixed = nk.GemmConfig(cluster=(1, 1))
+    step, *_ = nk.GemmSpec()._lower(linear_layer(*extents), Options(), HOPPER, fixed).steps
+    assert step.cluster == (1, 1, 1)
 
 
 def test_large_clusters_split_only_the_wave_that_they_surely_leave_over():

@@ -73,8 +73,9 @@ class Interpreter(WeightKernels, MoeKernels):
         if step.arguments.get("plan", True) is None:
             cluster = step.blocks[:1]
         if step.arguments.get("split_tiles") and not step.arguments["partials"]:
-            assert step.blocks == (step.arguments["units"], 1, 1)
+            assert prod(cluster) == 1
             cluster = (step.arguments["units"] / step.arguments["split_tiles"],)
+            assert step.blocks == (step.arguments["split_tiles"], *cluster, 1)
         assert prod(step.cluster) * step.variant.cluster_size == prod(cluster)
         sizes = max(step.cluster, step.variant.cluster)
         for blocks, cluster in zip(dim3(step.blocks), sizes, strict=True):

@@ -23,9 +23,10 @@ SCHEDULES = {
 class GemmConfig:
     """Fields that are left unset are chosen. For the sizes and counts, so is "auto".
 
-    `tile` is one block's (M, N, K), and `cluster` counts blocks along (M, N). A column-major result
-    is computed as the transposed product, so there M and N change places. So they do for a Hopper
-    tile whose N is 16 or 32. `split_k` splits the last wave's tiles that many ways along K.
+    `tile` is one block's (M, N, K), and `cluster` counts blocks along (M, N) or (M, N, K). A
+    column-major result is computed as the transposed product, so there M and N change places. So
+    they do for a Hopper tile whose N is 16 or 32. `split_k` splits the last wave's tiles that many
+    ways along K, and a second kernel adds them up. A cluster along K does that with no such kernel.
     The two schedules belong to the "collective" family, and imply it. `dequantize` says when MXFP8
     or narrow weights get 16 bits: "ahead", or "on_load", which computes the transposed product.
     `turned` is swap-AB: M and N change places once more, and the kernel transposes what it stores.
@@ -35,7 +36,7 @@ class GemmConfig:
     family: str | None = family_field(Path(__file__).parent / "families")
     tile: Any = declare.sizes((3,), "As 128x256x64.")
     stages: Any = stages_field()
-    cluster: Any = declare.sizes((2, 3), "As 2x1.")
+    cluster: Any = declare.sizes((2, 3), "As 2x1, or 1x1x2.")
     split_k: Any = declare.count("Splits of the last wave's tiles, or auto.")
     schedule: str | None = declare.choice(list(SCHEDULES), "Of a collective mainloop.")
     epilogue_schedule: str | None = declare.choice(("auto", "no_smem", "tma"), "Of its epilogue.")
@@ -45,9 +46,7 @@ class GemmConfig:
 
     def __post_init__(self) -> None:
         declare.parse_fields(self)
-        if self.cluster is not None:
-            if self.cluster[2:] not in ((), (1,)):
-                raise SpecError(f"cluster is {self.cluster}. Its third number must be 1.")
+        if self.cluster is not None and self.cluster[2:] == (1,):
             settle(self, cluster=self.cluster[:2])
         if self.schedule or self.epilogue_schedule:
             self._settle_schedules()

@@ -17,7 +17,6 @@ from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, is_tall
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 from nvrtc_kernels.ops.gemm.shapes import Groups
-from nvrtc_kernels.ops.gemm.split_k import fits_pairs
 
 Floats = NDArray[np.float64]
 
@@ -80,7 +79,7 @@ class Model:
         self._is_pingpong = each(lambda x: x.operands.pingpong)
         special = kernels[0].operands.epilogue.has_special_functions
         self._special_functions = special * self._rows * self._columns / _SPECIAL_FUNCTION_RATE
-        self._joins_halves = each(lambda x: x.joins_halves) > 0
+        self._joined = each(lambda x: x.joined)
         self._can_split = each(lambda x: x.can_split)
 
     def times(
@@ -106,11 +105,13 @@ class Model:
         tiles, steps = tiles * np.ceil(across / self._across), np.ceil(k / self._depth)
         blocks = self._down * self._across
 
-        # The last wave's tiles may be split along K.
-        whole_waves, last_wave = np.divmod(tiles, self._clusters)
+        # The last wave's tiles may be split along K. A cluster that joins them splits every tile.
+        is_joined = self._joined > 1
+        whole_waves, last_wave = np.divmod(tiles, np.where(is_joined, np.inf, self._clusters))
         if splits is None:
             splits = _SPLIT_WAVES * self._can_split * self._clusters // np.maximum(last_wave, 1)
         splits = np.where(whole_waves, 1, splits) if self._reduces else splits
+        splits = np.where(is_joined, self._joined, splits)
         split_steps = np.ceil(steps / np.maximum(splits, 1))
         splits = np.where(last_wave, np.ceil(steps / split_steps), 1)
         last_waves, is_split = np.ceil(last_wave * splits / self._clusters), splits > 1
@@ -158,10 +159,11 @@ class Model:
 
         partials = last_wave * blocks * results * self._partial_size
         each_split = partials / fit.reduce_rate + self._is_swap_ab * fit.swap_ab_split
-        is_joined = self._joins_halves & fits_pairs(splits, tiles, target)
         reduce = (is_split & ~is_joined) * (fit.reduce_start + splits * each_split)
         start = np.where(self._is_skinny, fit.skinny_start, fit.start)
-        return start + (blocks - 1) * fit.cluster_start + slowest(sm, l2, memory) + reduce, splits
+        start = start + (blocks * self._joined - 1) * fit.cluster_start
+        start = start * np.where(is_joined, last_waves, 1)  # such blocks take one tile each
+        return start + slowest(sm, l2, memory) + reduce, splits
 
 
 def _sizes(kernel: GemmKernel) -> tuple[float, ...]:

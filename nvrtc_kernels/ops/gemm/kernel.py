@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, NamedTuple, Self
@@ -22,6 +22,7 @@ from nvrtc_kernels.ops.gemm.shapes import Groups
 from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
+JOINED_SPLITS = (2, 4)  # the sizes of a cluster along K. Eight was slower.
 
 _SMS_IN_LARGE_CLUSTERS = 10 / 11
 _SWIZZLE_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
@@ -61,11 +62,11 @@ class GemmKernel(Family):
     tile: tuple[int, ...]
     cluster: tuple[int, ...]
     stages: int | None  # unset only if CUTLASS chooses
+    joined: int = field(default=1, kw_only=True)  # splits of each tile, which one cluster adds up
 
     batch_axes: ClassVar[int] = 2  # that it can address
     has_split_k: ClassVar[bool] = True
     has_groups: ClassVar[bool] = True
-    joins_halves: ClassVar[bool] = False  # in a cluster, if one wave holds every tile's two splits
     tests_alpha: ClassVar[bool] = True  # and leaves the product out if that is 0
 
     # Which kernels there are.
@@ -106,12 +107,13 @@ class GemmKernel(Family):
     @property
     def config(self) -> GemmConfig:
         """The one that picks this kernel."""
-        return GemmConfig(family=self.family, tile=self.tile, stages=self.stages)
+        cluster = (*self.cluster, self.joined) if self.joined > 1 else None
+        return GemmConfig(family=self.family, tile=self.tile, stages=self.stages, cluster=cluster)
 
     @property
     def compiled(self) -> Self:
         """Those that differ only in launch arguments share this one's code."""
-        return self
+        return replace(self, joined=1) if self.joined > 1 else self
 
     @property
     def writes_any_view(self) -> bool:
@@ -149,6 +151,11 @@ class GemmKernel(Family):
         return self.stages
 
     @property
+    def most_joined_splits(self) -> int:
+        """That a cluster can add up itself."""
+        return 1
+
+    @property
     def can_rasterize_along_n(self) -> bool:
         """Then, if the grid `is_tall`, neighbouring blocks lie in one row."""
         return False
@@ -160,7 +167,7 @@ class GemmKernel(Family):
                 f"cluster is {self.cluster}, which a partition of a GPU may have no room for. Use "
                 "at most two blocks."
             )
-        return self
+        return replace(self, joined=min(self.joined, 2))
 
     def swizzle_rows(self, grid: TileGrid, target: Target) -> int:
         """The height of a group of the rasterisation order, in cluster tiles."""

@@ -14,7 +14,7 @@ from nvrtc_kernels.ops.gemm.kernel import Factor, GemmKernel, Views
 from nvrtc_kernels.ops.gemm.paths import Operands, Scaling
 from nvrtc_kernels.ops.gemm.reductions import add_join, add_partials, join_variant
 from nvrtc_kernels.ops.gemm.shapes import Groups
-from nvrtc_kernels.ops.gemm.split_k import Split, fits_pairs, reduce_step, reduced_block, split
+from nvrtc_kernels.ops.gemm.split_k import Split, reduce_step, reduced_block, split
 from nvrtc_kernels.ops.quantize.grid import SCALE_AXIS, ScaleGrid
 
 _SCALE_STRIDES = ParamType("nk::gemm::ScaleStrides", f"qqq{SCALE_AXIS.code}q", 8)
@@ -66,7 +66,7 @@ def add_steps(
     down, across = grid = kernel.tile_grid(rows, columns)
     tiles = outer_batches * inner_batches * down * across
     way = _split(kernel, tiles, depth(kernel, views), splits, target)
-    is_joined = kernel.joins_halves and fits_pairs(way.splits, tiles, target)
+    is_joined = kernel.joined > 1 and way.splits > 1
     has_partials = way.split_tiles and not is_joined
     block = reduced_block(epilogue) if has_partials else kernel.reduced_block
     reductions = add_partials(program, epilogue, views.shape, block, kernel.operands.grouped)
@@ -110,16 +110,19 @@ def add_steps(
         arguments |= {"partials": partials, "split_steps": way.split_steps, "units": units}
         arguments |= {"whole_tiles": way.whole_tiles, "split_tiles": way.split_tiles}
     blocks: int | Dim3 = min(units, kernel.resident_clusters(target)) * prod(kernel.cluster)
-    cluster = prod(kernel.cluster) // kernel.variant.cluster_size
+    cluster = prod(kernel.cluster) // kernel.variant.cluster_size, 1, 1
     if is_joined:
-        blocks, cluster = (units, 1, 1), 2
-    program.steps += [KernelStep(kernel.variant, blocks, arguments, (cluster, 1, 1)), *later]
+        cluster = 1, int(way.splits), 1  # which no replay can change
+        blocks = tiles, cluster[1], 1
+    program.steps += [KernelStep(kernel.variant, blocks, arguments, cluster), *later]
     for result, each, view in zip(epilogue.reductions, reductions, views.reduced, strict=True):
         add_join(program, join_variant(epilogue, result), each, view, offsets, rows)
 
 
 def _split(kernel: GemmKernel, tiles: int, depth: int, splits: int, target: Target) -> Split:
     epilogue, k_steps = kernel.operands.epilogue, ceil_div(depth, kernel.tile[2])
+    if kernel.joined > 1:
+        return split(tiles, k_steps, tiles + 1, kernel.joined)  # all of them, as a last wave
     clusters = kernel.sure_clusters(target)
     # The two kernels reduce blocks of different sizes, so one of them must finish every tile.
     may_split = kernel.can_split and not (epilogue.reductions and tiles > clusters)

@@ -18,7 +18,7 @@ from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
 from nvrtc_kernels.ops.gemm.fields import TYPICAL_EXTENT, GemmFields
 from nvrtc_kernels.ops.gemm.folding import may_fold
 from nvrtc_kernels.ops.gemm.heuristic import Choice, Heuristic
-from nvrtc_kernels.ops.gemm.kernel import GemmKernel
+from nvrtc_kernels.ops.gemm.kernel import JOINED_SPLITS, GemmKernel
 from nvrtc_kernels.ops.gemm.packed import PackedB
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
@@ -72,7 +72,7 @@ def candidates(spec: GemmFields, target: Target) -> list[GemmConfig]:
             for family in FAMILIES.running_on(target):
                 extras = family.tuning_extras(spec, operands)
                 kernels += [each for each in extras if each.compiled not in listed]
-        also_unsplit = {each.kernel for each in ranked[:2] if each.splits > 1}
+        also_unsplit = {each.kernel for each in ranked[:2] if each.splits > each.kernel.joined}
         for kernel in kernels:
             when = "on_load" if kernel.operands.converts else "ahead"
             configs.append(replace(kernel.config, dequantize=when if spec._converts_to else None))
@@ -119,8 +119,32 @@ def _heuristic(
     target: Target,
     splits: int | None,
 ) -> Heuristic:
-    kernels = [kernel for path in paths for kernel in family.kernels(path, config, target)]
-    return Heuristic(kernels, target, splits)
+    flat = replace(config, cluster=config.cluster and config.cluster[:2])
+    kernels = [kernel for path in paths for kernel in family.kernels(path, flat, target)]
+    return Heuristic(_with_joins(kernels, config.cluster, splits), target, splits)
+
+
+def _with_joins(
+    kernels: list[GemmKernel], cluster: tuple[int, ...] | None, splits: int | None
+) -> list[GemmKernel]:
+    """Adds their launches in clusters along K. A given cluster holds, as graph updates need."""
+    joins = [
+        replace(kernel, joined=count)
+        for kernel in kernels
+        for count in JOINED_SPLITS
+        if count <= kernel.most_joined_splits and splits in (None, count)
+    ]
+    if cluster is None:
+        return kernels + joins
+    if len(cluster) == 2:
+        return kernels
+    if not (given := [each for each in joins if each.joined == cluster[2]]):
+        possible = ", ".join(str((1, 1, n)) for n in sorted({each.joined for each in joins}))
+        raise SpecError(
+            f"cluster is {cluster}, which this kernel and split of K cannot have. "
+            f"Use {possible or 'two numbers'}."
+        )
+    return given
 
 
 def _ranked(

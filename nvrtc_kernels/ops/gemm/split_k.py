@@ -3,13 +3,12 @@
 from dataclasses import replace
 from functools import cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.kernel import Variant
 from nvrtc_kernels.core.params import INT, LONG, UINT, declare_params, pointer_to
 from nvrtc_kernels.core.program import Argument, KernelStep
-from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.core.tensor import ALIGNMENT, Tensor
 from nvrtc_kernels.ops.gemm.epilogue import COMPILE_OPTIONS, Epilogue
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel
@@ -30,11 +29,6 @@ class Split(NamedTuple):
     @property
     def units(self) -> int:
         return self.whole_tiles + self.split_tiles * self.splits
-
-
-def fits_pairs(splits: Any, tiles: Any, target: Target) -> Any:
-    """Whether each tile's two halves can be a cluster, all at once. It also takes arrays."""
-    return (splits == 2) & (2 * tiles <= target.sm_count)
 
 
 def split(tiles: int, k_steps: int, clusters: int, splits: int) -> Split:

@@ -8,6 +8,9 @@ namespace nk::gemm {
 // The first `whole_tiles` are computed whole. The rest, which would leave SMs idle, are each cut
 // along K into splits of `split_steps`, and a second kernel adds those up. Neighbouring clusters
 // take the same split of different tiles, so that they still share their operands in L2.
+//
+// Or else every tile is split, along the grid's y. A tile's splits are then one cluster, which adds
+// them up itself.
 template <class Traits>
 class BatchScheduler {
   using Params = typename Traits::Params;
@@ -15,13 +18,15 @@ class BatchScheduler {
  public:
   static constexpr bool kSplits = true;
 
-  NK_DEVICE explicit BatchScheduler(const Params& p) : p_(p), unit_(blockIdx.x >> blocks_log2()) {}
-  NK_DEVICE BatchScheduler(const Params& p, uint32_t first_unit) : p_(p), unit_(first_unit) {}
+  NK_DEVICE explicit BatchScheduler(const Params& p)
+      : p_(p), unit_(blockIdx.y * gridDim.x + (blockIdx.x >> blocks_log2())) {}
+
+  NK_DEVICE bool is_joined() const { return gridDim.y > 1; }
 
   NK_DEVICE bool has_tile() const { return unit_ < p_.units; }
-  NK_DEVICE void advance() { unit_ += gridDim.x >> blocks_log2(); }
+  NK_DEVICE void advance() { unit_ += gridDim.y * gridDim.x >> blocks_log2(); }
 
-  NK_DEVICE bool is_split() const { return unit_ >= p_.whole_tiles; }
+  NK_DEVICE bool has_partial() const { return is_split() && !is_joined(); }
 
   // Where this block's partial result goes, among all of them.
   NK_DEVICE uint32_t partial_index() const { return (split_unit() << blocks_log2()) + rank(); }
@@ -38,6 +43,7 @@ class BatchScheduler {
   }
 
  private:
+  NK_DEVICE bool is_split() const { return unit_ >= p_.whole_tiles; }
   NK_DEVICE int blocks_log2() const { return Traits::launched(p_).blocks_log2(); }
   NK_DEVICE uint32_t rank() const { return Traits::launched(p_).own_rank(); }
   NK_DEVICE uint32_t split_unit() const { return unit_ - p_.whole_tiles; }

@@ -35,7 +35,7 @@ class WarpEpilogue {
   template <class Scheduler>
   static NK_DEVICE Accum* find_partial(const Params& p, const Scheduler& work) {
     if constexpr (Scheduler::kSplits) {
-      if (work.is_split() && p.partials)
+      if (work.has_partial())
         return p.partials + int64_t{work.partial_index()} * Traits::kTileM * Traits::kTileN;
     }
     return nullptr;

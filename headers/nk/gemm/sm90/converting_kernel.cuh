@@ -70,22 +70,9 @@ class HopperConvertingKernel {
   }
 
  private:
-  // It is launched in clusters only so that each joins the two halves of a tile.
-  static NK_DEVICE bool is_joined() {
-    return Scheduler::kSplits && cluster_size<kAsLaunched>() > 1;
-  }
-
-  static NK_DEVICE Scheduler first_work(const Params& p) {
-    if constexpr (Scheduler::kSplits) {
-      return {p, is_joined() ? blockIdx.x % 2 * p.split_tiles + blockIdx.x / 2 : blockIdx.x};
-    } else {
-      return Scheduler(p);
-    }
-  }
-
   static NK_DEVICE void produce(const Params& p, Stages& stages) {
     bool is_first = true;
-    for (Scheduler work = first_work(p); work.has_tile(); work.advance(), is_first = false) {
+    for (Scheduler work(p); work.has_tile(); work.advance(), is_first = false) {
       const Tile tile = work.tile();
       const Steps steps = work.steps();
       if (elect_one()) {
@@ -146,10 +133,14 @@ class HopperConvertingKernel {
     const uint32_t buffer = shared_memory() + kBuffersAt + warp * kWarpBytes;
     const Barrier landed = {shared_memory() + kJoinBarriersAt + warp * Barrier::kBytes};
     wait_for_previous_kernel();
-    for (Scheduler work = first_work(p); work.has_tile(); work.advance()) {
+    for (Scheduler work(p); work.has_tile(); work.advance()) {
       const Tile tile = work.tile();
       Accums accums = multiply(p, stages, tile, work.steps(), warp);
-      if (is_joined() && !join_halves<Stages::kDataBytes>(accums, landed, warp)) return;
+      if constexpr (Scheduler::kSplits) {
+        if (work.is_joined() &&
+            !join_splits<kWarps / 2, 2, Stages::kDataBytes>(accums, landed, warp))
+          return;
+      }
       float* const partial = Epilogue::find_partial(p, work);
       if constexpr (kStoresByTma) {
         TmaEpilogue::await_buffer();

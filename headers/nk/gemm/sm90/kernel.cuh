@@ -3,6 +3,7 @@
 // tile, or else take tiles in ping-pong order.
 #pragma once
 
+#include "nk/gemm/sm90/cluster_join.cuh"
 #include "nk/gemm/sm90/operands.cuh"
 #include "nk/gemm/sm90/scales.cuh"
 #include "nk/primitives/grid.cuh"
@@ -23,18 +24,21 @@ class HopperKernel {
 
   static constexpr int kTeams = Traits::kPingPong ? 2 : 1;  // that each have their own tile
 
+  static constexpr bool kCanJoin = Traits::kMostJoinedSplits > 1;
+
   // Shared memory holds the stages, the epilogue's buffers, the scales, and then the barriers.
   static constexpr int kBuffersAt = Traits::kPipelineBytes;
   static constexpr int kScalesAt = kBuffersAt + kTeams * Epilogue::kSharedBytes;
   static constexpr int kBarriersAt = kScalesAt + ScaleStages::kDataBytes;
   static constexpr int kScaleBarriersAt = kBarriersAt + Stages::kBarrierBytes;
+  static constexpr int kJoinBarriersAt = kScaleBarriersAt + ScaleStages::kBarrierBytes;
 
   // A lone consumer already has all the registers that a thread can address.
   static constexpr bool kMoveRegisters = kTeams * Traits::kConsumers > 1;
 
  public:
   static constexpr int kThreads = (1 + kTeams * Traits::kConsumers) * kWarpgroupSize;
-  static constexpr int kSharedBytes = kScaleBarriersAt + ScaleStages::kBarrierBytes;
+  static constexpr int kSharedBytes = kJoinBarriersAt + kCanJoin * kWarpsPerGroup * Barrier::kBytes;
 
   static NK_DEVICE void run(const Params& p) {
     const int warp = warp_index();
@@ -72,8 +76,8 @@ class HopperKernel {
   }
 
  private:
-  static NK_DEVICE bool is_split(const Scheduler& work) {
-    if constexpr (Scheduler::kSplits) return work.is_split();
+  static NK_DEVICE bool has_partial(const Scheduler& work) {
+    if constexpr (Scheduler::kSplits) return work.has_partial();
     return false;
   }
 
@@ -87,13 +91,13 @@ class HopperKernel {
         if constexpr (Traits::kSharesSm) {
           // The next kernel's blocks move in beside these, and are ready when these end. Were
           // they to come much earlier, or later, they would crowd onto the SMs that stand idle.
-          const int last = is_split(work) ? steps.count : min(steps.count, Traits::kMaxStages);
+          const int last = has_partial(work) ? steps.count : min(steps.count, Traits::kMaxStages);
           Operands::load(p, stages, tile, {steps.first, steps.count - last});
           let_next_kernel_start();
           steps = {steps.first + steps.count - last, last};
         }
         Operands::load(p, stages, tile, steps);
-        if (!is_split(work)) Epilogue::load_inputs(p, stages, tile);
+        if (!has_partial(work)) Epilogue::load_inputs(p, stages, tile);
       }
       __syncwarp();
     }
@@ -137,12 +141,18 @@ class HopperKernel {
       if constexpr (Traits::kInterleaved) accums.deinterleave();
       if constexpr (Scales::kEachTile) scales.apply(accums, warp);
       if constexpr (Scheduler::kSplits) {
-        if (work.is_split()) {
+        if (work.has_partial()) {
           const int64_t start = int64_t{work.partial_index()} * Traits::kTileM * Traits::kTileN;
           accums.store_partial(p.partials + start, warp, p.rows - tile.row);
           epilogue.skip();
           continue;
         }
+      }
+      if constexpr (kCanJoin) {
+        constexpr int kMost = Traits::kMostJoinedSplits, kRoom = Traits::kPipelineBytes;
+        const Barrier landed = {shared_memory() + kJoinBarriersAt + warp * Barrier::kBytes};
+        if (work.is_joined() && !join_splits<kWarpsPerGroup, kMost, kRoom>(accums, landed, warp))
+          return;
       }
       epilogue.finish(accums, stages, tile);
     }

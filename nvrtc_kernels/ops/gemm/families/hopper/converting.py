@@ -1,7 +1,7 @@
 """The `hopper` family's kernels that convert their weights on load."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import hypot, prod
 
 from nvrtc_kernels.core.kernel import Variant
@@ -56,7 +56,7 @@ def _suits_tma(epilogue: Epilogue) -> bool:
 
 @dataclass(frozen=True)
 class HopperConverting(ConvertingGemm):
-    family, stage_alignment, joins_halves = "hopper", 1024, True
+    family, stage_alignment, most_joined_splits = "hopper", 1024, 2
 
     @classmethod
     def possible_tiles(cls, operands: Operands) -> Tiles:
@@ -122,24 +122,7 @@ class HopperConverting(ConvertingGemm):
 
     @cached_property
     def variant(self) -> Variant:
-        gathers = self.operands.gathers
-        own = {"a": TENSOR_MAP} | (gather.PARAMS if gathers else {})
-        if self.stores_by_tma:
-            own |= {"d_map": TENSOR_MAP, "has_d_map": INT}
-        producers = 4 if self.moves_registers or gathers else 1
-        if not self.operands.packed:
-            own["b"] = TENSOR_MAP.array(self.operands.tensor_counts[1])
-        return Variant(
-            name=f"nk_gemm_sm90_{self.label}_s{self.stages}",
-            template=TEMPLATE,
-            traits=self,
-            params=self.declare(own),
-            threads=(self.warps + producers) * sm80.WARP_THREADS,
-            shared_bytes=self.shared_bytes,
-            build_seconds=0.6 + self.accumulators / 155,
-            family=self.family,
-            options=COMPILE_OPTIONS,
-        )
+        return _variant(self.compiled)
 
     def add_steps(self, program: Program, views: Views, splits: int, target: Target) -> None:
         a, (rows, columns) = views.a[0].data, self.result_tile
@@ -154,3 +137,25 @@ class HopperConverting(ConvertingGemm):
             box = self.stored_rows, columns // self.warps
             own |= {"d_map": TensorMap(views.d[0], box) if has_map else None, "has_d_map": has_map}
         launch.add_steps(program, self, views, splits, target, own | gather.arguments(views))
+
+
+@cache
+def _variant(kernel: HopperConverting) -> Variant:
+    gathers = kernel.operands.gathers
+    own = {"a": TENSOR_MAP} | (gather.PARAMS if gathers else {})
+    if kernel.stores_by_tma:
+        own |= {"d_map": TENSOR_MAP, "has_d_map": INT}
+    producers = 4 if kernel.moves_registers or gathers else 1
+    if not kernel.operands.packed:
+        own["b"] = TENSOR_MAP.array(kernel.operands.tensor_counts[1])
+    return Variant(
+        name=f"nk_gemm_sm90_{kernel.label}_s{kernel.stages}",
+        template=TEMPLATE,
+        traits=kernel,
+        params=kernel.declare(own),
+        threads=(kernel.warps + producers) * sm80.WARP_THREADS,
+        shared_bytes=kernel.shared_bytes,
+        build_seconds=0.6 + kernel.accumulators / 155,
+        family=kernel.family,
+        options=COMPILE_OPTIONS,
+    )

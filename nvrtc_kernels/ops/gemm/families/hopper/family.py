@@ -96,11 +96,10 @@ class HopperGemm(Geometry):
 
     @property
     def config(self) -> GemmConfig:
-        turned = self.operands.swaps_at_launch or None
         return replace(
             super().config,
-            cluster=self.cluster,
-            turned=turned,
+            cluster=(*self.cluster, self.joined),
+            turned=self.operands.swaps_at_launch or None,
             pingpong=self.operands.pingpong or None,
         )
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from math import prod
 from typing import Self
 
-from nvrtc_kernels.core.dtypes import FP64, INT32, INT64, DType
+from nvrtc_kernels.core.dtypes import FP32, FP64, INT32, INT64, DType
 from nvrtc_kernels.core.extents import ceil_div, round_up
 from nvrtc_kernels.core.targets import HOPPER, Target
 from nvrtc_kernels.ops.arch import sm90
@@ -56,11 +56,11 @@ class Geometry(GemmKernel):
     @cached_property
     def compiled(self) -> Self:
         if not self.has_runtime_width:
-            return self
+            return super().compiled
         tile_m, tile_n, depth = self.tile
         tile = tile_m, round_up(tile_n, _WIDTHS_APART), depth
         operands = replace(self.operands, swap_ab=SwapAB.NO)
-        usual = replace(self, operands=operands, tile=tile, cluster=(1, 1), stages=_MOST_STAGES)
+        usual = type(self)(operands, tile, (1, 1), _MOST_STAGES)
         is_usual = tile_n in (*usual.narrower_widths, tile[1])
         return usual if is_usual else replace(usual, extra_width=tile_n)
 
@@ -219,6 +219,14 @@ class Geometry(GemmKernel):
         return self.operands.is_skinny and is_light
 
     @cached_property
+    def most_joined_splits(self) -> int:
+        """As many as have room in the pipeline. Larger tiles gained under 1% from a join."""
+        is_plain = self.mainloop == "chained" and self.operands.epilogue.accumulator_dtype is FP32
+        if not (is_plain and self.shares_its_sm):
+            return 1
+        return 1 + self.pipeline_bytes // (prod(self.tile[:2]) * FP32.size)
+
+    @cached_property
     def boxes(self) -> list[tuple[int, int]]:
         """With which A, and B, is loaded."""
         operands, (rows, columns) = self.operands, self.result_tile
@@ -252,7 +260,9 @@ class Geometry(GemmKernel):
     @property
     def shared_bytes(self) -> int:
         beside_each = self.stage_bytes - self.operand_tile_bytes
-        return self.pipeline_bytes + self.stages * beside_each + self.epilogue_bytes
+        return (
+            self.pipeline_bytes + self.stages * beside_each + self.epilogue_bytes + self._join_bytes
+        )
 
     @property
     def most_stages(self) -> int:
@@ -272,6 +282,11 @@ class Geometry(GemmKernel):
     def accumulators(self) -> int:
         """For each thread."""
         return self.tile[0] * self.tile[1] // (self.consumers * sm90.WARPGROUP_THREADS)
+
+    @property
+    def _join_bytes(self) -> int:
+        """A barrier for each consumer warp."""
+        return (self.most_joined_splits > 1) * 4 * sm90.BARRIER_BYTES
 
     @property
     def _reads_much(self) -> bool:
