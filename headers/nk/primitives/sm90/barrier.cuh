@@ -84,7 +84,7 @@ struct NamedBarrier {
         : "=r"(result)
         : "r"(number), "n"(Threads), "r"(uint32_t{vote})
         : "memory");
-    return result;
+    return __any_sync(kAllLanes, result);  // so that ptxas knows that the lanes agree
   }
 
   NK_DEVICE void arrive() const {
