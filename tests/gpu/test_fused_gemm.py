@@ -140,6 +140,15 @@ def test_tiles_in_ping_pong_order(stages, k, beta):
     assert_passes(spec, nk.GemmConfig(stages=stages, pingpong=True), beta=beta)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("layout_b", "layout_d"), [("col", "row"), ("row", "col")])
+@pytest.mark.parametrize("beta", [0, 1])
+def test_wide_tiles_in_ping_pong_order(layout_b, layout_d, beta):
+    fused = {"epilogue": "gelu(acc + b)", "inputs": {"b": "bf16[n]"}}
+    spec = nk.GemmSpec(2900, 4008, 700, layout_b=layout_b, layout_d=layout_d, **fused)
+    assert_passes(spec, nk.GemmConfig(tile=(128, 192, 64), pingpong=True), beta=beta)
+
+
 def test_split_k_gives_the_same_bits_every_time(torch):
     a = torch.randn(256, 65_536, device="cuda", dtype=torch.bfloat16)
     first = nk.gemm(a, a.T, out_dtype="fp32")

@@ -110,9 +110,9 @@ def test_swap_ab_has_any_result(m, n, layout_d, layout_c, splits):
 @pytest.mark.parametrize(
     ("tile", "joined", "fields"),
     [
-        *[((m, n), joined, {}) for m in (64, 128) for n in (16, 32) for joined in (2, 4)],
+        *[((m, 16), joined, {}) for m in (64, 128) for joined in (2, 3, 4)],
         ((64, 16), 4, {"out_dtype": "fp32", "layout_b": "row"}),
-        ((64, 32), 2, {"epilogue": "acc * r, sum_n(acc)", "inputs": {"r": "bf16[m, n]"}}),
+        ((64, 16), 2, {"epilogue": "acc * r, sum_n(acc)", "inputs": {"r": "bf16[m, n]"}}),
         ((128, 16), 4, {"epilogue": "acc0 - acc1, max_m(acc0)"}),
     ],
     ids=str,
@@ -126,7 +126,7 @@ def test_a_cluster_joins_the_splits_of_a_tile(tile, joined, fields):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("tile", "splits"), [((128, 32, 64), 2), ((64, 16, 64), 4)])
+@pytest.mark.parametrize(("tile", "splits"), [((128, 16, 64), 2), ((64, 16, 64), 4)])
 def test_a_cluster_gives_the_second_kernels_bits(torch, tile, splits):
     a, b = torch.randn(2, 128, 4096, device="cuda").bfloat16()
     joined, reduced = (

@@ -146,7 +146,7 @@ def test_a_width_between_the_default_ones_has_a_kernel_of_its_own(width, is_defa
     assert (step.variant in spec._variants(HOPPER, None)) == is_default
 
 
-@pytest.mark.parametrize("extents", [(1, 2048, 2048), (16, 512, 2048), (32, 4096, 14336)])
+@pytest.mark.parametrize("extents", [(1, 2048, 2048), (16, 512, 2048), (8, 1024, 4096)])
 def test_a_cluster_joins_the_splits_unless_the_config_has_another(extents):
     (step,) = lower(linear_layer(*extents)).steps
     assert step.cluster[1] == step.blocks[1] > 1

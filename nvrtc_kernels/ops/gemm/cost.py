@@ -74,7 +74,7 @@ class Model:
         self._is_narrow = each(lambda x: x.tile != x.compiled.tile) * (1 - self._is_swap_ab)
         self._is_skinny = each(lambda x: x.operands.is_skinny) > 0
         self._is_thin = self._columns < MMA_ROWS
-        self._stores_directly = each(lambda x: not x.stores_by_tma)
+        self._stores_plainly = each(lambda x: not x.stores_by_tma)
         self._can_go_along_n = each(lambda x: x.can_rasterize_along_n) > 0
         self._is_pingpong = each(lambda x: x.operands.pingpong)
         special = kernels[0].operands.epilogue.has_special_functions
@@ -125,7 +125,7 @@ class Model:
             step = np.maximum(step, self._step_bytes / _SM_LOAD_RATE)
         results = np.minimum(self._rows, m) * np.minimum(self._columns, n)
         epilogue = self._accumulators / fit.epilogue_rate + self._is_narrow * fit.narrow_epilogue
-        epilogue = epilogue + self._stores_directly * results / fit.direct_store_rate
+        epilogue = epilogue + self._stores_plainly * results / fit.direct_store_rate
         waves, pause = whole_waves + last_waves, fit.tile_start + epilogue + self._special_functions
         sm = busiest_steps * step + waves * pause
         if self._is_pingpong.any():  # half the threads pause twice as long, while the rest multiply

@@ -22,7 +22,6 @@ from nvrtc_kernels.ops.gemm.shapes import Groups
 from nvrtc_kernels.ops.quantize.grid import ScaleGrid
 
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
-JOINED_SPLITS = (2, 4)  # the sizes of a cluster along K. Eight was slower.
 
 _SMS_IN_LARGE_CLUSTERS = 10 / 11
 _SWIZZLE_HEIGHT = 2048  # rows: about the side of the square that a full grid covers
@@ -152,7 +151,7 @@ class GemmKernel(Family):
 
     @property
     def most_joined_splits(self) -> int:
-        """That a cluster can add up itself."""
+        """That a cluster can add up itself. The heuristic offers just this many."""
         return 1
 
     @property

@@ -18,7 +18,7 @@ from nvrtc_kernels.ops.gemm.epilogue import DEEPEST_INT8_SUM
 from nvrtc_kernels.ops.gemm.fields import TYPICAL_EXTENT, GemmFields
 from nvrtc_kernels.ops.gemm.folding import may_fold
 from nvrtc_kernels.ops.gemm.heuristic import Choice, Heuristic
-from nvrtc_kernels.ops.gemm.kernel import JOINED_SPLITS, GemmKernel
+from nvrtc_kernels.ops.gemm.kernel import GemmKernel
 from nvrtc_kernels.ops.gemm.packed import PackedB
 from nvrtc_kernels.ops.gemm.paths import Operands
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
@@ -128,23 +128,18 @@ def _with_joins(
     kernels: list[GemmKernel], cluster: tuple[int, ...] | None, splits: int | None
 ) -> list[GemmKernel]:
     """Adds their launches in clusters along K. A given cluster holds, as graph updates need."""
-    joins = [
-        replace(kernel, joined=count)
-        for kernel in kernels
-        for count in JOINED_SPLITS
-        if count <= kernel.most_joined_splits and splits in (None, count)
-    ]
     if cluster is None:
-        return kernels + joins
+        joining = [each for each in kernels if each.most_joined_splits > 1]
+        joins = [replace(each, joined=each.most_joined_splits) for each in joining]
+        return kernels + [each for each in joins if splits in (None, each.joined)]
     if len(cluster) == 2:
         return kernels
-    if not (given := [each for each in joins if each.joined == cluster[2]]):
-        possible = ", ".join(str((1, 1, n)) for n in sorted({each.joined for each in joins}))
+    most = max(each.most_joined_splits for each in kernels) if splits in (None, cluster[2]) else 1
+    if cluster[2] > most:
         raise SpecError(
-            f"cluster is {cluster}, which this kernel and split of K cannot have. "
-            f"Use {possible or 'two numbers'}."
+            f"cluster is {cluster}. With this tile and split_k, its third number is at most {most}."
         )
-    return given
+    return [replace(x, joined=cluster[2]) for x in kernels if cluster[2] <= x.most_joined_splits]
 
 
 def _ranked(

@@ -108,7 +108,8 @@ class HopperAttention(AttentionKernel):
     @property
     def has_steady_steps(self) -> bool:
         """A second loop takes time to build, and gains only if the plain softmax sets the pace."""
-        return self._is_plain and self.consumers > 1 and self.operands.head_dim_v <= 128
+        is_busy = self.consumers * self.blocks_per_sm > 1
+        return self._is_plain and is_busy and self.operands.head_dim_v <= 128
 
     @property
     def loaders(self) -> int:

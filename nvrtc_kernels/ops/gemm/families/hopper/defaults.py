@@ -59,7 +59,7 @@ _FP64: Entries = (
     (64, 128, _ALONE),
     (64, 64, _ALONE),
 )
-_PINGPONG: Entries = ((128, 128, _DOWN),)
+_PINGPONG: Entries = ((128, 128, _DOWN), (128, 192, _DOWN))
 _SKINNY = ((64, 16), (64, 32))
 CLUSTERS = (_DOWN, _ALONE)  # for a tile that is not listed
 RUNTIME_CLUSTERS = (_ALONE, _DOWN, _ACROSS, (4, 1), (4, 2), (2, 4))
@@ -120,7 +120,10 @@ def _can_pingpong(operands: Operands) -> bool:
 
 def tiles(operands: Operands) -> Entries:
     if operands.pingpong:
-        return _PINGPONG
+        epilogue = operands.epilogue  # the wider tile leaves it few registers
+        is_light = len(epilogue.results) == 1 and epilogue.out_dtype.bits <= 16
+        is_light &= len(epilogue.inputs) <= 1 and not epilogue.whole_inputs
+        return _PINGPONG if is_light else _PINGPONG[:1]
     if operands.is_skinny:
         return [(m * operands.tensor_counts[0], n, _ALONE) for m, n in _SKINNY]
     if operands.is_full_precision:

@@ -25,6 +25,7 @@ from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
 _WIDEST = {64: 256, 128: 256, 192: 192, 256: 128}  # by height, whose accumulators fit in registers
 TILES = [(m, n) for m, widest in _WIDEST.items() for n in range(64, widest + 1, 64)]
+_PINGPONG_TILES = [(128, 128), (128, 192)]  # which one warpgroup holds
 _MOST_FP64_ACCUMULATORS = 64  # for each thread
 _MOST_DEFAULT_STAGES = 8
 _HALF_AN_SM_BYTES = 113 * 1024
@@ -120,7 +121,7 @@ class HopperGemm(Geometry):
 
     @classmethod
     def _tile_shapes(cls, operands: Operands) -> list[tuple[int, int]]:
-        shapes = [(128, 128)] if operands.pingpong else TILES  # which one warpgroup holds
+        shapes = _PINGPONG_TILES if operands.pingpong else TILES
         if operands.is_skinny:
             shapes = [(m, n) for m in (64, 128, 256) for n in SKINNY_WIDTHS]
         # A thread must hold both products' accumulators for the same elements of the result.

@@ -220,11 +220,9 @@ class Geometry(GemmKernel):
 
     @cached_property
     def most_joined_splits(self) -> int:
-        """As many as have room in the pipeline. Larger tiles gained under 1% from a join."""
+        """Wider tiles gain nothing from a join, and this one nothing from 2 splits or from 8."""
         is_plain = self.mainloop == "chained" and self.operands.epilogue.accumulator_dtype is FP32
-        if not (is_plain and self.shares_its_sm):
-            return 1
-        return 1 + self.pipeline_bytes // (prod(self.tile[:2]) * FP32.size)
+        return 4 if is_plain and self.shares_its_sm and self.tile[1] == SKINNY_WIDTHS[0] else 1
 
     @cached_property
     def boxes(self) -> list[tuple[int, int]]:
