@@ -14,7 +14,7 @@ from nvrtc_kernels.core.errors import SpecError, UnsupportedError
 from nvrtc_kernels.core.fields import parse_choice
 from nvrtc_kernels.jit import toolchain
 from nvrtc_kernels.testbed.bench import chart
-from nvrtc_kernels.testbed.bench.groups import GROUPS, Group
+from nvrtc_kernels.testbed.bench.groups import GROUPS, Group, with_open_peers
 from nvrtc_kernels.testbed.bench.results import Race, Report, Row, read_report
 
 GroupNames = Annotated[
@@ -35,7 +35,7 @@ def bench(
     known = list(saved.groups if saved else GROUPS)
     if not known:
         raise SpecError(f"{results} holds no groups. Give another report.")
-    names = [parse_choice(name, "The group", known) for name in groups or known]
+    names = with_open_peers([parse_choice(x, "The group", known) for x in groups or known], known)
     if plot:
         chart.require_drawable(plot)
     machine = saved.machine if saved else _describe_machine(names)

@@ -31,6 +31,12 @@ def test_a_chart_leaves_out_yardsticks_unless_they_are_all_that_is_asked_for(tmp
     assert "compile, vs a yardstick" in labels(tmp_path / "one.svg")
 
 
+def test_a_group_brings_the_open_library_that_has_its_cases():
+    results = ROOT / "benchmarks" / "results.json"
+    printed = run_command("bench", "attention", "host", "--results", results, "--json", **NO_GPU)
+    assert list(json.loads(printed.stdout)["groups"]) == ["attention", "attention-fa4", "host"]
+
+
 def test_the_committed_chart_is_of_the_committed_results(tmp_path):
     results = ROOT / "benchmarks" / "results.json"
     run_command("bench", "--results", results, "--plot", tmp_path / "speed.svg", **NO_GPU)

@@ -95,7 +95,7 @@ def test_what_is_left_is_named_with_its_reason(normal):
     with logged() as log:
         torch.compile(function, backend=without_codegen)()
     assert "mm, since it is in torch.float32" in log.left
-    assert "bmm, since cuBLAS is faster on a batch of small matrices" in log.left
+    assert "bmm, since cuBLAS may be faster on a batch of small matrices" in log.left
     assert "scaled_dot_product_attention, since its operands do not have four axes" in log.left
 
 

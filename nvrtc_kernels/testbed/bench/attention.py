@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import product, starmap
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,14 @@ _CASES = (
     ((1, 64, 8, 16384, 128), True),
     ((3, 4, 4, 1024, 128), True),
 )
+# Windows of an image, an encoder, a small decoder, and a diffusion model's cross-attention.
+# The last number is of keys, if that differs.
+_SHORT = (
+    ((1024, 8, 8, 64, 32), False, None),
+    ((64, 12, 12, 256, 64), False, None),
+    ((16, 16, 16, 1024, 64), True, None),
+    ((8, 10, 10, 4096, 64), False, 77),
+)
 
 
 def dense() -> Iterator[Row]:
@@ -36,11 +44,11 @@ def against_flash_attention() -> Iterator[Row]:
 
 
 def short() -> Iterator[Row]:
-    """Windows of an image, an encoder, a small decoder, and a diffusion model's cross-attention."""
-    yield race_attention(1024, 8, 8, 64, 32)
-    yield race_attention(64, 12, 12, 256, 64)
-    yield race_attention(16, 16, 16, 1024, 64, causal=True)
-    yield race_attention(8, 10, 10, 4096, 64, keys=77)
+    return (race_attention(*shape, causal=causal, keys=keys) for shape, causal, keys in _SHORT)
+
+
+def short_against_flash_attention() -> Iterator[Row]:
+    return starmap(race_flash_attention, _SHORT)
 
 
 def padded() -> Iterator[Row]:
@@ -64,46 +72,56 @@ def wide() -> Iterator[Row]:
         yield race(f"2,8/8,4096,{head_dim}, causal", flops, partial(make_entrants, head_dim))
 
 
-def race_flash_attention(shape: Shape, causal: bool) -> Row:
+def race_flash_attention(shape: Shape, causal: bool, keys: int | None = None) -> Row:
     """Both sides are given its layout, with the heads inside the sequence."""
 
     def make_entrants() -> Entrants:
-        out, *operands = tensors(shape, heads_are_inner=True)
+        out, *operands = tensors(shape, heads_are_inner=True, keys=keys)
         return Entrants(
             lambda: attention(*operands, causal=causal, out=out),
             lambda: flash_attention(*operands, causal=causal),
             operands,
         )
 
-    return race_shape(shape, causal, make_entrants)
+    return race_shape(shape, causal, make_entrants, keys=keys)
 
 
-def flash_attention(*operands: Any, causal: bool) -> Any:
+def flash_attention(*operands: Any, **options: Any) -> Any:
     from flash_attn.cute import flash_attn_func
 
-    o, _ = flash_attn_func(*(x.transpose(1, 2) for x in operands), causal=causal)
+    o, _ = flash_attn_func(*(x.transpose(1, 2) for x in operands), **options)
     return o.transpose(1, 2)
 
 
-def tensors(shape: Shape, heads_are_inner: bool = False) -> list[Any]:
+def tensors(shape: Shape, heads_are_inner: bool = False, keys: int | None = None) -> list[Any]:
     """One of the result's shape, and then q, k and v."""
     batch, heads, heads_kv, length, head_dim = shape
-    counts = heads, heads, heads_kv, heads_kv
+    sizes = [(heads, length)] * 2 + [(heads_kv, keys or length)] * 2
     if heads_are_inner:
-        return [normal(batch, length, count, head_dim).transpose(1, 2) for count in counts]
-    return [normal(batch, count, length, head_dim) for count in counts]
+        return [normal(batch, *each[::-1], head_dim).transpose(1, 2) for each in sizes]
+    return [normal(batch, *each, head_dim) for each in sizes]
 
 
 def race_shape(
-    shape: Shape, causal: bool, make_entrants: Callable[[], Entrants], passes: float = 1
+    shape: Shape,
+    causal: bool,
+    make_entrants: Callable[[], Entrants],
+    passes: float = 1,
+    keys: int | None = None,
 ) -> Row:
     """`passes` is the work, counted in forward passes."""
+    return race(
+        case_name(shape, keys, causal=causal), passes * flops_of(shape, causal, keys), make_entrants
+    )
+
+
+def flops_of(shape: Shape, causal: bool, keys: int | None = None) -> float:
     batch, heads, _, length, head_dim = shape
-    flops = passes * 4 * batch * heads * length**2 * head_dim / (1 + causal)
-    return race(_case_name(shape, causal=causal), flops, make_entrants)
+    return 4 * batch * heads * length * (keys or length) * head_dim / (1 + causal)
 
 
-def _case_name(shape: Shape, **features: Any) -> str:
+def case_name(shape: Shape, keys: int | None = None, **features: Any) -> str:
+    features[f"{keys} keys"] = keys
     return ", ".join(["{},{}/{},{},{}".format(*shape), *filter(features.get, features)])
 
 
@@ -140,8 +158,6 @@ def race_attention(
         )
 
     features = {"causal": causal, f"lengths from {shortest}": shortest, "bias": biased}
-    case = _case_name(
-        (batch, heads, heads_kv, length, head_dim), **features, **{f"{keys} keys": keys}
-    )
+    case = case_name((batch, heads, heads_kv, length, head_dim), keys, **features)
     flops = 4 * heads * head_dim * int((lengths * (keys or lengths)).sum()) / (1 + causal)
     return race(case, flops, make_entrants)

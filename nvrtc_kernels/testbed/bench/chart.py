@@ -13,6 +13,8 @@ from nvrtc_kernels.testbed.bench.results import Race, Report
 _DATES = {".svg": "Date", ".png": "Creation Time", ".pdf": "CreationDate"}
 _AHEAD, _BEHIND, _INK = "#4c9f70", "#d98c4a", "#24292f"
 _STYLE = {"svg.hashsalt": "0", "svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
+# A group is drawn under the first of these words that its name has.
+_PANELS = {"host": "Host time", "model": "Whole models", "": "Kernels"}
 _TICKS = (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 10, 30, 100, 300, 1000)
 
 
@@ -34,9 +36,16 @@ def draw(report: Report, path: Path) -> None:
     rivals = {n: race for n, race in report.groups.items() if n not in GROUPS or GROUPS[n].is_rival}
     races, suffix, image = rivals or dict(report.groups), path.suffix.lower(), io.BytesIO()
     with rc_context(_STYLE):
-        figure = Figure(figsize=(8.6, 0.8 + 0.21 * len(races)), layout="constrained")
-        axes = figure.add_subplot()
-        _draw_races(axes, races)
+        panels = _panels(races)
+        heights = [1 + len(each) for each in panels.values()]
+        figure = Figure(
+            figsize=(8.6, 0.4 + sum(0.3 + 0.19 * x for x in heights)), layout="constrained"
+        )
+        grid = figure.add_gridspec(len(panels), height_ratios=heights)
+        for place, (title, own) in enumerate(panels.items()):
+            axes = figure.add_subplot(grid[place])
+            axes.set_title(title, loc="left", fontsize="medium", weight="bold")
+            _draw_races(axes, own)
         where = report.machine.get("gpu", "this machine")
         caption = f"The peer's time over ours, on {where}. Bars are means, and dots cases."
         figure.supxlabel(caption, fontsize="medium")
@@ -45,6 +54,13 @@ def draw(report: Report, path: Path) -> None:
         path.write_bytes(image.getvalue())
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}. Give another file for --plot.") from None
+
+
+def _panels(races: dict[str, Race]) -> dict[str, dict[str, Race]]:
+    panels: dict[str, dict[str, Race]] = {title: {} for title in _PANELS.values()}
+    for name, race in races.items():
+        panels[next(_PANELS[word] for word in _PANELS if word in name)][name] = race
+    return {title: panels[title] for title in reversed(panels) if panels[title]}
 
 
 def _draw_races(axes: Any, races: dict[str, Race]) -> None:

@@ -1,6 +1,6 @@
-"""Masks and scores from expressions, against compiled FlexAttention.
+"""Masks and scores from expressions, against compiled FlexAttention and FlashAttention-4.
 
-Its block masks are made beforehand, and ours are found within the time.
+FlexAttention's block masks are made beforehand, and ours are found within the time.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +11,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from nvrtc_kernels.ops.attention.api import attention
-from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.attention import flash_attention, tensors
+from nvrtc_kernels.testbed.bench.race import Entrants, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 _BATCH, _HEADS, _LENGTH, _HEAD_DIM = SHAPE = 2, 16, 8192, 128
@@ -23,6 +24,7 @@ class Case(NamedTuple):
     options: dict[str, Any]  # ours
     mask: Callable[..., Any]  # these two are FlexAttention's
     score: Any = None
+    flash_options: dict[str, Any] | None = None  # unless it needs packed sequences
 
     def compile_peer(self) -> Callable[..., Any]:
         blocks = create_block_mask(self.mask, _BATCH, None, _LENGTH, _LENGTH)
@@ -37,7 +39,17 @@ class Case(NamedTuple):
 
 
 def expressions() -> Iterator[Row]:
-    return map(_race, cases())
+    return (_race(case, case.compile_peer()) for case in cases())
+
+
+def against_flash_attention() -> Iterator[Row]:
+    """It has an option for each of these, and takes documents as packed sequences."""
+    for case in cases():
+        if case.flash_options:
+            peer = partial(flash_attention, causal=True, **case.flash_options)
+        else:
+            peer = _packed_peer(case.options["inputs"]["doc"])
+        yield _race(case, peer, heads_are_inner=True)
 
 
 def cases() -> Iterator[Case]:
@@ -49,11 +61,13 @@ def cases() -> Iterator[Case]:
         {"causal": True, "softcap": _CAP},
         lambda b, h, i, j: j <= i,
         lambda s, *_: _CAP * torch.tanh(s / _CAP),
+        flash_options={"softcap": float(_CAP)},
     )
     yield Case(
         f"a window of {_WIDTH}, as a mask",
         {"mask": "0 <= i - j <= width", "inputs": {"width": _WIDTH}},
         lambda b, h, i, j: (j <= i) & (i - j <= _WIDTH),
+        flash_options={"window_size": (_WIDTH, 0)},
     )
     yield Case(
         "causal within documents",
@@ -62,11 +76,26 @@ def cases() -> Iterator[Case]:
     )
 
 
-def _race(case: Case) -> Row:
-    peer = case.compile_peer()
+def _packed_peer(doc: Any) -> Any:
+    from flash_attn.cute import flash_attn_varlen_func
 
+    lengths = torch.cat([each.unique_consecutive(return_counts=True)[1] for each in doc])
+    offsets, longest = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
+    options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": True}
+    options |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
+
+    def attend(*operands: Any) -> Any:
+        o, _ = flash_attn_varlen_func(
+            *(x.transpose(1, 2).flatten(0, 1) for x in operands), **options
+        )
+        return o.unflatten(0, doc.shape).transpose(1, 2)
+
+    return attend
+
+
+def _race(case: Case, peer: Callable[..., Any], heads_are_inner: bool = False) -> Row:
     def make_entrants() -> Entrants:
-        *operands, out = normal(4, *SHAPE)
+        out, *operands = tensors((_BATCH, _HEADS, _HEADS, _LENGTH, _HEAD_DIM), heads_are_inner)
         peer(*operands)  # compiles
         return Entrants(
             lambda: attention(*operands, **case.options, out=out), lambda: peer(*operands), operands

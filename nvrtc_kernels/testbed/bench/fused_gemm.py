@@ -1,7 +1,8 @@
 """Epilogues, paired weights and groups, against the best that PyTorch has for each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +11,23 @@ from nvrtc_kernels.ops.gemm.api import gemm, grouped_gemm
 from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
+SWIGLU_SHAPE = 4096, 14336, 4096
 
-def gelu() -> Iterator[Row]:
+Peer = Callable[..., Any]
+_PYTORCHS_GROUPS = partial(partial, torch._grouped_mm)
+
+
+def _cublas_gelu(x: Any, w: Any, bias: Any, out: Any) -> Any:
+    return torch._addmm_activation(bias, x, w, use_gelu=True, out=out)
+
+
+def gelu(peer: Peer = _cublas_gelu) -> Iterator[Row]:
     for m, n, k in ((4096, 4096, 4096), (4096, 28672, 4096), (8192, 4096, 1024)):
-        yield race(f"{m}x{n}x{k}", 2 * m * n * k, partial(_bias_and_gelu, m, n, k))
+        yield race(f"{m}x{n}x{k}", 2 * m * n * k, partial(_bias_and_gelu, m, n, k, peer))
 
 
 def swiglu() -> Iterator[Row]:
-    m, n, k = 4096, 14336, 4096
+    m, n, k = SWIGLU_SHAPE
     yield race(f"{m}x{n}x{k}", 4 * m * n * k, partial(_gated, m, n, k))
 
 
@@ -26,21 +36,22 @@ def interleaved() -> Iterator[Row]:
         yield race(f"{m}x{n}x{k}", 4 * m * n * k, partial(_interleaved, m, n, k))
 
 
-def grouped() -> Iterator[Row]:
+def grouped(peer: Peer = _PYTORCHS_GROUPS) -> Iterator[Row]:
+    """`peer` binds the operands, and returns its call."""
     groups, m, n, k = 32, 512, 2048, 4096
     rng = np.random.default_rng(0)
     uneven = rng.multinomial(groups * m, rng.dirichlet(np.full(groups, 2)))
     for case, sizes in (("even", [m] * groups), ("uneven", uneven.tolist())):
-        entrants = partial(_experts, sizes, n, k)
+        entrants = partial(_experts, sizes, n, k, peer)
         yield race(f"{groups} x {m}x{n}x{k}, {case}", 2 * groups * m * n * k, entrants)
 
 
-def _bias_and_gelu(m: int, n: int, k: int) -> Entrants:
+def _bias_and_gelu(m: int, n: int, k: int, peer: Peer) -> Entrants:
     """cuBLASLt's GELU is the tanh form."""
     x, w, bias, ours, theirs = normal(m, k), normal(n, k), normal(n), normal(m, n), normal(m, n)
     return Entrants(
         lambda: gemm(x, w.mT, epilogue="gelu_tanh(acc + bias)", inputs={"bias": bias}, out=ours),
-        lambda: torch._addmm_activation(bias, x, w.mT, use_gelu=True, out=theirs),
+        lambda: peer(x, w.mT, bias, theirs),
         (x, w),
     )
 
@@ -65,9 +76,7 @@ def _interleaved(m: int, n: int, k: int) -> Entrants:
     return Entrants(lambda: gemm(x, pair, epilogue="silu(acc0) * acc1"), peer, (x, w))
 
 
-def _experts(sizes: list[int], n: int, k: int) -> Entrants:
+def _experts(sizes: list[int], n: int, k: int, peer: Peer) -> Entrants:
     x, w = normal(sum(sizes), k), normal(len(sizes), n, k)
     offsets = torch.tensor(sizes, device="cuda").cumsum(0).int()
-    return Entrants(
-        lambda: grouped_gemm(x, w.mT, offsets), lambda: torch._grouped_mm(x, w.mT, offsets), (x, w)
-    )
+    return Entrants(lambda: grouped_gemm(x, w.mT, offsets), peer(x, w.mT, offsets), (x, w))

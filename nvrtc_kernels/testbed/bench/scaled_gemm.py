@@ -1,6 +1,7 @@
 """FP8 GEMM against cuBLASLt, and MXFP8 against cuBLAS in bf16, since it has none on Hopper."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -11,6 +12,11 @@ from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 
+def _cublas(x: Any, w: Any, out: Any) -> Any:
+    options = {"out_dtype": out.dtype, "use_fast_accum": False, "out": out}
+    return torch._scaled_mm(x.data, w.data, x.scale, w.scale, **options)
+
+
 def per_tensor() -> Iterator[Row]:
     for side in (2048, 4096, 8192):
         yield race_fp8(side, side, side)
@@ -18,9 +24,9 @@ def per_tensor() -> Iterator[Row]:
         yield race_fp8(m, 28672, 4096)
 
 
-def blockwise() -> Iterator[Row]:
+def blockwise(peer: Callable[..., Any] = _cublas) -> Iterator[Row]:
     for n in (4096, 28672):
-        yield race_fp8(4096, n, 4096, blocks=True)
+        yield race_fp8(4096, n, 4096, blocks=True, peer=peer)
 
 
 def mx() -> Iterator[Row]:
@@ -29,19 +35,16 @@ def mx() -> Iterator[Row]:
     yield race_mx(16, 28672, 4096, only_weights=True)
 
 
-def race_fp8(m: int, n: int, k: int, *, blocks: bool = False) -> Row:
+def race_fp8(
+    m: int, n: int, k: int, *, blocks: bool = False, peer: Callable[..., Any] = _cublas
+) -> Row:
     def make_entrants() -> Entrants:
         x = quantize(normal(m, k), block=(1, 128) if blocks else None)
         w = quantize(normal(n, k), block=(128, 128) if blocks else None).mT
         if blocks:  # cuBLASLt takes these only column-major
             x = Scaled(x.data, x.scale.mT.contiguous().mT, x.block)
         ours, theirs = normal(m, n), normal(m, n)
-        peer = {"out_dtype": theirs.dtype, "use_fast_accum": False, "out": theirs}
-        return Entrants(
-            lambda: gemm(x, w, out=ours),
-            lambda: torch._scaled_mm(x.data, w.data, x.scale, w.scale, **peer),
-            (x.data, w.data),
-        )
+        return Entrants(lambda: gemm(x, w, out=ours), lambda: peer(x, w, theirs), (x.data, w.data))
 
     return race(f"{m}x{n}x{k}", 2 * m * n * k, make_entrants)
 

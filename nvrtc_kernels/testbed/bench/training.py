@@ -25,7 +25,7 @@ SHAPES = (
     (2, 8, 8, 8192, 256),
     (32, 16, 16, 512, 64),
 )
-_PASSES = 3.5  # the backward pass counts as 2.5 forward ones
+PASSES = 3.5  # the backward pass counts as 2.5 forward ones
 
 Step = Callable[[], Any]
 
@@ -54,7 +54,7 @@ def expressions() -> Iterator[Row]:
             theirs()  # compiles
             return Entrants(our_step(do, operands, case.options), theirs, operands)
 
-        yield race(case.name, _PASSES * case.flops, make_entrants)
+        yield race(case.name, PASSES * case.flops, make_entrants)
 
 
 def race_cudnn(shape: Shape, causal: bool, dropout: float = 0) -> Row:
@@ -68,7 +68,7 @@ def race_cudnn(shape: Shape, causal: bool, dropout: float = 0) -> Row:
         judge = our_step(do, operands, options, AttentionBackwardConfig(family="portable"))
         return Entrants(our_step(do, operands, options), peer, operands, judge if dropout else None)
 
-    return race_shape(shape, causal, make_entrants, _PASSES)
+    return race_shape(shape, causal, make_entrants, PASSES)
 
 
 def race_flash_attention(shape: Shape, causal: bool) -> Row:
@@ -78,7 +78,7 @@ def race_flash_attention(shape: Shape, causal: bool) -> Row:
         theirs()  # compiles
         return Entrants(our_step(do, operands, {"causal": causal}), theirs, operands)
 
-    return race_shape(shape, causal, make_entrants, _PASSES)
+    return race_shape(shape, causal, make_entrants, PASSES)
 
 
 def our_step(do: Any, operands: Sequence[Any], options: dict[str, Any], config: Any = None) -> Step:

@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 
 import nvrtc_kernels.interop.jax as nkj
+from nvrtc_kernels.testbed.bench.attention import case_name, flops_of
 from nvrtc_kernels.testbed.bench.results import Row, paired_row
+from nvrtc_kernels.testbed.bench.training import PASSES
 from nvrtc_kernels.testbed.timing import REPLAYS
 
 _ATTENTION_CALLS, _HOST_CALLS, _WARM_UP_ROUNDS = 4, 200, 2
@@ -62,8 +64,8 @@ def race_attention(
 
     arrays = _normal(*[(batch, length, n, size) for n in (heads, heads, heads_kv, heads_kv)])
     ours, peer = (jax.jit(partial(with_gradients, x)) for x in _attentions(is_causal))
-    case = f"{batch},{heads}/{heads_kv},{length},{size}" + " causal" * is_causal
-    flops = 3.5 * 4 * batch * heads * length**2 * size / (1 + is_causal)
+    shape = batch, heads, heads_kv, length, size
+    case, flops = case_name(shape, causal=is_causal), PASSES * flops_of(shape, is_causal)
     return _race(case, ours, peer, arrays, _ATTENTION_CALLS, flops)
 
 

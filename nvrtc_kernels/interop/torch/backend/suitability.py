@@ -35,7 +35,7 @@ def require_operands(a: Tensor, b: Tensor) -> None:
 def require_speed(a: Tensor, b: Tensor) -> None:
     (*batch, m, k), n = hints(a.shape), hints(b.shape)[-1]
     if batch and sorted((m, n, k))[1] < _SMALL_BATCHED_SIDE:
-        raise Left("cuBLAS is faster on a batch of small matrices")
+        raise Left("cuBLAS may be faster on a batch of small matrices")
 
 
 def require_attention(
@@ -52,7 +52,7 @@ def require_attention(
     if queries <= _MOST_DECODING_QUERIES and mask is not None and not trains:
         raise Left("cuDNN is faster at decoding under a mask")
     if max(queries, keys) <= (_SHORT_WITH_A_MASK * (mask is not None) if trains else _SHORT):
-        raise Left("cuDNN is faster on short sequences")
+        raise Left("cuDNN may be faster on short sequences")
 
 
 def require_flex(has_block_mask: bool, has_score: bool, reads_tensors: bool) -> None:
