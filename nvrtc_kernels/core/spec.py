@@ -205,6 +205,8 @@ def _construct(spec_type: type, **fields: Any) -> Any:
 
 
 def _in_table(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return ",".join(value)  # a list would mean one spec for each
     return format_extent(value) if isinstance(value, range | None) else value
 
 

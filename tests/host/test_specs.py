@@ -1,7 +1,6 @@
 import dataclasses
 import pickle
 import struct
-import tomllib
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.fields import parse_fp32
+from nvrtc_kernels.deploy.manifest import read_manifest
 
 SPECS = [
     nk.GemmSpec(),
@@ -16,6 +16,8 @@ SPECS = [
     nk.GemmSpec(1, 2, 3, layout_a="col", layout_b="row", layout_d="col"),
     nk.GemmSpec(epilogue="acc * größe[m] + int", inputs={"größe": "fp32[:]", "int": int}),
     nk.GroupedGemmSpec(groups=8, epilogue="silu(acc0) * acc1", out_dtype="e4m3", scale_d="row"),
+    nk.GemmSpec(epilogue="acc, acc, sum_n(acc)", out_dtype=("e4m3", None, None)),
+    nk.GroupedGemmSpec(epilogue="max_n(acc),", out_dtype=("fp16",)),
     nk.AttentionSpec(128),
     nk.AttentionSpec(64, sinks="bf16", softcap=True, mask="keep", inputs={"keep": "bool[b,j]"}),
     nk.AttentionSpec(192, head_dim_v=128, causal=True, bias="fp32", seq_kv=range(1, 8193)),
@@ -25,9 +27,10 @@ SPECS = [
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
-def test_a_spec_is_a_frozen_value_that_survives_its_manifest_entry(spec):
-    (table,) = tomllib.loads(spec._manifest_entry())[spec._operator]
-    assert {spec, type(spec)._from_table(table), pickle.loads(pickle.dumps(spec))} == {spec}
+def test_a_spec_is_a_frozen_value_that_survives_its_manifest_entry(spec, tmp_path):
+    (tmp_path / "a.toml").write_text(spec._manifest_entry())
+    assert read_manifest(tmp_path / "a.toml").entries == [(spec, None)]
+    assert {spec, pickle.loads(pickle.dumps(spec))} == {spec}
     with pytest.raises(dataclasses.FrozenInstanceError):
         spec.dtype = "fp16"
 
