@@ -10,7 +10,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from nvrtc_kernels.core.errors import CompileError
 
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 OLDEST_NVRTC = (12, 8)
 
 # In include order. They come from package metadata: a search of the machine mixes versions.

@@ -71,3 +71,37 @@ def test_a_bundle(tmp_path, monkeypatch):
         monkeypatch.setenv("NVRTC_KERNELS_BUNDLE", str(path))
         assert winner(spec) == WINNER
     assert {kernel.path for kernel in nk.build(spec, "sm_90a", [None, WINNER])} == {path}
+
+
+def test_a_manifest_and_a_bundle_of_the_operators_of_0_2_0():
+    mxfp4, several = {"weights": "mxfp4"}, "gelu(acc + b), sum_n(acc * acc)"
+    on_load = {"tile": (128, 16, 128), "dequantize": "on_load"}
+    both = {f"{name}_{side}": x for name, x in on_load.items() for side in ("in", "out")}
+    entries = [
+        (
+            nk.GemmSpec(range(1, 17), 4096, 4096, weights="gptq"),
+            nk.GemmConfig(**on_load, cluster=(1, 1, 2)),
+        ),
+        (
+            nk.GemmSpec(epilogue=several, inputs={"b": "bf16[n]"}),
+            nk.GemmConfig(tile=(128, 128, 64), pingpong=True),
+        ),
+        (
+            nk.AttentionSpec(576, head_dim_v=512, latent=True, page_size=64, batch_invariant=True),
+            None,
+        ),
+        (nk.AttentionBackwardSpec(64, causal=True, dropout=True), None),
+        (nk.MergeAttentionBackwardSpec(), None),
+        (nk.MoeSpec(w_in=mxfp4, w_out=mxfp4), nk.MoeConfig(**both)),
+        (nk.MoeBackwardSpec(wrt="weights"), None),
+        (nk.PackWeightsSpec(weights="awq"), None),
+        (nk.UnpackWeightsSpec(weights="awq"), None),
+        (nk.QuantizeWeightsSpec(weights="nvfp4"), None),
+        (nk.DequantizeWeightsSpec(weights="int8"), None),
+    ]
+    folder = FIRST.with_name("v1-0.2.0")
+    bundle = open_bundle(folder / "kernels.bundle")
+    assert [bundle.kernel(each).cubin[:4] for each in bundle.labels] == [b"\x7fELF"] * 36
+    for path in (folder / "kernels.toml", bundle.path):
+        assert set(read_manifest(path).entries) == set(entries)
+        assert run_command("precompile", path, "--dry-run").returncode == 0
