@@ -115,7 +115,6 @@ class OverlappedMainloop {
     return true;
   }
 
-  // A first step takes no turn, since consumers may differ in how many of those they have.
   template <Kind Which>
   NK_DEVICE void step() {
     constexpr bool kFollowsAStep = Which != kFirst;
@@ -124,7 +123,10 @@ class OverlappedMainloop {
     if constexpr (kFollowsAStep) {
       values = start_both(keys, last_.keys.is_masked);
     } else {
+      // All consumers must take as many turns, so a step that some may repeat takes none.
+      if constexpr (!Traits::kHasSteadySteps) pingpong_.await();
       start_scores(keys.data);
+      if constexpr (!Traits::kHasSteadySteps) pingpong_.pass();
     }
 
     now_.keys = find_keys<Traits>(now_.work(), unmasked_, now_.place);
