@@ -34,8 +34,9 @@ def parse_manifest(content: bytes) -> dict[str, Any]:
             f'It is not valid TOML: {error}. Words and ranges take quotes, as in m = "1..4096".'
         ) from None
     if (version := document.get("format", MANIFEST_FORMAT)) != MANIFEST_FORMAT:
+        remedy = "Upgrade" if isinstance(version, int) else "Give a whole number, without quotes"
         raise SpecError(
-            f"format is {version!r}, and this release reads {MANIFEST_FORMAT}. Upgrade."
+            f"format is {version!r}, and this release reads {MANIFEST_FORMAT}. {remedy}."
         )
     return document
 

@@ -201,3 +201,8 @@ def test_relative_paths_in_the_settings_outlast_a_change_of_folder(tmp_path, mon
     names = [f"NVRTC_KERNELS_{x}" for x in ("BUNDLE", "CACHE", "RECORD", "SHARED_CACHE")]
     printed = run_script(script, **{name: name for name in names})
     assert printed.split() == [str(tmp_path / name) for name in names]
+
+
+def test_a_format_in_quotes_is_not_taken_for_a_newer_one(path):
+    with pytest.raises(nk.SpecError, match="without quotes"):
+        read(path, 'format = "1"\n[[gemm]]')
