@@ -193,6 +193,20 @@ def test_hugely_negative_scores_still_pick_their_key(key, size):
     assert (nk.attention(q, k, v) == v[0, 0, key]).all()
 
 
+@pytest.mark.parametrize("level", [-400, -3, 400])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_scores_may_leap_in_any_tile_of_keys(torch, normal, head_dim, level):
+    """Most steps do not look for their largest score."""
+    q, (k, v) = normal(1, 48, 768, head_dim), normal(2, 1, 48, 4096, head_dim)
+    q[..., 0], k[..., 0] = 1, level
+    for head in range(48):
+        k[0, head, 85 * head, 0] += 120
+    wanted = (q.double() @ k.double().mT).softmax(-1) @ v.double()
+    for config in nk.candidates(nk.AttentionSpec(head_dim, batch=1, heads=48, seq_q=768))[:3]:
+        o = nk.attention(q, k, v, scale=1, config=config)
+        torch.testing.assert_close(o.double(), wanted, atol=2**-6, rtol=2**-7)
+
+
 @pytest.mark.parametrize(
     ("dtype", "level", "leap"),
     [
@@ -201,8 +215,7 @@ def test_hugely_negative_scores_still_pick_their_key(key, size):
     ],
 )
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_scores_may_leap_in_any_tile_of_keys(torch, normal, head_dim, dtype, level, leap):
-    """Most steps do not look for their largest score. Only some rows of a tile meet the leap."""
+def test_scores_may_leap_in_only_some_rows(torch, normal, head_dim, dtype, level, leap):
     q, (k, v) = normal(1, 48, 768, head_dim) / 4, normal(2, 1, 48, 4096, head_dim)
     q[..., 0], q[..., 1], k[..., 0], k[..., 1] = 1, 0, level, 0
     for head in range(48):

@@ -81,8 +81,11 @@ def test_an_aligned_call_is_one_persistent_kernel_and_the_first_candidate(extent
     step, *rest = program.steps
     assert [each.variant.name[:17] for each in rest] in ([], ["nk_split_k_reduce"])
     assert list(program.scratch) == ["partials"] * len(rest)
-    if step.cluster[1] == 1:  # a cluster along K takes just one tile
+    if step.cluster[1] == 1:
         assert step.blocks <= max(card.sm_count, prod(step.arguments.get("cluster", ())))
+    else:  # a cluster along K takes just one tile
+        tiles = step.arguments["cluster_tiles_m"] * step.arguments["cluster_tiles_n"]
+        assert (step.blocks, rest) == ((tiles, step.cluster[1], 1), [])
     assert step.variant.shared_bytes <= card.shared_bytes
     first = nk.GemmSpec(*extents)._candidates(card)[0]
     assert (
