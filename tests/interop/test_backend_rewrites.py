@@ -1,5 +1,7 @@
 """What the back end makes of a graph. Inductor's passes run, but not its code generator."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -118,6 +120,19 @@ def test_inference_on_few_tokens_is_left(normal, queries, keys, is_masked, is_ou
     assert (len(log.ours), len(log.left)) == (is_ours, not is_ours)
 
 
+@contextmanager
+def attention_calls():
+    """Their arguments by name, as a pass of the user's sees them. Such a pass still runs."""
+    seen = []
+
+    def note(graph):
+        nodes = graph.find_nodes(op="call_function", target=forward.operator)
+        seen.extend(dict(zip(forward.names, x.args, strict=True)) for x in nodes)
+
+    with torch._inductor.config.patch(post_grad_custom_post_pass=note):
+        yield seen
+
+
 def operands(length=512, heads_kv=2):
     shapes = {
         "q": (2, 2, length, 32),
@@ -151,17 +166,12 @@ def test_a_mask_that_the_graph_computes_becomes_an_expression(device, name):
     def attend(t):
         return F.scaled_dot_product_attention(t["q"], t["k"], t["v"], make_mask(t), enable_gqa=True)
 
-    seen = []
-
-    def note(graph):
-        seen.extend(x.args for x in graph.find_nodes(op="call_function", target=forward.operator))
-
-    with torch._inductor.config.patch(post_grad_custom_post_pass=note):  # which still runs
+    with attention_calls() as seen:
         assert compare(attend, operands(heads_kv=1), device).ours == [
             "attention",
             "attention_backward",
         ]
-    named = dict(zip(forward.names, seen[0], strict=True))
+    named = seen[0]
     assert (named["causal"], named["mask_text"], named["mask_tensor"] is not None) == wanted
 
 
@@ -202,18 +212,15 @@ REPEATS = {
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", REPEATS)
 def test_repeated_heads_are_read_once(device, name, dynamic):
-    (repeat, heads), seen = REPEATS[name], []
+    repeat, heads = REPEATS[name]
 
     def attend(t):
         k, v = repeat(t["k"]), repeat(t["v"])
         return F.scaled_dot_product_attention(t["q"], k, v, is_causal=True)
 
-    def note(graph):
-        seen.extend(x.args for x in graph.find_nodes(op="call_function", target=forward.operator))
-
-    with torch._inductor.config.patch(post_grad_custom_post_pass=note):
+    with attention_calls() as seen:
         compare(attend, operands() | {"q": torch.randn(2, 4, 512, 32)}, device, dynamic=dynamic)
-    _, k, v = dict(zip(forward.names, seen[0], strict=True))["operands"][:3]
+    _, k, v = seen[0]["operands"][:3]
     assert k.meta["val"].shape[1] == v.meta["val"].shape[1] == heads
 
 

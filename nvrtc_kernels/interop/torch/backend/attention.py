@@ -63,11 +63,11 @@ def _replace_sdpa(node: Node) -> None:
     options = {name: x for name, x in options.items() if x is not None}
     o = example_of(node)
     _require_runs(qkv, o, options)
-    (q, k, _), is_repeated = map(example_of, qkv), repeated_heads.are_repeated(*qkv[1:])
-    suitability.require_attention(q, k, mask and example_of(mask), o.requires_grad, is_repeated)
+    q, k, _ = map(example_of, qkv)
+    repeats = repeated_heads.find(*qkv[1:])
+    suitability.require_attention(q, k, mask and example_of(mask), o.requires_grad, bool(repeats))
     order = _order_to_keep([node], o)
-    if is_repeated:
-        repeated_heads.undo(*qkv[1:])
+    repeated_heads.undo(repeats)
     node.target, node.args, node.kwargs = stand_ins.sdpa, (*qkv, o.dtype, order), options
 
 

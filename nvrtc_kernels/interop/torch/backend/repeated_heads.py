@@ -10,15 +10,17 @@ from nvrtc_kernels.interop.torch.backend import stand_ins
 from nvrtc_kernels.interop.torch.backend.nodes import example_of, is_one, same
 
 
-def are_repeated(k: Node, v: Node) -> bool:
-    """Whether both repeat as many heads, and for one call alone."""
-    sources = [_source(each) if len(each.users) == 1 else None for each in (k, v)]
-    heads = [example_of(each).shape[1] for each in sources if each is not None]
-    return len(heads) == 2 and same(heads[:1], heads[1:])
+def find(k: Node, v: Node) -> dict[Node, Node]:
+    """What each repeats. It is empty unless both repeat as many heads, and for one call alone."""
+    of_k, of_v = (_source(each) if len(each.users) == 1 else None for each in (k, v))
+    if of_k is None or of_v is None:
+        return {}
+    are_alike = same(example_of(of_k).shape[1:2], example_of(of_v).shape[1:2])
+    return {k: of_k, v: of_v} if are_alike else {}
 
 
-def undo(*repeats: Node) -> None:
-    for node, source in {each: _source(each) for each in repeats}.items():
+def undo(sources: dict[Node, Node]) -> None:
+    for node, source in sources.items():
         node.op, node.target = "call_function", stand_ins.unrepeated
         node.args, node.kwargs = (source,), {}
         del node.meta["example_value"]
