@@ -13,8 +13,6 @@ from nvrtc_kernels.testbed.bench.results import Race, Report
 _DATES = {".svg": "Date", ".png": "Creation Time", ".pdf": "CreationDate"}
 _AHEAD, _BEHIND, _INK = "#4c9f70", "#d98c4a", "#24292f"
 _STYLE = {"svg.hashsalt": "0", "svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
-# A group is drawn under the first of these words that its name has.
-_PANELS = {"host": "Host time", "model": "Whole models", "": "Kernels"}
 _TICKS = (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 10, 30, 100, 300, 1000)
 
 
@@ -57,10 +55,11 @@ def draw(report: Report, path: Path) -> None:
 
 
 def _panels(races: dict[str, Race]) -> dict[str, dict[str, Race]]:
-    panels: dict[str, dict[str, Race]] = {title: {} for title in _PANELS.values()}
+    panels: dict[str, dict[str, Race]] = {"Kernels": {}, "Whole models": {}, "Host time": {}}
     for name, race in races.items():
-        panels[next(_PANELS[word] for word in _PANELS if word in name)][name] = race
-    return {title: panels[title] for title in reversed(panels) if panels[title]}
+        title = "Host time" if "host" in name else "Whole models" if "model" in name else "Kernels"
+        panels[title][name] = race
+    return {title: own for title, own in panels.items() if own}
 
 
 def _draw_races(axes: Any, races: dict[str, Race]) -> None:

@@ -10,8 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.gemm.config import GemmConfig
+from nvrtc_kernels.testbed.bench.attention import race_shape
 from nvrtc_kernels.testbed.bench.gemm import race_gemm
-from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.race import Entrants, normal
 from nvrtc_kernels.testbed.bench.results import Row
 
 _BATCH, _HEADS, _LENGTH, _HEAD_DIM = _SHAPE = 2, 16, 8192, 128
@@ -20,9 +21,8 @@ _BATCH, _HEADS, _LENGTH, _HEAD_DIM = _SHAPE = 2, 16, 8192, 128
 def both() -> Iterator[Row]:
     yield race_gemm(4096, 4096, 4096, config=GemmConfig(family="portable"))
     for causal in (False, True):
-        case = f"{_BATCH},{_HEADS}/{_HEADS},{_LENGTH},{_HEAD_DIM}" + ", causal" * causal
-        flops = 4 * _BATCH * _HEADS * _LENGTH**2 * _HEAD_DIM / (1 + causal)
-        yield race(case, flops, partial(_attention_entrants, causal))
+        shape = _BATCH, _HEADS, _HEADS, _LENGTH, _HEAD_DIM
+        yield race_shape(shape, causal, partial(_attention_entrants, causal))
 
 
 def _attention_entrants(causal: bool) -> Entrants:
