@@ -15,7 +15,8 @@ from nvrtc_kernels.testbed.bench.attention import flash_attention, tensors
 from nvrtc_kernels.testbed.bench.race import Entrants, race
 from nvrtc_kernels.testbed.bench.results import Row
 
-_BATCH, _HEADS, _LENGTH, _HEAD_DIM = SHAPE = 2, 16, 8192, 128
+_BATCH, _HEADS, _LENGTH, _HEAD_DIM = 2, 16, 8192, 128
+SHAPE = _BATCH, _HEADS, _HEADS, _LENGTH, _HEAD_DIM
 _CAP, _WIDTH, _DOCUMENTS = 50, 1024, 8
 
 
@@ -26,10 +27,15 @@ class Case(NamedTuple):
     score: Any = None
     flash_options: dict[str, Any] | None = None  # unless it needs packed sequences
 
-    def compile_peer(self) -> Callable[..., Any]:
+    def flex_peer(self) -> Callable[..., Any]:
         blocks = create_block_mask(self.mask, _BATCH, None, _LENGTH, _LENGTH)
         compiled = torch.compile(flex_attention, dynamic=False)
         return partial(compiled, score_mod=self.score, block_mask=blocks)
+
+    def flash_peer(self) -> Callable[..., Any]:
+        if self.flash_options:
+            return partial(flash_attention, causal=True, **self.flash_options)
+        return _packed_peer(self.options["inputs"]["doc"])
 
     @property
     def flops(self) -> int:
@@ -39,17 +45,12 @@ class Case(NamedTuple):
 
 
 def expressions() -> Iterator[Row]:
-    return (_race(case, case.compile_peer()) for case in cases())
+    return (_race(case, case.flex_peer()) for case in cases())
 
 
 def against_flash_attention() -> Iterator[Row]:
     """It has an option for each of these, and takes documents as packed sequences."""
-    for case in cases():
-        if case.flash_options:
-            peer = partial(flash_attention, causal=True, **case.flash_options)
-        else:
-            peer = _packed_peer(case.options["inputs"]["doc"])
-        yield _race(case, peer, heads_are_inner=True)
+    return (_race(case, case.flash_peer(), heads_are_inner=True) for case in cases())
 
 
 def cases() -> Iterator[Case]:
@@ -76,7 +77,7 @@ def cases() -> Iterator[Case]:
     )
 
 
-def _packed_peer(doc: Any) -> Any:
+def _packed_peer(doc: Any) -> Callable[..., Any]:
     from flash_attn.cute import flash_attn_varlen_func
 
     lengths = torch.cat([each.unique_consecutive(return_counts=True)[1] for each in doc])
@@ -95,7 +96,7 @@ def _packed_peer(doc: Any) -> Any:
 
 def _race(case: Case, peer: Callable[..., Any], heads_are_inner: bool = False) -> Row:
     def make_entrants() -> Entrants:
-        out, *operands = tensors((_BATCH, _HEADS, _HEADS, _LENGTH, _HEAD_DIM), heads_are_inner)
+        out, *operands = tensors(SHAPE, heads_are_inner)
         peer(*operands)  # compiles
         return Entrants(
             lambda: attention(*operands, **case.options, out=out), lambda: peer(*operands), operands

@@ -1,6 +1,6 @@
 """Epilogues, paired weights and groups, against the best that PyTorch has for each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,17 +8,16 @@ import numpy as np
 import torch
 
 from nvrtc_kernels.ops.gemm.api import gemm, grouped_gemm
-from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.race import Call, Entrants, Peer, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 SWIGLU_SHAPE = 4096, 14336, 4096
 
-Peer = Callable[..., Any]
 _PYTORCHS_GROUPS = partial(partial, torch._grouped_mm)
 
 
-def _cublas_gelu(x: Any, w: Any, bias: Any, out: Any) -> Any:
-    return torch._addmm_activation(bias, x, w, use_gelu=True, out=out)
+def _cublas_gelu(x: Any, w: Any, bias: Any, out: Any) -> Call:
+    return partial(torch._addmm_activation, bias, x, w, use_gelu=True, out=out)
 
 
 def gelu(peer: Peer = _cublas_gelu) -> Iterator[Row]:
@@ -37,7 +36,6 @@ def interleaved() -> Iterator[Row]:
 
 
 def grouped(peer: Peer = _PYTORCHS_GROUPS) -> Iterator[Row]:
-    """`peer` binds the operands, and returns its call."""
     groups, m, n, k = 32, 512, 2048, 4096
     rng = np.random.default_rng(0)
     uneven = rng.multinomial(groups * m, rng.dirichlet(np.full(groups, 2)))
@@ -51,7 +49,7 @@ def _bias_and_gelu(m: int, n: int, k: int, peer: Peer) -> Entrants:
     x, w, bias, ours, theirs = normal(m, k), normal(n, k), normal(n), normal(m, n), normal(m, n)
     return Entrants(
         lambda: gemm(x, w.mT, epilogue="gelu_tanh(acc + bias)", inputs={"bias": bias}, out=ours),
-        lambda: peer(x, w.mT, bias, theirs),
+        peer(x, w.mT, bias, theirs),
         (x, w),
     )
 

@@ -88,6 +88,12 @@ GROUPS = {
         "FlashAttention-4", "training", "against_flash_attention", "attention-backward"
     ),
     "attention-backward-custom": Group("FlexAttention", "training", "expressions"),
+    "attention-backward-custom-fa4": _open(
+        "FlashAttention-4",
+        "training",
+        "expressions_against_flash_attention",
+        "attention-backward-custom",
+    ),
     "attention-dropout": Group("cuDNN", "training", "dropout", needs=_CUDNN),
     "decode": Group("cuDNN", "decoding", "long", needs=_CUDNN),
     "decode-flashinfer": _open("FlashInfer", "decoding", "against_flashinfer", "decode"),
@@ -98,6 +104,9 @@ GROUPS = {
     "decode-mla-fp8": Group("our kernel in bf16", "decoding", "latent_in_fp8", is_rival=False),
     "decode-invariant": Group("our default", "decoding", "invariant", is_rival=False),
     "attention-packed": Group("our dense kernel", "packed_attention", "packed", is_rival=False),
+    "attention-packed-fa4": _open(
+        "FlashAttention-4", "packed_attention", "against_flash_attention", "attention-packed"
+    ),
     "attention-wide": Group("PyTorch's attention", "attention", "wide", needs=_CUDNN),
     "gemm-fp8": Group("cuBLASLt", "scaled_gemm", "per_tensor"),
     "gemm-blockwise": Group("cuBLASLt", "scaled_gemm", "blockwise"),

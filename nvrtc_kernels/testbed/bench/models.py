@@ -118,8 +118,10 @@ def _compiled_peer(stock: Any) -> Any:
     """Under a mask, Transformers copies K and V for each query head. A careful user would not."""
 
     def attend(_: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float, **__: Any) -> Any:
-        options = {"scale": scaling, "is_causal": mask is None and q.shape[2] > 1}
-        o = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+        is_causal = mask is None and q.shape[2] > 1
+        o = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, scale=scaling, enable_gqa=True
+        )
         return o.transpose(1, 2), None
 
     AttentionInterface.register(_GROUPED, attend)

@@ -1,49 +1,70 @@
-"""Packed or paged prefill against our own dense kernel."""
+"""Packed or paged prefill against our own dense kernel, and against FlashAttention-4."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from nvrtc_kernels.ops.attention.api import attention, attention_varlen
-from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.race import Call, Entrants, normal, race
 from nvrtc_kernels.testbed.bench.results import Row
 
-_HEADS, _HEADS_KV, _HEAD_DIM = 32, 8, 128
+_BATCH, _LENGTH, _HEADS, _HEADS_KV, _HEAD_DIM = 8, 4096, 32, 8, 128
+_PAGE_SIZES = None, 16, 256
 
 
 def packed() -> Iterator[Row]:
-    for page_size in (None, 16, 256):
-        yield race_packed(8, 4096, page_size)
+    return (_race(page_size, is_flash=False) for page_size in _PAGE_SIZES)
 
 
-def race_packed(batch: int, length: int, page_size: int | None) -> Row:
+def against_flash_attention() -> Iterator[Row]:
+    return (_race(page_size, is_flash=True) for page_size in _PAGE_SIZES)
+
+
+def _race(page_size: int | None, is_flash: bool) -> Row:
     def make_entrants() -> Entrants:
-        q, ours, theirs = normal(3, batch, length, _HEADS, _HEAD_DIM)
-        k, v = normal(2, batch, length, _HEADS_KV, _HEAD_DIM)
-        dense = [x.transpose(1, 2) for x in (q, k, v, theirs)]
-        offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * length
-        options = {"causal": True, "align": "bottom_right", "out": ours.flatten(0, 1)}
-        cache = [x.flatten(0, 1) for x in (k, v)]
+        q, out = normal(2, _BATCH * _LENGTH, _HEADS, _HEAD_DIM)
+        k, v = cache = normal(2, _BATCH * _LENGTH, _HEADS_KV, _HEAD_DIM)
+        offsets = torch.arange(_BATCH + 1, dtype=torch.int32, device="cuda") * _LENGTH
+        pages = {}
         if page_size:
-            *cache, table = _paged(k.transpose(1, 2), v.transpose(1, 2), page_size)
-            options |= {"page_table": table, "seq_len_kv": offsets.diff()}
+            cache, table = _paged(cache, page_size)
+            pages = {"page_table": table, "seq_len_kv": offsets.diff()}
+        operands = q, *cache, offsets
+        ours = partial(
+            attention_varlen, *operands, **pages, causal=True, align="bottom_right", out=out
+        )
         return Entrants(
-            lambda: attention_varlen(q.flatten(0, 1), cache[0], cache[1], offsets, **options),
-            lambda: attention(*dense[:3], causal=True, out=dense[3]).transpose(1, 2).flatten(0, 1),
-            (q, k, v),
+            ours, _flash(*operands, **pages) if is_flash else _dense(q, k, v), (q, k, v)
         )
 
-    case = f"{batch} x {length}, " + (f"pages of {page_size}" if page_size else "packed")
-    return race(case, 2 * batch * _HEADS * _HEAD_DIM * length**2, make_entrants)
+    case = f"{_BATCH} x {_LENGTH}, " + (f"pages of {page_size}" if page_size else "packed")
+    return race(case, 2 * _BATCH * _HEADS * _HEAD_DIM * _LENGTH**2, make_entrants)
 
 
-def _paged(k: Any, v: Any, page_size: int) -> tuple[Any, Any, Any]:
+def _dense(*packed_qkv: Any) -> Call:
+    q, k, v = (x.unflatten(0, (_BATCH, _LENGTH)).transpose(1, 2) for x in packed_qkv)
+    out = torch.empty_like(q)
+    return lambda: attention(q, k, v, causal=True, out=out).transpose(1, 2).flatten(0, 1)
+
+
+def _flash(
+    q: Any, k: Any, v: Any, offsets: Any, page_table: Any = None, seq_len_kv: Any = None
+) -> Call:
+    from flash_attn.cute import flash_attn_varlen_func
+
+    options = {"cu_seqlens_q": offsets, "max_seqlen_q": _LENGTH, "max_seqlen_k": _LENGTH}
+    if page_table is None:
+        options["cu_seqlens_k"] = offsets
+    else:
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+        options |= {"page_table": page_table, "seqused_k": seq_len_kv}
+    return lambda: flash_attn_varlen_func(q, k, v, causal=True, **options)[0]
+
+
+def _paged(cache: Any, page_size: int) -> tuple[Any, Any]:
     """Pools that lie as (pages, page size, heads, head size), shuffled, and their table."""
-    order = torch.randperm(k.shape[0] * k.shape[2] // page_size, device="cuda")
-
-    def pool(x: Any) -> Any:
-        pages = x.view(torch.uint8).transpose(1, 2).reshape(len(order), page_size, _HEADS_KV, -1)
-        return pages[order].view(x.dtype).transpose(1, 2)
-
-    return pool(k), pool(v), order.argsort().int().view(len(k), -1)
+    pages = cache.unflatten(1, (-1, page_size))
+    order = torch.randperm(pages.shape[1], device="cuda")
+    return pages[:, order].transpose(2, 3), order.argsort().int().view(_BATCH, -1)

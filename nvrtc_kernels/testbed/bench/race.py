@@ -18,6 +18,7 @@ _WARM_UP_ROUNDS = 4
 _ROW_ERROR = 4  # in epsilons of the row's largest value: both sides round
 
 Call = Callable[[], Any]  # returns its result, or attention's gradients
+Peer = Callable[..., Call]  # binds its operands, so that preparing them is not timed
 
 
 class Entrants(NamedTuple):

@@ -11,9 +11,9 @@ from nvrtc_kernels.core.tensor import Shape
 from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.ops.attention.backward.api import attention_backward
 from nvrtc_kernels.ops.attention.backward.config import AttentionBackwardConfig
-from nvrtc_kernels.testbed.bench import custom_attention
 from nvrtc_kernels.testbed.bench.attention import flash_attention, race_shape, tensors
-from nvrtc_kernels.testbed.bench.race import Entrants, normal, race
+from nvrtc_kernels.testbed.bench.custom_attention import SHAPE, Case, cases
+from nvrtc_kernels.testbed.bench.race import Entrants, race
 from nvrtc_kernels.testbed.bench.results import Row
 
 # B, Hq, Hk, S and D.
@@ -45,16 +45,11 @@ def dropout() -> Iterator[Row]:
 
 
 def expressions() -> Iterator[Row]:
-    for case in custom_attention.cases():
-        peer = case.compile_peer()
+    return (_race_custom(case, case.flex_peer()) for case in cases())
 
-        def make_entrants(case: Any = case, peer: Any = peer) -> Entrants:
-            do, *operands = normal(4, *custom_attention.SHAPE)
-            theirs = through_autograd(peer, do, operands)
-            theirs()  # compiles
-            return Entrants(our_step(do, operands, case.options), theirs, operands)
 
-        yield race(case.name, PASSES * case.flops, make_entrants)
+def expressions_against_flash_attention() -> Iterator[Row]:
+    return (_race_custom(case, case.flash_peer(), heads_are_inner=True) for case in cases())
 
 
 def race_cudnn(shape: Shape, causal: bool, dropout: float = 0) -> Row:
@@ -72,13 +67,23 @@ def race_cudnn(shape: Shape, causal: bool, dropout: float = 0) -> Row:
 
 
 def race_flash_attention(shape: Shape, causal: bool) -> Row:
-    def make_entrants() -> Entrants:
-        do, *operands = tensors(shape, heads_are_inner=True)
-        theirs = through_autograd(partial(flash_attention, causal=causal), do, operands)
-        theirs()  # compiles
-        return Entrants(our_step(do, operands, {"causal": causal}), theirs, operands)
+    peer = partial(flash_attention, causal=causal)
+    entrants = partial(_entrants, shape, {"causal": causal}, peer, heads_are_inner=True)
+    return race_shape(shape, causal, entrants, PASSES)
 
-    return race_shape(shape, causal, make_entrants, PASSES)
+
+def _race_custom(case: Case, peer: Callable[..., Any], heads_are_inner: bool = False) -> Row:
+    entrants = partial(_entrants, SHAPE, case.options, peer, heads_are_inner)
+    return race(case.name, PASSES * case.flops, entrants)
+
+
+def _entrants(
+    shape: Shape, options: dict[str, Any], peer: Callable[..., Any], heads_are_inner: bool
+) -> Entrants:
+    do, *operands = tensors(shape, heads_are_inner)
+    theirs = through_autograd(peer, do, operands)
+    theirs()  # compiles
+    return Entrants(our_step(do, operands, options), theirs, operands)
 
 
 def our_step(do: Any, operands: Sequence[Any], options: dict[str, Any], config: Any = None) -> Step:
