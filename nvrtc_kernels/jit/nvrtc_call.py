@@ -59,9 +59,11 @@ def _strings(*strings: bytes) -> Any:
 
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
-        pickle.dump(call_nvrtc(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    # Under PYTHONUNBUFFERED, sys.stdout would drop the rest of a write that Ctrl-Z cut short.
+    with open(sys.stdin.fileno(), "rb") as requests, open(sys.stdout.fileno(), "wb") as replies:
+        while requests.peek():
+            pickle.dump(call_nvrtc(*pickle.load(requests)), replies)
+            replies.flush()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,18 @@
+import os
+import signal
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from multiprocessing import get_context
+from select import select
 
 import pytest
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.core.targets import HOPPER
 from nvrtc_kernels.jit import toolchain, workers
+from nvrtc_kernels.jit.compiler import compile_unit
+from nvrtc_kernels.jit.render import render
 from tests.support.processes import finish, start
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -91,6 +98,26 @@ def test_a_worker_that_dies_fails_only_its_own_spec(monkeypatch):
         nk.precompile(specs, jobs=2)
     monkeypatch.setenv("NVRTC_KERNELS_NO_COMPILE", "1")
     assert len(nk.precompile(specs[1:])) == 2
+
+
+def test_a_worker_that_is_suspended_in_its_reply_still_sends_all_of_it(monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    load = workers.pickle.load
+
+    def suspend_and_load(pipe):
+        (child,) = pool._all
+        select([pipe], [], [])
+        time.sleep(0.5)  # until the pipe is full
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
+        child.send_signal(signal.SIGCONT)
+        child.stdin.close()  # so that a short reply fails, and does not hang
+        return load(pipe)
+
+    monkeypatch.setattr(workers.pickle, "load", suspend_and_load)
+    unit = render(SPEC._variants(HOPPER, SMALL[0])[0], HOPPER.name)
+    with closing(workers.Workers()) as pool:
+        assert pool.compile(unit).cubin == compile_unit(unit).cubin
 
 
 def test_any_executor_will_do_if_its_toolchain_is_ours(monkeypatch):
