@@ -5,9 +5,9 @@ not cuda.bindings either, which takes a third as long to import as a GEMM takes 
 """
 
 import ctypes
+import os
 import pickle
 import signal
-import sys
 from typing import Any
 
 Reply = dict[str, Any]  # "status" and "log"; on success also "symbol", "ptx" and "cubin"
@@ -60,7 +60,7 @@ def _strings(*strings: bytes) -> Any:
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     # Under PYTHONUNBUFFERED, sys.stdout would drop the rest of a write that Ctrl-Z cut short.
-    with open(sys.stdin.fileno(), "rb") as requests, open(sys.stdout.fileno(), "wb") as replies:
+    with os.fdopen(0, "rb") as requests, os.fdopen(1, "wb") as replies:
         while requests.peek():
             pickle.dump(call_nvrtc(*pickle.load(requests)), replies)
             replies.flush()
