@@ -2,6 +2,7 @@ import pytest
 
 from nvrtc_kernels.cli.gpu import usable_device
 from nvrtc_kernels.core.errors import NoDeviceError
+from tests.support.beside_jax import make_captures_thread_local
 from tests.support.driver import OurGraph, OwnGraph
 
 
@@ -38,6 +39,7 @@ def jax(device):
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("JAX was built without CUDA")
+    make_captures_thread_local()
     return jax
 
 

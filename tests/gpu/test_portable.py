@@ -47,4 +47,4 @@ def test_the_driver_compiles_for_a_gpu_that_stands_in(device, pytestconfig):
     kernel = nk.build(nk.GemmSpec(64, 64, 64))[0]
     if stand_in := pytestconfig.getoption("--stand-in"):
         assert (device.target.name, kernel.cubin) == (stand_in, b"")
-    assert ("portable" in kernel.name) != device.target.is_hopper
+    assert kernel.name.startswith("nk_gemm_sm90" if device.target.is_hopper else "nk_gemm_sm80")

@@ -1,7 +1,5 @@
 """Scratch memory comes from the operands' library."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
@@ -74,21 +72,28 @@ def test_it_needs_no_memory_pool_of_the_drivers(monkeypatch):
     assert (nk.gemm(a, a) == 63).all()
 
 
-def test_a_call_does_not_ruin_another_threads_capture(torch, integers):
-    (a, out), x, graph = integers(2, 3001, 3001), integers(8), torch.cuda.CUDAGraph()
-    on_host, stream = np.ones((63, 63), "float16"), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(torch.cuda.set_stream, stream).result()
-        with torch.cuda.graph(graph):
-            doubled = x * 2
-            results = [pool.submit(nk.gemm, a, a, out=out).result() for _ in range(2)]
-            results += [pool.submit(nk.gemm, each, each).result() for each in (a, on_host)]
-    graph.replay()
-    torch.cuda.synchronize()
-    assert torch.equal(doubled, x * 2)
-    assert all(torch.equal(each, exact_product(a, a)) for each in results[:3])
-    assert (results[3] == 63).all()
+def test_a_call_does_not_ruin_another_threads_capture(torch):
+    """The capture must be global, so it needs a process in which JAX has not run."""
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, torch, nvrtc_kernels as nk
+        a, out = torch.randint(-3, 4, (2, 3001, 3001), device="cuda", dtype=torch.float16)
+        x, graph = a[0].clone(), torch.cuda.CUDAGraph()
+        on_host, stream = np.ones((63, 63), "float16"), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.cuda.set_stream, stream).result()
+            with torch.cuda.graph(graph):
+                doubled = x * 2
+                results = [pool.submit(nk.gemm, a, a, out=out).result() for _ in range(2)]
+                results += [pool.submit(nk.gemm, each, each).result() for each in (a, on_host)]
+        graph.replay()
+        torch.cuda.synchronize()
+        exact = (a.double() @ a.double()).half()
+        print(torch.equal(doubled, x * 2), *(torch.equal(each, exact) for each in results[:3]))
+        print((results[3] == 63).all())
+    """
+    assert run_script(script).split() == ["True"] * 5
 
 
 def test_pytorchs_other_allocator(torch):

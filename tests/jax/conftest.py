@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.support.beside_jax import make_captures_thread_local
+
 collect_ignore_glob = [] if find_spec("jax") else ["test_*.py"]
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 
@@ -15,7 +17,9 @@ def on_gpu(pytestconfig, monkeypatch):
 
     from tests.support import jax_mocks, plain_jax
 
-    if jax.default_backend() != "gpu":
+    if jax.default_backend() == "gpu":
+        make_captures_thread_local()
+    else:
         assert not pytestconfig.getoption("--require-gpu")
         jax_mocks.install(monkeypatch.setattr)
     plain_jax.rng.seed(0)

@@ -8,11 +8,8 @@ from nvrtc_kernels.runtime.driver import check, cu
 
 def capture(stream, work):
     """Through the driver, so that no array library knows of it."""
-    check(
-        cu.cuStreamBeginCapture(
-            stream.cuda_stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
-        )
-    )
+    mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # JAX may have run here
+    check(cu.cuStreamBeginCapture(stream.cuda_stream, mode))
     try:
         work()
     finally:

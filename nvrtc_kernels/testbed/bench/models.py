@@ -21,7 +21,7 @@ from nvrtc_kernels.interop.torch import QuantizedLinear, replace_linears
 from nvrtc_kernels.interop.torch.backend import backend
 from nvrtc_kernels.interop.transformers import IMPLEMENTATION
 from nvrtc_kernels.ops.quantize.api import dequantize
-from nvrtc_kernels.testbed.bench.race import timed_pairs
+from nvrtc_kernels.testbed.bench.race import capturing, timed_pairs
 from nvrtc_kernels.testbed.bench.results import Row, paired_row
 
 _LLAMA_1B = {
@@ -142,7 +142,7 @@ class _CapturedStep:
         with torch.no_grad():
             compiled._orig_mod(prompt, past_key_values=self._cache, logits_to_keep=1)
             step()
-            with torch.cuda.graph(self.graph):
+            with capturing(self.graph):
                 self.logits = step().logits
 
 

@@ -66,10 +66,15 @@ def timed_pairs(
     return [((a + d) / 2, (b + c) / 2) for a, b, c, d in counted]
 
 
+def capturing(graph: Any, stream: Any = None) -> Any:
+    """Once a JAX group has run, one of its threads would ruin a global capture."""
+    return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+
+
 def _capture(calls: Sequence[Call], stream: Any) -> tuple[Any, Any]:
     """The graph, and its last call's result."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with capturing(graph, stream):
         for call in calls:
             result = call()
     return graph, result
