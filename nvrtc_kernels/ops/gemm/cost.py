@@ -74,12 +74,15 @@ class Model:
         self._is_narrow = each(lambda x: x.tile != x.compiled.tile) * (1 - self._is_swap_ab)
         self._is_skinny = each(lambda x: x.operands.is_skinny) > 0
         self._is_thin = self._columns < MMA_ROWS
-        self._stores_plainly = each(lambda x: not x.stores_by_tma)
+        self._stores_without_tma = each(lambda x: not x.stores_by_tma)
         self._can_go_along_n = each(lambda x: x.can_rasterize_along_n) > 0
         self._is_pingpong = each(lambda x: x.operands.pingpong)
         special = kernels[0].operands.epilogue.has_special_functions
         self._special_functions = special * self._rows * self._columns / _SPECIAL_FUNCTION_RATE
         self._joined = each(lambda x: x.joined)
+        self._is_joined = self._joined > 1
+        # A cluster that joins splits has no whole waves, since it splits every tile.
+        self._wave = np.where(self._is_joined, np.inf, self._clusters)
         self._can_split = each(lambda x: x.can_split)
 
     def times(
@@ -105,13 +108,12 @@ class Model:
         tiles, steps = tiles * np.ceil(across / self._across), np.ceil(k / self._depth)
         blocks = self._down * self._across
 
-        # The last wave's tiles may be split along K. A cluster that joins them splits every tile.
-        is_joined = self._joined > 1
-        whole_waves, last_wave = np.divmod(tiles, np.where(is_joined, np.inf, self._clusters))
+        # The last wave's tiles may be split along K.
+        whole_waves, last_wave = np.divmod(tiles, self._wave)
         if splits is None:
             splits = _SPLIT_WAVES * self._can_split * self._clusters // np.maximum(last_wave, 1)
         splits = np.where(whole_waves, 1, splits) if self._reduces else splits
-        splits = np.where(is_joined, self._joined, splits)
+        splits = np.where(self._is_joined, self._joined, splits)
         split_steps = np.ceil(steps / np.maximum(splits, 1))
         splits = np.where(last_wave, np.ceil(steps / split_steps), 1)
         last_waves, is_split = np.ceil(last_wave * splits / self._clusters), splits > 1
@@ -125,7 +127,7 @@ class Model:
             step = np.maximum(step, self._step_bytes / _SM_LOAD_RATE)
         results = np.minimum(self._rows, m) * np.minimum(self._columns, n)
         epilogue = self._accumulators / fit.epilogue_rate + self._is_narrow * fit.narrow_epilogue
-        epilogue = epilogue + self._stores_plainly * results / fit.direct_store_rate
+        epilogue = epilogue + self._stores_without_tma * results / fit.direct_store_rate
         waves, pause = whole_waves + last_waves, fit.tile_start + epilogue + self._special_functions
         sm = busiest_steps * step + waves * pause
         if self._is_pingpong.any():  # half the threads pause twice as long, while the rest multiply
@@ -159,10 +161,10 @@ class Model:
 
         partials = last_wave * blocks * results * self._partial_size
         each_split = partials / fit.reduce_rate + self._is_swap_ab * fit.swap_ab_split
-        reduce = (is_split & ~is_joined) * (fit.reduce_start + splits * each_split)
+        reduce = (is_split & ~self._is_joined) * (fit.reduce_start + splits * each_split)
         start = np.where(self._is_skinny, fit.skinny_start, fit.start)
         start = start + (blocks * self._joined - 1) * fit.cluster_start
-        start = start * np.where(is_joined, last_waves, 1)  # such blocks take one tile each
+        start = start * np.where(self._is_joined, last_waves, 1)  # such blocks take one tile each
         return start + slowest(sm, l2, memory) + reduce, splits
 
 

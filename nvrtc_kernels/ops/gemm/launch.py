@@ -122,11 +122,11 @@ def add_steps(
 def _split(kernel: GemmKernel, tiles: int, depth: int, splits: int, target: Target) -> Split:
     epilogue, k_steps = kernel.operands.epilogue, ceil_div(depth, kernel.tile[2])
     if kernel.joined > 1:
-        return split(tiles, k_steps, tiles + 1, kernel.joined)  # all of them, as a last wave
+        return split(tiles, tiles, k_steps, kernel.joined)
     clusters = kernel.sure_clusters(target)
     # The two kernels reduce blocks of different sizes, so one of them must finish every tile.
     may_split = kernel.can_split and not (epilogue.reductions and tiles > clusters)
-    way = split(tiles, k_steps, clusters, splits if may_split else 1)
+    way = split(tiles, tiles % clusters, k_steps, splits if may_split else 1)
     if epilogue.accumulator_dtype is INT32 and depth > DEEPEST_INT8_SUM:
         # Every tile is split, so that each partial result fits int32. They are added in int64.
         split_steps = min(way.split_steps, DEEPEST_INT8_SUM // kernel.tile[2])

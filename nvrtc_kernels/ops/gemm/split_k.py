@@ -31,11 +31,11 @@ class Split(NamedTuple):
         return self.whole_tiles + self.split_tiles * self.splits
 
 
-def split(tiles: int, k_steps: int, clusters: int, splits: int) -> Split:
-    """Into `splits`, or fewer if some would be empty."""
+def split(tiles: int, last: int, k_steps: int, splits: int) -> Split:
+    """Cuts the `last` tiles into `splits`, or fewer if some would be empty."""
     split_steps = ceil_div(k_steps, splits)
-    last_wave = tiles % clusters if split_steps < k_steps else 0
-    return Split(tiles - last_wave, last_wave, ceil_div(k_steps, split_steps), split_steps)
+    last = last if split_steps < k_steps else 0
+    return Split(tiles - last, last, ceil_div(k_steps, split_steps), split_steps)
 
 
 @cache

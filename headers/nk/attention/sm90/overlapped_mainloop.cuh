@@ -29,7 +29,8 @@ class OverlappedMainloop {
   // Most steps are steady: they lie within a tile, and neither they nor the step before have a
   // mask. Those have a loop of their own, which does not look for the largest score. If that proves
   // too large, the step is taken again as a first one, which has no values before it.
-  enum Kind { kFirst, kAny };
+  static_assert(!Traits::kHasSteadySteps || !(Traits::kHasScore || Traits::kHasDropout),
+                "A steady step takes the scores as they are.");
 
   // The keys of one step.
   struct Step {
@@ -55,7 +56,7 @@ class OverlappedMainloop {
     next_ = stages_.consumer_wait();
 #pragma unroll 1
     do {
-      step<kFirst>();
+      step</*FollowsAStep=*/false>();
     } while (!take_later_steps());
 
     start_values(next_.data, last_.keys.is_masked);
@@ -81,7 +82,7 @@ class OverlappedMainloop {
         }
       }
       if (!advance()) return true;
-      step<kAny>();
+      step</*FollowsAStep=*/true>();
     }
   }
 
@@ -115,12 +116,11 @@ class OverlappedMainloop {
     return true;
   }
 
-  template <Kind Which>
+  template <bool FollowsAStep>
   NK_DEVICE void step() {
-    constexpr bool kFollowsAStep = Which != kFirst;
     const auto keys = next_;
     typename Stages::Stage values;
-    if constexpr (kFollowsAStep) {
+    if constexpr (FollowsAStep) {
       values = start_both(keys, last_.keys.is_masked);
     } else {
       // All consumers must take as many turns, so a step that some may repeat takes none.
@@ -131,9 +131,9 @@ class OverlappedMainloop {
 
     now_.keys = find_keys<Traits>(now_.work(), unmasked_, now_.place);
     float norms[2];
-    if (kFollowsAStep && now_.opens_tile) close_rows(norms);
+    if (FollowsAStep && now_.opens_tile) close_rows(norms);
     const auto mask_terms = scoring_.read_mask_terms(now_.work(), now_.keys);
-    mma_wait<kFollowsAStep>();
+    mma_wait<FollowsAStep>();
     scores_.pin();
     Stages::consumer_release(keys);
     if (!Traits::kQueriesInRegisters && now_.place + kTileN >= end_place_) {
@@ -141,7 +141,7 @@ class OverlappedMainloop {
     }
     scoring_.apply_score(scores_, now_.work(), now_.keys.first);
     if (now_.keys.is_masked) scoring_.apply_mask(scores_, now_.work(), now_.keys.first, mask_terms);
-    if (!kFollowsAStep || (Traits::kHasScales && now_.opens_tile)) {
+    if (!FollowsAStep || (Traits::kHasScales && now_.opens_tile)) {
       softmax_.set_scale(scoring_.softmax_scale(now_.work()));
     }
     float rescale[2];
@@ -151,9 +151,9 @@ class OverlappedMainloop {
     // Here, this wait's loop also keeps ptxas from moving the wait for P @ V above the softmax.
     next_ = stages_.consumer_wait();
 
-    if constexpr (kFollowsAStep) finish_values(values);
+    if constexpr (FollowsAStep) finish_values(values);
     if (now_.opens_tile) {
-      if constexpr (kFollowsAStep) store(norms);
+      if constexpr (FollowsAStep) store(norms);
     } else if (rescales) {
       acc_o_.scale_rows(rescale);
     }
