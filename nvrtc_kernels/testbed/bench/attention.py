@@ -93,6 +93,16 @@ def flash_attention(*operands: Any, **options: Any) -> Any:
     return o.transpose(1, 2)
 
 
+def bind_flash_varlen(offsets: Any, **overrides: Any) -> Callable[..., Any]:
+    """FlashAttention-4's causal attention within packed sequences."""
+    from flash_attn.cute import flash_attn_varlen_func
+
+    longest = int(offsets.diff().max())
+    options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": True}
+    options |= {"max_seqlen_q": longest, "max_seqlen_k": longest, **overrides}
+    return lambda *operands: flash_attn_varlen_func(*operands, **options)[0]
+
+
 def tensors(shape: Shape, heads_are_inner: bool = False, keys: int | None = None) -> list[Any]:
     """One of the result's shape, and then q, k and v."""
     batch, heads, heads_kv, length, head_dim = shape

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from nvrtc_kernels.ops.attention.api import attention
-from nvrtc_kernels.testbed.bench.attention import flash_attention, tensors
+from nvrtc_kernels.testbed.bench.attention import bind_flash_varlen, flash_attention, tensors
 from nvrtc_kernels.testbed.bench.race import Entrants, race
 from nvrtc_kernels.testbed.bench.results import Row
 
@@ -78,17 +78,11 @@ def cases() -> Iterator[Case]:
 
 
 def _packed_peer(doc: Any) -> Callable[..., Any]:
-    from flash_attn.cute import flash_attn_varlen_func
-
     lengths = torch.cat([each.unique_consecutive(return_counts=True)[1] for each in doc])
-    offsets, longest = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
-    options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": True}
-    options |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
+    packed = bind_flash_varlen(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int())
 
     def attend(*operands: Any) -> Any:
-        o, _ = flash_attn_varlen_func(
-            *(x.transpose(1, 2).flatten(0, 1) for x in operands), **options
-        )
+        o = packed(*(x.transpose(1, 2).flatten(0, 1) for x in operands))
         return o.unflatten(0, doc.shape).transpose(1, 2)
 
     return attend

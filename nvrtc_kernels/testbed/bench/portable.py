@@ -10,23 +10,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nvrtc_kernels.ops.attention.api import attention
 from nvrtc_kernels.ops.attention.config import AttentionConfig
 from nvrtc_kernels.ops.gemm.config import GemmConfig
-from nvrtc_kernels.testbed.bench.attention import race_shape
+from nvrtc_kernels.testbed.bench.attention import race_shape, tensors
 from nvrtc_kernels.testbed.bench.gemm import race_gemm
-from nvrtc_kernels.testbed.bench.race import Entrants, normal
+from nvrtc_kernels.testbed.bench.race import Entrants
 from nvrtc_kernels.testbed.bench.results import Row
 
-_BATCH, _HEADS, _LENGTH, _HEAD_DIM = _SHAPE = 2, 16, 8192, 128
+_SHAPE = 2, 16, 16, 8192, 128  # B, Hq, Hk, S and D
 
 
 def both() -> Iterator[Row]:
     yield race_gemm(4096, 4096, 4096, config=GemmConfig(family="portable"))
     for causal in (False, True):
-        shape = _BATCH, _HEADS, _HEADS, _LENGTH, _HEAD_DIM
-        yield race_shape(shape, causal, partial(_attention_entrants, causal))
+        yield race_shape(_SHAPE, causal, partial(_attention_entrants, causal))
 
 
 def _attention_entrants(causal: bool) -> Entrants:
-    q, k, v, out = normal(4, *_SHAPE)
+    out, q, k, v = tensors(_SHAPE)
     config = AttentionConfig(family="portable")
 
     def flash() -> Any:
