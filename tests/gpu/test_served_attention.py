@@ -130,6 +130,13 @@ def test_unsplit_keys_make_a_sequences_bits_its_own(torch, cache):
     assert torch.equal(first, second)
 
 
+def test_unsplit_keys_give_the_same_bits_with_a_planner_and_without(torch, cache):
+    q, k, v, table = cache
+    options = {"seq_len_kv": table.new_tensor(400), "config": nk.AttentionConfig(split_kv=1)}
+    narrow, wide = (nk.attention(q, k, v, page_table=x, **options) for x in (table[:, :32], table))
+    assert torch.equal(narrow, wide)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_a_page_outside_the_pool_holds_zeros(torch, cache, dtype):
     q, k, v, table = cache

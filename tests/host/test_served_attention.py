@@ -112,6 +112,29 @@ def test_a_batch_that_may_be_uneven_is_planned():
     )
 
 
+@pytest.mark.parametrize(
+    ("fields", "config", "kernel"),
+    [
+        ({}, {}, "sm90"),
+        ({"page_size": 10}, {}, "decode"),
+        ({"batch_invariant": True}, {}, "decode"),
+        ({}, {"split_kv": 1}, "decode"),
+        ({}, {"tile": (16, 64)}, "decode"),
+        ({}, {"family": "portable"}, "decode"),
+    ],
+    ids=str,
+)
+def test_planned_decoding_goes_to_a_kernel_that_prefetches_if_it_may(fields, config, kernel):
+    spec = nk.AttentionSpec(128, dtype="fp16", heads=8, seq_q=1, **{"page_size": 16} | fields)
+    q, pool = np.zeros((2, 8, 1, 128), "f2"), np.zeros((5, 2, spec.page_size, 128), "f2")
+    cache = PAGED | {"k": pool, "v": pool, "page_table": np.zeros((2, 4096), "i4")}
+    config = nk.AttentionConfig(**config)
+    plan, attend, *_ = steps_of(spec, config=config, q=q, **cache)
+    assert plan.variant.name == "nk_split_kv_plan"
+    assert attend.variant.name.startswith(f"nk_attention_{kernel}_")
+    assert attend.variant in spec._variants(HOPPER, config)
+
+
 @pytest.mark.parametrize("queries", [1, 100])
 @pytest.mark.parametrize("head_dim", [1, 100, 128, 512])
 @given(card=cards)

@@ -11,7 +11,7 @@ from nvrtc_kernels.ops.attention.problem import Problem
 
 def packed_heads(problem: Problem, has_dropout: bool, rows: int = MMA_ROWS) -> int:
     """How many heads can share a tile (packed GQA). They must share keys, values and scales."""
-    if has_dropout:  # one draw serves rows that are 8 queries apart
+    if not problem.heads or has_dropout:  # dropout draws for rows that are 8 queries apart
         return 1
     grids = [problem.scales.get(name) for name in ("q", "out")]
     if any(grid and grid.format is PER_TENSOR and grid.view.strides[1] for grid in grids):

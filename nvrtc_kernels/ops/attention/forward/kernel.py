@@ -171,6 +171,11 @@ class AttentionKernel(Family):
         return self.operands.is_split_kv and self.strips == 1
 
     @property
+    def prefetches_kv(self) -> bool:
+        """Into L2, while it waits for the planner."""
+        return False
+
+    @property
     def chains_splits(self) -> bool:
         """Whether one block can add up a tile's splits, and so spare their partial results."""
         return False

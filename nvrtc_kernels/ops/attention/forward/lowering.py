@@ -11,7 +11,6 @@ from nvrtc_kernels.core.program import Argument, Program, Scalar, tma_can_write
 from nvrtc_kernels.core.targets import Target
 from nvrtc_kernels.ops.arch.sm90 import slab_map
 from nvrtc_kernels.ops.attention.expressions import Formulas
-from nvrtc_kernels.ops.attention.forward import direct
 from nvrtc_kernels.ops.attention.forward.kernel import AttentionKernel
 from nvrtc_kernels.ops.attention.forward.launches import Launch
 from nvrtc_kernels.ops.attention.forward.loads import load_arguments
@@ -20,7 +19,7 @@ from nvrtc_kernels.ops.attention.options import LENGTHS, OPEN_SIDE
 from nvrtc_kernels.ops.attention.params import STORED_COLUMNS, functor_arguments, sequence_arguments
 from nvrtc_kernels.ops.attention.passes import block_sparse, split_kv, transpose_v
 from nvrtc_kernels.ops.attention.problem import SCALED, Problem
-from nvrtc_kernels.ops.attention.tiling import Tiling, packed_heads
+from nvrtc_kernels.ops.attention.tiling import Tiling
 from nvrtc_kernels.ops.copy.lowering import add_copy, copy_variant
 from nvrtc_kernels.ops.quantize.lowering import dequantize_variant
 
@@ -72,7 +71,7 @@ def lower(
     }
     for launch in launches:
         with program.temporaries():
-            _add_launch(program, problem, formulas, launch, target, arguments)
+            _add_launch(program, formulas, launch, target, arguments)
     if o is not out:
         add_copy(program, o.with_axes(out.shape, o.strides), out)
     return program
@@ -80,22 +79,18 @@ def lower(
 
 def _add_launch(
     program: Program,
-    problem: Problem,
     formulas: Formulas,
     launch: Launch,
     target: Target,
     shared: dict[str, Argument],
 ) -> None:
-    kernel, rule = launch
-    operands, (rows, keys) = kernel.operands, kernel.tile
-    has_dropout = operands.functors.has_dropout
-    group = packed_heads(problem, has_dropout, rows) if operands.is_split_kv else 1
-    tiling = Tiling(problem, rows, keys, group)
+    kernel, rule, tiling, splits = launch
+    operands, problem = kernel.operands, tiling.problem
     arguments = shared | _bias(problem, kernel)
     arguments |= functor_arguments(operands.functors, formulas, problem)
     arguments["right"] = 0 if operands.causal else Scalar("right", default=OPEN_SIDE)
     blocks = resident = target.sm_count * kernel.blocks_per_sm
-    if splits := direct.count_splits(kernel, tiling, rule, target):
+    if splits:
         arguments |= split_kv.without_plan(tiling, rule)
         arguments |= load_arguments(program, kernel, tiling, rule.is_invariant)
         grid = splits, tiling.groups, tiling.sequences

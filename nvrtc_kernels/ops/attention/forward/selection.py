@@ -25,9 +25,14 @@ Kernels = tuple[AttentionKernel, ...]
 
 
 def choose(
-    spec: AttentionFields, config: AttentionConfig, target: Target, is_aligned: bool, shape: Shape
+    spec: AttentionFields,
+    config: AttentionConfig,
+    target: Target,
+    is_aligned: bool,
+    shape: Shape,
+    may_decode: bool = True,
 ) -> AttentionKernel:
-    path = path_of(spec, shape, most_decode_rows(spec, config, target), is_aligned)
+    path = path_of(spec, shape, may_decode * most_decode_rows(spec, config, target), is_aligned)
     kernels = _kernels(spec, path, config, target)
     if kernels[0].operands.is_split_kv:  # its choice is one comparison, which is quicker to replay
         return rank(kernels, shape, target)[0]
@@ -35,7 +40,7 @@ def choose(
 
 
 def most_decode_rows(spec: AttentionFields, config: AttentionConfig, target: Target) -> int:
-    """Calls with up to so many rows of a group get the decode kernel, if this is not 0."""
+    """Calls with up to so many rows of a group may get the decode kernel, if this is not 0."""
     if spec.mask or spec.mask_tensor or spec.dropout:  # a planner must run, or heads share no tile
         return 0
     if config.tile and config.tile[0] <= MMA_ROWS:  # a taller one is meant for longer calls
@@ -49,7 +54,7 @@ def most_decode_rows(spec: AttentionFields, config: AttentionConfig, target: Tar
 def reachable(
     spec: AttentionFields, config: AttentionConfig, target: Target
 ) -> list[AttentionKernel]:
-    """All that `choose` can return, on any card, the likeliest first."""
+    """All that a call can get, on any card, the likeliest first."""
     shape, found = _typical_shape(spec), []
     exact = all(isinstance(n, int) for n in (spec.batch, spec.heads, spec.seq_q, spec.seq_kv))
     rows = most_decode_rows(spec, config, target)
@@ -61,6 +66,8 @@ def reachable(
             chosen = {rank(kernels, shape, card)[0] for card in every_card(target)}
             ranked = [each for each in ranked if each in chosen]
         found += ranked
+        if path is Path.DECODE and not spec.batch_invariant:  # for the calls that are planned
+            found += [x for x in _kernels(spec, Path.SPLIT_KV, config, target) if x.prefetches_kv]
     return list(dict.fromkeys(found))
 
 

@@ -124,7 +124,6 @@ class HopperAttention(AttentionKernel):
 
     @property
     def prefetches_kv(self) -> bool:
-        """Into L2, while it waits for the planner."""
         return self.reads_keys_once and self.operands.kv_load is not KvLoad.CP_ASYNC
 
     @property
