@@ -1,6 +1,7 @@
 """The GPU architectures that kernels are built for."""
 
 from dataclasses import dataclass, replace
+from math import log
 
 from nvrtc_kernels.core import settings
 from nvrtc_kernels.core.errors import SpecError, suggest
@@ -54,7 +55,8 @@ class Target:
 
 HOPPER = Target("sm_90a", 227 * 1024, sm_count=132, memory_rate=3.35e6, l2_bytes=50 * 2**20)
 _ANY_GPU = Target("compute_80", shared_bytes=99 * 1024, sm_count=128)
-_HOPPER_MOST_SMS, _MOST_SMS = 144, 192
+_HOPPER_MOST_SMS, _MOST_SMS = 144, 256
+_BANDWIDTH_SHARES = [2 ** (step / 2) for step in range(-6, 3)]  # of the usual card's
 
 TARGETS = {
     target.name: target
@@ -81,6 +83,16 @@ def every_card(target: Target) -> list[Target]:
     """The architecture with each SM count that a card, or a partition of one, can have."""
     most = _HOPPER_MOST_SMS if target.is_hopper else _MOST_SMS
     return [replace(target, sm_count=count) for count in range(1, most + 1)]
+
+
+def every_memory_rate(target: Target) -> list[float]:
+    """A card counts as having the nearest of these, so that a build can try them all."""
+    return [share * TARGETS[target.name].memory_rate for share in _BANDWIDTH_SHARES]
+
+
+def with_memory(target: Target, rate: float, l2_bytes: int) -> Target:
+    nearest = min(every_memory_rate(target), key=lambda each: abs(log(each / rate)))
+    return replace(target, memory_rate=nearest, l2_bytes=l2_bytes)
 
 
 def target_of_gpu(capability: int, shared_bytes: int, sm_count: int) -> Target:

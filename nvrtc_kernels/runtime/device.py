@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from nvrtc_kernels.core.errors import NoDeviceError, SpecError
 from nvrtc_kernels.core.kernel import Kernel, Variant
-from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, target_of_gpu
+from nvrtc_kernels.core.targets import LEAST_CAPABILITY, TOO_OLD_REMEDY, target_of_gpu, with_memory
 from nvrtc_kernels.runtime.driver import OutsideCapture, check, cu, driver_version
 from nvrtc_kernels.runtime.functions import Function, LoadedKernel
 
@@ -53,11 +53,8 @@ class Device:
         bits = (
             2e-3 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
         )
-        self.target = replace(
-            self.target,
-            memory_rate=bits / 8 or self.target.memory_rate,  # some drivers give no clock
-            l2_bytes=self._attribute("L2_CACHE_SIZE"),
-        )
+        rate = bits / 8 or self.target.memory_rate  # some drivers give no clock
+        self.target = with_memory(self.target, rate, self._attribute("L2_CACHE_SIZE"))
         self.functions: dict[Variant, Function] = {}
         self._loaded: dict[str, LoadedKernel] = {}  # by id
         self._loading = threading.Lock()

@@ -56,6 +56,16 @@ def test_a_built_spec_runs_with_compiling_off(empty_cache):
     assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1") == "True"
 
 
+def test_one_shape_built_for_the_architecture_runs_on_this_card(empty_cache, device):
+    nk.build(nk.GemmSpec(40, 1024, 2048, batch=8, dtype="fp16"), device.target.name)
+    script = """
+        import numpy as np, nvrtc_kernels as nk
+        x, weights = np.ones((8, 40, 2048), "float16"), np.ones((8, 1024, 2048), "float16")
+        print(all((nk.gemm(x, w.swapaxes(-1, -2)) == 2048).all() for w in (weights, weights[0])))
+    """
+    assert run_script(script, NVRTC_KERNELS_NO_COMPILE="1") == "True"
+
+
 def test_a_child_forked_after_a_build_can_use_the_gpu(empty_cache, device):
     script = f"""
         import os, nvrtc_kernels as nk

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvrtc_kernels.core.extents import ceil_div
-from nvrtc_kernels.core.targets import Target
+from nvrtc_kernels.core.targets import Target, every_card, every_memory_rate
 from nvrtc_kernels.ops.arch.sm90 import MMA_ROWS
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel, is_tall
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
@@ -59,7 +59,7 @@ class Model:
         def each(value: Callable[[GemmKernel], Any]) -> Floats:
             return np.array([value(kernel) for kernel in kernels], float).T.copy()
 
-        self._target, self._groups = target, kernels[0].operands.groups
+        self._groups = kernels[0].operands.groups
         self._reduces = bool(kernels[0].operands.epilogue.reductions)
         self._rows, self._columns = each(lambda x: x.result_tile)
         self._down, self._across = each(lambda x: x.cluster)
@@ -67,7 +67,6 @@ class Model:
         self._accumulators = each(lambda x: prod(x.tile[:2]))
         self._a_size, self._b_size, self._out_size, self._partial_size = each(_sizes)
         self._step_bytes = each(lambda x: x.operand_tile_bytes)
-        self._clusters = each(lambda x: x.sure_clusters(target))
         self._mma_step = each(lambda x: x.mma_microseconds(target))
         self._is_transposed = each(lambda x: x.operands.is_transposed) > 0
         self._is_swap_ab = each(lambda x: x.operands.swaps_at_launch)
@@ -81,9 +80,16 @@ class Model:
         self._special_functions = special * self._rows * self._columns / _SPECIAL_FUNCTION_RATE
         self._joined = each(lambda x: x.joined)
         self._is_joined = self._joined > 1
+        self._can_split = each(lambda x: x.can_split)
+        card = self._card(kernels, target)
+        self._sm_count, self._clusters, self._memory_rate, self._l2_bytes = card
         # A cluster that joins splits has no whole waves, since it splits every tile.
         self._wave = np.where(self._is_joined, np.inf, self._clusters)
-        self._can_split = each(lambda x: x.can_split)
+
+    @staticmethod
+    def _card(kernels: Sequence[GemmKernel], target: Target) -> tuple[Any, Floats, Any, Any]:
+        clusters = np.array([each.sure_clusters(target) for each in kernels], float)
+        return target.sm_count, clusters, target.memory_rate, target.l2_bytes
 
     def times(
         self, shape: ProblemShape, splits: Any = None, fit: Constants = FITTED
@@ -92,7 +98,7 @@ class Model:
 
         `splits` fixes the count.
         """
-        target, (_, _, k, batch) = self._target, shape
+        _, _, k, batch = shape
         k = ceil_div(k, batch) if self._groups is Groups.ALONG_K else k
         m = np.where(self._is_transposed, shape.n, shape.m)
         n = np.where(self._is_transposed, shape.m, shape.n)
@@ -120,7 +126,7 @@ class Model:
 
         # The busiest SM: each step waits for its MMAs, or for a stage to be refilled.
         busiest_steps = whole_waves * steps + last_waves * split_steps
-        busy = batch * down * across * steps / (busiest_steps * target.sm_count)
+        busy = batch * down * across * steps / (busiest_steps * self._sm_count)
         mmas, refill = self._mma_step * (1 + fit.crowding * busy), fit.round_trip / self._in_flight
         step = slowest(mmas, refill) * (1 + fit.thin_steps * self._is_thin)
         if self._groups is not Groups.NONE:  # the fitted L2 terms let their small tiles off lightly
@@ -149,14 +155,14 @@ class Model:
             reads = readers / np.maximum(sharers / _FREE_SHARERS, 1)
             misses = np.where(are_neighbours, fit.near_misses, fit.far_misses)
             misses = misses * ((sharers == 1) & (readers > 1))
-            l2 = l2 + size * (reads / (fit.l2_rate * target.sm_count) + misses / target.memory_rate)
+            l2 = l2 + size * (reads / (fit.l2_rate * self._sm_count) + misses / self._memory_rate)
 
         # Memory: if L2 cannot keep the operands, each wave reads its own share of them again. A
         # skinny kernel streams the weights, so it reads them for each column of tiles.
         once = a_bytes * across**self._is_skinny + b_bytes
         by_waves = 2 * np.sqrt(a_bytes * b_bytes * tiles / (batch * self._clusters))
-        read = np.maximum(once, by_waves * (once > target.l2_bytes))
-        memory = (read + batch * m * n * self._out_size) / (fit.memory_share * target.memory_rate)
+        read = np.maximum(once, by_waves * (once.min() > self._l2_bytes))
+        memory = (read + batch * m * n * self._out_size) / (fit.memory_share * self._memory_rate)
         memory = memory * (1 + fit.uneven_memory * (busy > 0.5) * (1 - busy))
 
         partials = last_wave * blocks * results * self._partial_size
@@ -166,6 +172,20 @@ class Model:
         start = start + (blocks * self._joined - 1) * fit.cluster_start
         start = start * np.where(self._is_joined, last_waves, 1)  # such blocks take one tile each
         return start + slowest(sm, l2, memory) + reduce, splits
+
+
+class EveryCardModel(Model):
+    """Its times have three more axes in front: L2's size, the bandwidth and the SM count."""
+
+    @staticmethod
+    def _card(kernels: Sequence[GemmKernel], target: Target) -> tuple[Any, Floats, Any, Any]:
+        cards = every_card(target)
+        clusters = np.array([[[each.sure_clusters(x) for each in kernels]] for x in cards], float)
+        either_size = [0, np.inf]  # L2 keeps the operands, or it does not
+        l2_bytes, rates, sm_counts, _, _ = np.ix_(
+            either_size, every_memory_rate(target), [x.sm_count for x in cards], [0], [0]
+        )
+        return sm_counts, clusters, rates, l2_bytes
 
 
 def _sizes(kernel: GemmKernel) -> tuple[float, ...]:

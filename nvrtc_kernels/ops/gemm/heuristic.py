@@ -1,13 +1,16 @@
 """Picks a GEMM's kernel and its split of K, by the cost model."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from nvrtc_kernels.core.extents import round_up
 from nvrtc_kernels.core.memo import Memo
 from nvrtc_kernels.core.symbols import computed
 from nvrtc_kernels.core.targets import Target
-from nvrtc_kernels.ops.gemm.cost import Model
+from nvrtc_kernels.ops.gemm.cost import EveryCardModel, Model
 from nvrtc_kernels.ops.gemm.kernel import GemmKernel
 from nvrtc_kernels.ops.gemm.problem import ProblemShape
 
@@ -24,7 +27,7 @@ class Heuristic:
 
     def __init__(self, kernels: Sequence[GemmKernel], target: Target, splits: int | None) -> None:
         self.kernels, self._model, self._splits = kernels, Model(kernels, target), splits
-        self._chosen = Memo[tuple[int, int]](_MOST_SHAPES)
+        self._target, self._chosen = target, Memo[tuple[int, int]](_MOST_SHAPES)
 
     def fastest(self, shape: ProblemShape) -> Choice:
         index, splits = computed(self._fastest, *shape)
@@ -36,6 +39,19 @@ class Heuristic:
         count, order = len(self.kernels), times.argsort(None, "stable").tolist()
         ranked = dict.fromkeys((i % count, int(splits.flat[i])) for i in order)
         return [Choice(self.kernels[index], each) for index, each in ranked]
+
+    def on_any_card(self, shape: ProblemShape) -> list[Choice]:
+        """All that `fastest` can give on a card of this architecture."""
+        times, splits = self._every_card.times(ProblemShape(*_rounded(*shape)), self._splits)
+        *cards, _, count = times.shape
+        row, index = np.divmod(times.reshape(*cards, -1).argmin(-1), count)
+        splits = np.broadcast_to(splits, times.shape)[(*np.indices(cards), row, index)]
+        found = sorted(set(zip(index.flat, splits.flat, strict=True)))
+        return [Choice(self.kernels[index], int(each)) for index, each in found]
+
+    @cached_property
+    def _every_card(self) -> Model:
+        return EveryCardModel(self.kernels, self._target)
 
     def _fastest(self, *sizes: int) -> tuple[int, int]:
         if chosen := self._chosen.get(shape := _rounded(*sizes)):

@@ -1,8 +1,8 @@
 """Which kernels a GEMM spec can need, and which of them a call gets. It names no family."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
 
 from nvrtc_kernels.core.dtypes import E8M0, FP32, INT8
 from nvrtc_kernels.core.errors import SpecError, UnsupportedError
@@ -81,21 +81,38 @@ def candidates(spec: GemmFields, target: Target) -> list[GemmConfig]:
 
 
 def variants(spec: GemmFields, config: GemmConfig, target: Target) -> list[Variant]:
-    """Any of a path's kernels may win on some card, so only the paths depend on the extents."""
-    shape, (least, most) = spec._typical_shape, bounds(spec.m)
-    most *= bounds(spec.batch)[1] if may_fold(spec) else 1
-    kernels = [each.kernel for each in _ranked(spec, config, shape, target)]
+    """All that a call can need, on any card, the likeliest first."""
     may_differ = spec.ordered and spec._epilogue.paired and not config.dequantize
     configs = [config, *[replace(config, dequantize="ahead")] * may_differ]
-    for m, each in product((least, most, shape.m), configs):
-        kernels += heuristic_for(spec, each, _as_priced(spec, shape._replace(m=m)), target).kernels
-    kernels = list({id(each.variant): each for each in kernels}.values())
+    possible = [x for each in configs for x in _possible(spec, each, target)]
+    ranked = _ranked(spec, config, spec._typical_shape, target)
+    place = {id(each.kernel.variant): i for i, each in enumerate(ranked)}
+    possible.sort(key=lambda each: place.get(id(each.kernel.variant), len(place)))
     is_deep = spec._dtypes[0] is INT8 and bounds(spec.k)[1] > DEEPEST_INT8_SUM
-    may_split = (spec._may_split and config.split_k != 1) or is_deep
+    kernels = _distinct(possible)
+    split = _distinct(x for x in possible if x.kernel.can_split and (x.splits > 1 or is_deep))
     needed = [each.variant for each in kernels]
-    needed += [reduce_variant(x.operands.epilogue) for x in kernels if may_split and x.can_split]
+    needed += [reduce_variant(each.operands.epilogue) for each in split]
     needed += [variant for each in kernels for variant in _helpers(spec, each.operands)]
     return list(dict.fromkeys(needed))
+
+
+def _possible(spec: GemmFields, config: GemmConfig, target: Target) -> Iterator[Choice]:
+    """One shape is priced on every card. Over a range, any kernel of a path may win, or split K."""
+    shape, (least, most) = spec._typical_shape, bounds(spec.m)
+    most *= bounds(spec.batch)[1] if may_fold(spec) else 1
+    if all(isinstance(getattr(spec, name), int) for name in spec._extents):
+        folded = [shape._replace(m=most, batch=1)] * (most != least)
+        for each in (_as_priced(spec, x) for x in (shape, *folded)):
+            yield from heuristic_for(spec, config, each, target).on_any_card(each)
+        return
+    splits = (config.split_k or 2) if spec._may_split else 1
+    for each in (_as_priced(spec, shape._replace(m=m)) for m in (shape.m, least, most)):
+        yield from (Choice(x, splits) for x in heuristic_for(spec, config, each, target).kernels)
+
+
+def _distinct(choices: Iterable[Choice]) -> list[GemmKernel]:
+    return list({id(each.kernel.variant): each.kernel for each in choices}.values())
 
 
 def heuristic_for(
