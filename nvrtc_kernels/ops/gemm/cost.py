@@ -161,6 +161,7 @@ class Model:
         # skinny kernel streams the weights, so it reads them for each column of tiles.
         once = a_bytes * across**self._is_skinny + b_bytes
         by_waves = 2 * np.sqrt(a_bytes * b_bytes * tiles / (batch * self._clusters))
+        # One answer for all kernels, so that `EveryCardModel` need try only two sizes of L2.
         read = np.maximum(once, by_waves * (once.min() > self._l2_bytes))
         memory = (read + batch * m * n * self._out_size) / (fit.memory_share * self._memory_rate)
         memory = memory * (1 + fit.uneven_memory * (busy > 0.5) * (1 - busy))
