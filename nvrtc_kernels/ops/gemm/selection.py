@@ -89,10 +89,10 @@ def variants(spec: GemmFields, config: GemmConfig, target: Target) -> list[Varia
     place = {id(each.kernel.variant): i for i, each in enumerate(ranked)}
     possible.sort(key=lambda each: place.get(id(each.kernel.variant), len(place)))
     is_deep = spec._dtypes[0] is INT8 and bounds(spec.k)[1] > DEEPEST_INT8_SUM
-    kernels = _distinct(possible)
+    kernels = [each.kernel for each in _distinct(possible)]
     split = _distinct(x for x in possible if x.kernel.can_split and (x.splits > 1 or is_deep))
     needed = [each.variant for each in kernels]
-    needed += [reduce_variant(each.operands.epilogue) for each in split]
+    needed += [reduce_variant(each.kernel.operands.epilogue) for each in split]
     needed += [variant for each in kernels for variant in _helpers(spec, each.operands)]
     return list(dict.fromkeys(needed))
 
@@ -111,8 +111,12 @@ def _possible(spec: GemmFields, config: GemmConfig, target: Target) -> Iterator[
         yield from (Choice(x, splits) for x in heuristic_for(spec, config, each, target).kernels)
 
 
-def _distinct(choices: Iterable[Choice]) -> list[GemmKernel]:
-    return list({id(each.kernel.variant): each.kernel for each in choices}.values())
+def _distinct(choices: Iterable[Choice]) -> list[Choice]:
+    """The first choice of each compiled kernel."""
+    first: dict[int, Choice] = {}
+    for each in choices:
+        first.setdefault(id(each.kernel.variant), each)  # equal variants are one object
+    return list(first.values())
 
 
 def heuristic_for(
@@ -163,11 +167,8 @@ def _ranked(
     spec: GemmFields, config: GemmConfig, shape: ProblemShape, target: Target
 ) -> list[Choice]:
     """Each compiled kernel at its best, the fastest first."""
-    best: dict[int, Choice] = {}
     shape = _as_priced(spec, shape)
-    for each in heuristic_for(spec, config, shape, target).rank(shape):
-        best.setdefault(id(each.kernel.variant), each)  # equal variants are one object
-    return list(best.values())
+    return _distinct(heuristic_for(spec, config, shape, target).rank(shape))
 
 
 def _helpers(spec: GemmFields, operands: Operands) -> list[Variant]:
