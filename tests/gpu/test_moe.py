@@ -6,6 +6,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.testbed.check import judge
+from nvrtc_kernels.testbed.staging import Staged
 from tests.gpu.test_gemm import assert_passes
 from tests.support.moe_calls import LAYERS, moe_calls, spec_of
 from tests.support.processes import run_script
@@ -27,11 +29,14 @@ def test_any_shapes_and_views(device, kind, backward, family, data):
 
 
 @pytest.mark.parametrize("kind", ["pair", "mxfp4"])
-def test_every_candidate_over_several_waves(kind):
+def test_every_candidate_over_several_waves(device, kind):
+    """The reference takes seconds, so all the candidates share it."""
     spec = spec_of(kind, 1500, 352, 1312, 7, 3)
-    tuning = nk.candidates(spec)
-    for config in tuning:
-        assert_passes(spec, config)
+    (sample,) = spec._samples(np.random.default_rng(0))
+    staged, references = Staged(sample, device), spec._reference(sample)
+    for config in nk.candidates(spec):
+        case = judge(staged, staged.bind(nk.Plan(spec, config)), references)
+        assert case.passed, f"{config}\n{case}"
 
 
 @FAMILIES
